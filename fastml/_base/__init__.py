@@ -1,0 +1,1 @@
+"""What estimators share: input conversion, fitted state and base classes."""

@@ -1,0 +1,1 @@
+"""The platform under every engine: compilation, memory views, vectors, threads, random numbers."""

@@ -1,0 +1,144 @@
+"""The two kinds of compiled function.
+
+A `kernel` has the one signature that its annotations state. It is compiled on first use, cached on
+disk, and runs without the GIL. A `helper` is generic, and is inlined into the kernels that call it.
+Neither can allocate: callers pass in all memory.
+"""
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numba
+from numba.core import compiler, types
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin
+
+from fastml._core import cache
+from fastml._core.memory import marshal, native_type
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+KERNELS: list["Kernel"] = []
+
+if sys.platform != "win32":
+    # A child forked while another thread compiles would wait for that thread for ever.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
+
+
+class Kernel:
+    """A lazily compiled function that Python calls directly, and other kernels by address."""
+
+    def __init__(self, function: Callable[..., Any], parallel: bool = False) -> None:
+        self._function = function
+        self._parallel = parallel
+        self._name = f"{function.__module__}.{function.__name__}"
+        parameters = inspect.signature(function).parameters.values()
+        self._argument_types = tuple(native_type(each.annotation) for each in parameters)
+        self._compiled: compiler.CompileResult | None = None
+        self._address = 0
+        self.__doc__ = function.__doc__
+        KERNELS.append(self)
+
+    def __call__(self, *arguments: Any) -> Any:
+        pairs = zip(arguments, self._argument_types, strict=True)
+        return self.load().entry_point(*[marshal(value, kind) for value, kind in pairs])
+
+    @property
+    def address(self) -> int:
+        """Where the machine code starts, for `memory.invoke`."""
+        self.load()
+        return self._address
+
+    def load(self) -> compiler.CompileResult:
+        """Fetch the machine code from the cache, or compile it."""
+        if self._compiled is None:
+            with global_compiler_lock:
+                if self._compiled is None:
+                    compiled = cache.load(self._name) or self._compile()
+                    symbol = compiled.fndesc.llvm_func_name
+                    self._address = compiled.library.get_pointer_to_function(symbol)
+                    self._compiled = compiled
+        return self._compiled
+
+    def _compile(self) -> compiler.CompileResult:
+        _explain_the_wait()
+        compiled = numba.njit(
+            [self._argument_types],
+            parallel=self._parallel,
+            nogil=True,
+            error_model="numpy",
+            no_cfunc_wrapper=True,
+            no_rewrites=not self._parallel,
+            _nrt=False,
+        )(self._function).overloads[self._argument_types]
+        cache.save(self._name, compiled)
+        return compiled
+
+
+def kernel(function: Callable[..., Any]) -> Kernel:
+    """Declare a kernel. Its parameters may be int, float, bool, spans and structs."""
+    return Kernel(function)
+
+
+def helper(function: Function) -> Function:
+    """Let kernels call `function`, with positional arguments. Python can still call it too."""
+
+    @functools.cache
+    def translate(arguments: tuple[types.Type, ...]) -> compiler.CompileResult:
+        flags = compiler.Flags()
+        flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+        flags.no_rewrites = flags.forceinline = True
+        flags.error_model = "numpy"
+        typing, target = cpu_target.typing_context, cpu_target.target_context
+        library = _InlineOnlyLibrary(target.codegen(), function.__name__)
+        return compiler.compile_extra(typing, target, function, arguments, None, flags, {}, library)
+
+    class Typing(AbstractTemplate):
+        key = function
+
+        def generic(self, arguments: Any, keywords: Any) -> Any:
+            # Without `unliteral`, each constant argument would get a translation of its own.
+            return translate(tuple(map(types.unliteral, arguments))).signature
+
+    infer_global(function, types.Function(Typing))
+
+    @lower_builtin(function, types.VarArg(types.Any))
+    def call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        translated = translate(signature.args)
+        context.add_linking_libs([translated.library])
+        return context.call_internal(builder, translated.fndesc, signature, values)
+
+    return function
+
+
+class _InlineOnlyLibrary(JITCodeLibrary):
+    """Keeps a helper as plain IR.
+
+    Numba would optimise and emit each helper, and then again inside every caller up the chain.
+    """
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+@functools.cache
+def _explain_the_wait() -> None:
+    if sys.stderr is not None and sys.stderr.isatty():
+        print("fastml: compiling for this CPU; later runs reuse the result.", file=sys.stderr)

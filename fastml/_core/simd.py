@@ -1,0 +1,363 @@
+"""Vectors for kernels, in target-independent LLVM IR.
+
+A vector always has `LANES` lanes, which LLVM spreads over whatever registers the CPU has. Sums
+therefore run in the same order, and give the same bits, on every machine. Vectors take the usual
+operators, with a vector on the left and a vector or scalar on the right; comparisons give masks.
+"""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic, lower_builtin, models, register_model
+from numpy.typing import DTypeLike, NDArray
+
+from fastml._core.jit import helper
+from fastml._core.memory import INT64, SpanType, element_address, in_region, typing_of
+
+LANES = 8
+Vector = Any  # The annotation for vectors and masks; they exist only in compiled code.
+
+_INT32, _FALSE = ir.IntType(32), ir.IntType(1)(0)
+
+
+def padded(length: int, dtype: DTypeLike) -> NDArray[Any]:
+    """Return zeros with room for vector accesses that start at any of the first `length`."""
+    return np.zeros(length + LANES, dtype)
+
+
+class VectorType(types.Type):
+    """Numba's type for `LANES` values of one scalar type."""
+
+    def __init__(self, element: types.Type) -> None:
+        self.element = element
+        self.is_float = isinstance(element, types.Float)
+        super().__init__(f"Vector[{element}]")
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: VectorType) -> None:
+        lane = manager.lookup(kind.element).get_value_type()
+        super().__init__(manager, kind, ir.VectorType(lane, LANES))
+
+
+def _constant_lanes(values: Iterable[int]) -> Any:
+    lanes = list(values)
+    return ir.VectorType(_INT32, len(lanes))(lanes)
+
+
+def _broadcast(context: Any, builder: Any, value: Any, kind: types.Type, to: VectorType) -> Any:
+    if kind == to:
+        return value
+    empty = context.get_value_type(to)(None)
+    first = builder.insert_element(empty, context.cast(builder, value, kind, to.element), _INT32(0))
+    return builder.shuffle_vector(first, empty, _constant_lanes([0] * LANES))
+
+
+def _define_operator(operations: list[Any], on_floats: str, on_integers: str) -> None:
+    compares = not on_floats.isalpha()
+
+    def resolve(left: VectorType, right: types.Type) -> Any:
+        if right == left or isinstance(right, types.Number | types.Boolean):
+            return (VectorType(types.boolean) if compares else left)(left, right)
+        return None
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = signature.args[0]
+        left, right = values[0], _broadcast(context, builder, values[1], signature.args[1], kind)
+        if compares:
+            compare = builder.fcmp_ordered if kind.is_float else builder.icmp_signed
+            return compare(on_floats, left, right)
+        return getattr(builder, on_floats if kind.is_float else on_integers)(left, right)
+
+    for operation in operations:
+        typing_of(operation, VectorType)(resolve)
+        lower_builtin(operation, VectorType, types.Any)(emit)
+
+
+_define_operator([operator.add, operator.iadd], "fadd", "add")
+_define_operator([operator.sub, operator.isub], "fsub", "sub")
+_define_operator([operator.mul, operator.imul], "fmul", "mul")
+_define_operator([operator.truediv], "fdiv", "undefined")
+_define_operator([operator.and_, operator.iand], "undefined", "and_")
+_define_operator([operator.or_, operator.ior], "undefined", "or_")
+_define_operator([operator.rshift], "undefined", "ashr")
+for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items():
+    _define_operator([getattr(operator, _name)], _symbol, _symbol)
+
+
+def _filled_with(element: types.Type) -> Any:
+    @intrinsic
+    def fill(typing: Any, value: Any) -> Any:
+        kind = VectorType(element)
+
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return _broadcast(context, builder, values[0], element, kind)
+
+        return kind(element), emit
+
+    return fill
+
+
+floats = _filled_with(types.float64)
+ints = _filled_with(types.int32)
+
+
+@intrinsic
+def lane_numbers(typing: Any) -> Any:
+    """Return 0, 1, 2... as int32."""
+    return VectorType(types.int32)(), lambda *_: _constant_lanes(range(LANES))
+
+
+def _vector_address(context: Any, builder: Any, span: SpanType, values: Any) -> Any:
+    address = element_address(context, builder, span, values[0], values[1], LANES)
+    return builder.bitcast(address, context.get_value_type(VectorType(span.element)).as_pointer())
+
+
+@intrinsic
+def load(typing: Any, span: Any, index: Any) -> Any:
+    """Return `span[index : index + LANES]`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = _vector_address(context, builder, span, values)
+        return in_region(builder, builder.load(address, align=1), span.name)
+
+    return VectorType(span.element)(span, types.int64), emit
+
+
+@intrinsic
+def store(typing: Any, span: Any, index: Any, vector: Any) -> Any:
+    """Set `span[index : index + LANES]`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = _vector_address(context, builder, span, values)
+        in_region(builder, builder.store(values[2], address, align=1), span.name)
+
+    return types.none(span, types.int64, VectorType(span.element)), emit
+
+
+def _word_address(context: Any, builder: Any, span: SpanType, data: Any, offset: Any) -> Any:
+    return builder.bitcast(element_address(context, builder, span, data, offset, 4), _INT32.as_pointer())
+
+
+@intrinsic
+def store_word(typing: Any, data: Any, offset: Any, word: Any) -> Any:
+    """Write an int32 at any offset of a span of bytes."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = _word_address(context, builder, data, values[0], values[1])
+        in_region(builder, builder.store(values[2], address, align=1), data.name)
+
+    return types.none(data, types.int64, types.int32), emit
+
+
+@intrinsic
+def load_word(typing: Any, data: Any, offset: Any) -> Any:
+    """Read an int32 at any offset of a span of bytes."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = _word_address(context, builder, data, values[0], values[1])
+        return in_region(builder, builder.load(address, align=1), data.name)
+
+    return types.int32(data, types.int64), emit
+
+
+@intrinsic
+def with_lane(typing: Any, vector: Any, lane: Any, value: Any) -> Any:
+    """Return the vector with one lane replaced. Eight of these beat a hardware gather."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.insert_element(values[0], values[2], values[1])
+
+    return vector(vector, types.int64, vector.element), emit
+
+
+@intrinsic
+def last_lane(typing: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.extract_element(values[0], _INT32(LANES - 1))
+
+    return vector.element(vector), emit
+
+
+@intrinsic
+def where(typing: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
+    """Choose without a branch: by lane between vectors, or by a bool between scalars."""
+    kind = types.unliteral(chosen)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        convert = _broadcast if isinstance(kind, VectorType) else type(context).cast
+        selected = builder.select(values[0], values[1], convert(context, builder, values[2], otherwise, kind))
+        # Or LLVM may turn a scalar choice back into a branch.
+        selected.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return selected
+
+    return kind(mask, kind, otherwise), emit
+
+
+@helper
+def minimum(left: Vector, right: Vector) -> Vector:
+    return where(left < right, left, right)
+
+
+@helper
+def maximum(left: Vector, right: Vector) -> Vector:
+    return where(left > right, left, right)
+
+
+def _reduction(combine: Callable[[Any, bool, Any, Any], Any]) -> Any:
+    @intrinsic
+    def reduce(typing: Any, vector: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            partial, width = values[0], LANES
+            while width > 1:
+                width //= 2
+                halves = (_constant_lanes(range(start, start + width)) for start in (0, width))
+                low, high = (builder.shuffle_vector(partial, partial, half) for half in halves)
+                partial = combine(builder, vector.is_float, low, high)
+            result = builder.extract_element(partial, _INT32(0))
+            return context.cast(builder, result, vector.element, signature.return_type)
+
+        return (types.float64 if vector.is_float else types.int64)(vector), emit
+
+    return reduce
+
+
+def _add(builder: Any, is_float: bool, left: Any, right: Any) -> Any:
+    return (builder.fadd if is_float else builder.add)(left, right)
+
+
+def _keep_if(symbol: str) -> Callable[[Any, bool, Any, Any], Any]:
+    def keep(builder: Any, is_float: bool, left: Any, right: Any) -> Any:
+        compare = builder.fcmp_ordered if is_float else builder.icmp_signed
+        return builder.select(compare(symbol, left, right), left, right)
+
+    return keep
+
+
+sum_of, smallest, largest = _reduction(_add), _reduction(_keep_if("<")), _reduction(_keep_if(">"))
+
+
+@intrinsic
+def running_sum(typing: Any, vector: Any) -> Any:
+    """Return the inclusive prefix sums of the lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        sums, block = values[0], 1
+        while block < LANES:
+            # The upper half of each double block takes its lower half's total. This order keeps
+            # most shuffles inside one register.
+            sources = [lane // block * block - 1 if lane & block else LANES for lane in range(LANES)]
+            nothing = sums.type([-0.0] * LANES) if vector.is_float else sums.type(None)
+            carried = builder.shuffle_vector(sums, nothing, _constant_lanes(sources))
+            sums, block = _add(builder, vector.is_float, sums, carried), 2 * block
+        return sums
+
+    return vector(vector), emit
+
+
+@intrinsic
+def mask_bits(typing: Any, mask: Any) -> Any:
+    """Return a mask as an integer, with lane 0 in the lowest bit."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.zext(builder.bitcast(values[0], ir.IntType(LANES)), INT64)
+
+    return types.int64(mask), emit
+
+
+@intrinsic
+def lowest_bit(typing: Any, bits: Any) -> Any:
+    """Return the position of the lowest set bit."""
+    return types.int64(types.int64), lambda context, builder, _, values: builder.cttz(values[0], _FALSE)
+
+
+@intrinsic
+def bit_length(typing: Any, number: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.sub(INT64(64), builder.ctlz(values[0], _FALSE))
+
+    return types.int64(types.int64), emit
+
+
+def _on_raw_bits(instruction: str) -> Any:
+    @intrinsic
+    def operate(typing: Any, left: Any, right: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return getattr(builder, instruction)(*values)
+
+        return types.int64(types.int64, types.int64), emit
+
+    return operate
+
+
+# For hashing: int64 arithmetic whose overflow is defined, and a shift that ignores the sign.
+wrapping_add, wrapping_multiply, shift_right = map(_on_raw_bits, ("add", "mul", "lshr"))
+
+
+def _reinterpreter(element: types.Type) -> Any:
+    @intrinsic
+    def reinterpret(typing: Any, value: Any) -> Any:
+        kind = VectorType(element) if isinstance(value, VectorType) else element
+
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return builder.bitcast(values[0], context.get_value_type(kind))
+
+        return kind(value), emit
+
+    return reinterpret
+
+
+float_to_bits, bits_to_float = _reinterpreter(types.int64), _reinterpreter(types.float64)
+
+
+@intrinsic
+def prefetch(typing: Any, span: Any, index: Any) -> Any:
+    """Start loading `span[index]` into the cache. Any index is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        offset = builder.mul(values[1], INT64(span.dtype.itemsize))
+        address = builder.gep(builder.extract_value(values[0], 0), [offset])
+        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])
+
+    return types.none(span, types.int64), emit
+
+
+_SQRT_HALF_BITS = int(np.sqrt(0.5).view(np.int64))
+_ONE_BITS = int(np.float64(1).view(np.int64))
+_TWO_52_BITS = int(np.float64(2**52).view(np.int64))
+
+
+@helper
+def log(values: Vector) -> Vector:
+    """Return the natural logarithm of positive, normal floats, to a few units in the last place."""
+    # values = 2**exponent * mantissa, with the mantissa between sqrt(1/2) and sqrt(2).
+    bits = float_to_bits(values) + (_ONE_BITS - _SQRT_HALF_BITS)
+    exponent = bits_to_float((bits >> 52) & 0x7FF | _TWO_52_BITS) - (2.0**52 + 1023)
+    mantissa = bits_to_float((bits & (2**52 - 1)) + _SQRT_HALF_BITS)
+    # log(m) = 2 atanh(z) with z = (m - 1) / (m + 1); |z| < 0.172, so ten terms suffice.
+    z = (mantissa - 1.0) / (mantissa + 1.0)
+    series = floats(2 / 19)
+    for term in range(8, -1, -1):
+        series = series * (z * z) + 2 / (2 * term + 1)
+    return exponent * 0.6931471805599453 + z * series
+
+
+@intrinsic
+def copy(typing: Any, source: Any, destination: Any, count: Any) -> Any:
+    """Copy exactly `count` elements between spans that don't overlap."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        last = builder.sub(values[2], INT64(1))
+        for span in values[:2]:
+            element_address(context, builder, source, span, last)  # For its bounds check.
+        origin, target = (builder.extract_value(span, 0) for span in values[:2])
+        cgutils.raw_memcpy(builder, target, origin, values[2], source.dtype.itemsize)
+
+    return types.none(source, source, types.int64), emit

@@ -1,0 +1,115 @@
+"""The two ways to use several cores.
+
+`run_parallel` is for short, even work: it enters a Numba parallel region, at a cost of microseconds.
+`map_tasks` is for long, uneven work: Python threads take tasks in turn, and Ctrl-C cancels them.
+"""
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import joblib
+import numba
+
+from fastml._core.jit import Kernel
+from fastml._core.memory import Struct, StructType, invoke, marshal
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+_FORKED_WITHOUT_EXEC = 0x40  # Among the process flags of Linux.
+
+
+def thread_count(n_jobs: int | None) -> int:
+    """Resolve `n_jobs`: None and -1 mean all cores, -2 all but one, and so on."""
+    if n_jobs == 0:
+        raise ValueError("n_jobs == 0 has no meaning; pass None or -1 to use all cores.")
+    cores = _available_cores()
+    if n_jobs is None:
+        return cores
+    return min(n_jobs, cores) if n_jobs > 0 else max(cores + 1 + n_jobs, 1)
+
+
+@functools.cache
+def _available_cores() -> int:
+    # joblib knows container quotas, and sets NUMBA_NUM_THREADS to each of its workers' share.
+    return min(joblib.cpu_count(), numba.config.NUMBA_NUM_THREADS)
+
+
+class Cancellation(Struct):
+    """A flag that long kernels poll."""
+
+    requested: bool
+
+
+def map_tasks(
+    work: Callable[[Task], Result],
+    tasks: Sequence[Task],
+    n_threads: int,
+    cancellation: Cancellation | None = None,
+) -> list[Result]:
+    """Return `work(task)` for each task. With no threads, the caller does the work itself.
+
+    The caller otherwise only waits, so Ctrl-C reaches it at once. On any exception, waiting tasks
+    are dropped and running ones are asked to stop through `cancellation`.
+    """
+    if n_threads == 0:
+        return [work(task) for task in tasks]
+    with ThreadPoolExecutor(n_threads, thread_name_prefix="fastml") as pool:
+        try:
+            return list(pool.map(work, tasks))
+        except BaseException:
+            if cancellation is not None:
+                cancellation.requested = True
+            pool.shutdown(cancel_futures=True)
+            raise
+
+
+def run_parallel(part: Kernel, job: Struct, n_parts: int) -> None:
+    """Call `part(job, index)` for each index below `n_parts`, on a thread each where that is safe."""
+    if n_parts > 1 and _gate.acquire(blocking=False):
+        try:
+            threads_before = numba.get_num_threads()
+            numba.set_num_threads(min(n_parts, threads_before))
+            try:
+                _parallel_region(part.address, marshal(job, StructType(type(job))), n_parts)
+            finally:
+                numba.set_num_threads(threads_before)
+        finally:
+            _gate.release()
+    else:
+        for index in range(n_parts):
+            part(job, index)
+
+
+@functools.partial(Kernel, parallel=True)
+def _parallel_region(part: int, job: int, n_parts: int) -> None:
+    """Run any kernel by its address, so that one costly parallel compilation serves them all."""
+    for index in numba.prange(n_parts):
+        invoke(part, job, numba.int64(index))
+
+
+def _close_gate() -> None:
+    global _gate
+    _gate = threading.Lock()
+    _gate.acquire()
+
+
+def _was_forked() -> bool:
+    """Whether the process forked before this import, perhaps from a parent that ran OpenMP."""
+    status = Path("/proc/self/stat")
+    return status.exists() and bool(int(status.read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
+
+
+# One caller at a time may enter a parallel region: a second would abort the workqueue layer. None
+# may after a fork, which OpenMP does not survive, or under bounds checks, whose errors it swallows.
+_gate = threading.Lock()
+if numba.config.BOUNDSCHECK or _was_forked():
+    _close_gate()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_close_gate)

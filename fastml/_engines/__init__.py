@@ -1,0 +1,1 @@
+"""The algorithms. Engines take plain arrays and never import scikit-learn."""

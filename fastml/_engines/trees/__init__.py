@@ -1,0 +1,1 @@
+"""Decision trees: encoding, split search, growing, storing, predicting and pruning."""

@@ -1,0 +1,84 @@
+"""Giving missing values and categories a place among the keys, so one search serves all columns."""
+
+from fastml._core.jit import helper, kernel
+from fastml._core.ordering import heap_pop, heap_push
+from fastml._core.random import random_below, random_bits, random_fraction
+from fastml._core.simd import LANES, ints, largest, load, maximum, store, where
+from fastml._engines.trees.state import PLANE, Grower
+
+MISSING_RIGHT, MISSING_LEFT = 0, 1
+_MAX_CATEGORY_ORDERS = 8
+
+
+@helper
+def feature_seed(grower: Grower, feature: int) -> int:
+    """Return the random stream of one feature in the current node."""
+    return random_bits(grower.node.seed, -1 - feature)
+
+
+@helper
+def count_category_orders(grower: Grower) -> int:
+    """One order is optimal for two classes or one output; otherwise several are tried."""
+    node = grower.node
+    if grower.rules.is_random or node.n_planes == 2:
+        return 1
+    return min(node.n_planes - (not node.has_classes), _MAX_CATEGORY_ORDERS)
+
+
+@kernel
+def arrange_missing(grower: Grower) -> None:
+    """Move the missing key to the end that `entries.arrangement` names."""
+    entries, missing_key, present = grower.entries, grower.entries.high, ints(0)
+    for i in range(0, entries.size, LANES):
+        keys = load(entries.keys, i)
+        present = maximum(present, where(keys < missing_key, keys, 0))
+    entries.high = largest(present)
+    gap = 1 + ((entries.high - entries.low) >> 4)  # At least a bin, so that they get their own.
+    if entries.arrangement == MISSING_LEFT:
+        new_key = entries.low = entries.low - gap
+    else:
+        new_key = entries.high = entries.high + gap
+    for i in range(0, entries.size, LANES):
+        keys = load(entries.keys, i)
+        store(entries.keys, i, where(keys != missing_key, keys, new_key))
+
+
+@kernel
+def arrange_categories(grower: Grower) -> None:
+    """Replace each category by its place in order of mean target. Missing counts as a category."""
+    entries, sums, heap = grower.entries, grower.category_sums, grower.category_heap
+    seed, present = feature_seed(grower, entries.feature), entries.spare
+    n_present = _sum_by_category(grower, seed)
+    for i in range(n_present):
+        category = present[i]
+        mean = sums[2 * category + 1] / sums[2 * category]
+        heap_push(heap, random_fraction(seed, 2 + i) if grower.rules.is_random else mean, category)
+        sums[2 * category] = sums[2 * category + 1] = 0.0
+    for place in range(n_present):
+        grower.category_places[heap_pop(heap)] = place
+    for i in range(entries.size):
+        entries.keys[i] = grower.category_places[entries.keys[i]]
+    entries.low, entries.high = 0, n_present - 1
+
+
+@helper
+def _sum_by_category(grower: Grower, seed: int) -> int:
+    """Sum the weights and one plane per category. List those present in `spare`; return their count."""
+    node, entries, sample, sums = grower.node, grower.entries, grower.sample, grower.category_sums
+    n_choices = node.n_planes - (not node.has_classes)
+    choice = (entries.arrangement + random_below(n_choices, seed, 1)) % n_choices
+    weights, n_present = sample.weights[node.start :], 0
+    for i in range(entries.size):
+        category = entries.keys[i]
+        if node.has_classes:
+            amount = 0.0
+            for output in range(sample.n_outputs):
+                amount += where(node.cells[output * sample.pitch + i] == choice * PLANE, weights[i], 0.0)
+        else:
+            amount = node.amounts[choice * sample.pitch + i]
+        if sums[2 * category] == 0:
+            entries.spare[n_present] = category
+            n_present += 1
+        sums[2 * category] += weights[i]
+        sums[2 * category + 1] += amount
+    return n_present

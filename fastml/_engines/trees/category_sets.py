@@ -1,0 +1,76 @@
+"""The sets that categorical splits test: writing them after growth, and reading them."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastml._core.jit import helper, kernel
+from fastml._core.memory import Int32s, invoke
+from fastml._core.ordering import heap_pop, heap_push
+from fastml._core.simd import where
+from fastml._engines.trees.state import Draft, Grower
+from fastml._engines.trees.store import FEATURE_MASK, IS_CATEGORICAL, MISSING_GOES_LEFT, box
+
+_ALWAYS_BITS_UP_TO = 8  # Words. Beyond this, a sparse set is listed, so that ids don't bloat a model.
+
+
+def collect_categories(grower: Grower, draft: Draft) -> NDArray[np.int32]:
+    """Read each categorical split's set off the rows that it sent away from the missing side."""
+    capacity = len(draft.nodes) * 2
+    while True:
+        categories = np.zeros(capacity, np.int32)
+        grower.category_places[:] = -1
+        needed = _write_sets(grower, draft, categories)
+        if needed <= capacity:
+            return categories[:needed].copy()
+        capacity = needed
+
+
+@kernel
+def _write_sets(grower: Grower, draft: Draft, categories: Int32s) -> int:
+    """Write as many sets as fit; return the space that all need."""
+    entries, heap, seen_in, used = grower.entries, grower.category_heap, grower.category_places, 0
+    for tree in range(draft.n_trees):
+        for index in range(draft.node_starts[tree], draft.node_starts[tree + 1]):
+            node = draft.nodes[index]
+            if not node.test & IS_CATEGORICAL:
+                continue
+            rows = draft.ranges[index + (node.skip if node.test & MISSING_GOES_LEFT else 1)]
+            grower.node.start, grower.node.size = rows.start, rows.stop - rows.start
+            entries.feature = node.test & FEATURE_MASK
+            invoke(grower.load_keys, grower)
+            for i in range(entries.size):
+                category = entries.keys[i]
+                if seen_in[category] != index:
+                    seen_in[category] = index
+                    heap_push(heap, float(category), category)
+            n_words, n_members = (entries.high >> 5) + 1, heap.size
+            uses_bits = n_words <= max(n_members, _ALWAYS_BITS_UP_TO)
+            length = n_words if uses_bits else n_members
+            if used + length < len(categories):
+                categories[used] = length if uses_bits else -length
+                for i in range(n_members):
+                    category = heap_pop(heap)
+                    if uses_bits:
+                        categories[used + 1 + (category >> 5)] |= 1 << (category & 31)
+                    else:
+                        categories[used + 1 + i] = category
+            node.threshold, heap.size = box(used - draft.category_starts[tree]), 0
+            used += 1 + length
+        draft.category_starts[tree + 1] = used
+    return used
+
+
+@helper
+def contains(categories: Int32s, start: int, category: int) -> bool:
+    """Whether the set at `start` holds the category; never for a negative one."""
+    length = categories[start]
+    if length > 0:
+        is_covered = (category >= 0) & (category >> 5 < length)
+        word = categories[start + where(is_covered, 1 + (category >> 5), 0)]
+        return is_covered & (word >> (category & 31) & 1 != 0)
+    index, remaining = start + 1, -length
+    while remaining > 1:
+        half = remaining >> 1
+        index = where(categories[index + half] <= category, index + half, index)
+        remaining -= half
+    return categories[index] == category

@@ -1,0 +1,147 @@
+"""Growing many trees, one per thread, or one tree on all threads."""
+
+import contextlib
+import math
+import queue
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastml._core.threads import Cancellation, map_tasks
+from fastml._engines.trees.encoding import add_row_copy, encode_dense, encode_sparse
+from fastml._engines.trees.finishing import finish_trees
+from fastml._engines.trees.growing import grow_best_first, grow_depth_first
+from fastml._engines.trees.problem import Problem
+from fastml._engines.trees.sampling import Bootstrap, add_rows
+from fastml._engines.trees.state import LEAF, Branch, Grower, Rules, Table
+from fastml._engines.trees.store import Tree
+from fastml._engines.trees.workspace import new_grower, new_sample
+
+_BATCH_ROWS = 1 << 15  # Small trees grow in batches of about this size, to spread Python's cost.
+_CELLS_WORTH_A_THREAD = 1 << 13
+_NO_LIMIT = -1
+_NO_COUNTS, _NO_WEIGHTS = np.empty(0, np.int32), np.empty(0)
+
+
+def fit_trees(
+    problem: Problem,
+    rules: Rules,
+    seeds: Sequence[int],
+    *,
+    n_threads: int,
+    bootstrap: Bootstrap | None = None,
+    balances_samples: bool = False,
+    report: Callable[[int], None] = lambda n_trees: None,
+) -> list[Tree]:
+    """Grow a tree per seed. `report` hears how many more are done, from any thread.
+
+    With a bootstrap, `balances_samples` gives all classes the same weight within each tree's draw.
+    """
+    table, cancellation = _encode(problem, rules, n_threads), Cancellation()
+    if len(seeds) * problem.n_rows * rules.max_features < _CELLS_WORTH_A_THREAD:
+        n_threads = 0
+    rows_per_tree = min(problem.n_rows, bootstrap.n_draws) if bootstrap else problem.n_rows
+    batch_size = max(1, min(_BATCH_ROWS // problem.n_rows, math.ceil(len(seeds) / (2 * n_threads or 1))))
+    batches = [seeds[start : start + batch_size] for start in range(0, len(seeds), batch_size)]
+    shares_one_tree = len(seeds) == 1 and n_threads > 1 and not rules.max_splits
+
+    growers: queue.SimpleQueue[Grower] = queue.SimpleQueue()
+    for index in range(n_threads if shares_one_tree else min(n_threads or 1, len(batches))):
+        if index == 0 or not shares_one_tree:
+            sample, splits = new_sample(problem, batch_size * rows_per_tree)
+        growers.put(new_grower(problem, table, rules, sample, splits, cancellation))
+
+    def grow_batch(batch: Sequence[int]) -> list[Tree]:
+        with _borrowed(growers) as grower:
+            roots = _plant(grower, problem, batch, bootstrap, balances_samples)
+            _grow(grower, roots)
+            trees = [] if cancellation.requested else finish_trees(grower, problem, roots)
+        report(len(trees))
+        return trees
+
+    if not shares_one_tree:
+        return [tree for trees in map_tasks(grow_batch, batches, n_threads, cancellation) for tree in trees]
+    with _borrowed(growers) as grower:
+        roots = _plant(grower, problem, seeds, bootstrap, balances_samples)
+    _grow_together(growers, roots, n_threads, cancellation)
+    report(1)
+    return finish_trees(grower, problem, roots)
+
+
+def _encode(problem: Problem, rules: Rules, n_threads: int) -> Table:
+    if problem.is_sparse:
+        table = encode_sparse(problem.X, rules.is_random)
+    else:
+        table = encode_dense(problem.X, problem.is_categorical, rules.is_random, n_threads)
+        if rules.max_depth > 10 and not 0 < rules.max_splits < 1000:
+            add_row_copy(table, problem.n_rows, n_threads)
+    table.columns["direction"] = problem.directions  # type: ignore[index]
+    return table
+
+
+@contextlib.contextmanager
+def _borrowed(growers: queue.SimpleQueue[Grower]) -> Iterator[Grower]:
+    grower = growers.get()
+    try:
+        yield grower
+    finally:
+        growers.put(grower)
+
+
+def _plant(
+    grower: Grower, problem: Problem, seeds: Sequence[int], bootstrap: Bootstrap | None, balances_samples: bool
+) -> NDArray[Any]:
+    """Fill the grower's sample with each tree's rows; return the root branches."""
+    sample, starts = grower.sample, [0]
+    for seed in seeds:
+        counts, weights = (bootstrap.counts(seed), _NO_WEIGHTS) if bootstrap else (_NO_COUNTS, problem.weights)
+        if balances_samples:
+            weights = _balancing_weights(problem, counts)
+        starts.append(add_rows(sample, starts[-1], counts, weights, problem.targets, problem.n_rows))
+    roots = np.zeros(len(seeds), Branch.dtype())
+    roots["start"], roots["stop"], roots["parent"], roots["seed"] = starts[:-1], starts[1:], starts[:-1], seeds
+    roots["tree_weight"] = np.add.reduceat(sample.weights[: starts[-1]], starts[:-1])
+    roots["lower"], roots["upper"] = -np.inf, np.inf
+    grower.splits["left"][starts[:-1]] = LEAF  # type: ignore[index]
+    grower.constant_in["stop"] = 0  # type: ignore[index]
+    return roots
+
+
+def _balancing_weights(problem: Problem, counts: NDArray[np.int32]) -> NDArray[np.float64]:
+    weights = np.ones(problem.n_rows)
+    for labels in problem.targets.astype(np.intp):
+        drawn = np.bincount(labels, counts)
+        weights *= (drawn.sum() / np.count_nonzero(drawn) / np.maximum(drawn, 1))[labels]
+    return weights
+
+
+def _grow(grower: Grower, branches: NDArray[Any]) -> None:
+    if grower.rules.max_splits:
+        grow_best_first(grower, branches, len(branches))
+    else:
+        grower.branches[: len(branches)] = branches  # type: ignore[index]
+        grow_depth_first(grower, len(branches), _NO_LIMIT)
+
+
+def _grow_together(
+    growers: queue.SimpleQueue[Grower], roots: NDArray[Any], n_threads: int, cancellation: Cancellation
+) -> None:
+    """Split large nodes level by level, then hand out whole subtrees, largest first."""
+
+    def split_once(branch: NDArray[Any]) -> NDArray[Any]:
+        with _borrowed(growers) as grower:
+            grower.branches[:1] = branch  # type: ignore[index]
+            return grower.branches[: grow_depth_first(grower, 1, 1)].copy()  # type: ignore[attr-defined]
+
+    def grow_subtree(branch: NDArray[Any]) -> None:
+        with _borrowed(growers) as grower:
+            _grow(grower, branch.reshape(1))
+
+    largest = max(roots["stop"][0] // (2 * n_threads), 1024)
+    branches = roots
+    while (is_large := branches["stop"] - branches["start"] > largest).any():
+        children = map_tasks(split_once, list(branches[is_large]), n_threads, cancellation)
+        branches = np.concatenate([branches[~is_large], *children])
+    map_tasks(grow_subtree, list(branches[np.argsort(branches["start"] - branches["stop"])]), n_threads, cancellation)

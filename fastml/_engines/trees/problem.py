@@ -1,0 +1,90 @@
+"""What a fit is given, in the form that the kernels want."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+
+from fastml._core.jit import Kernel
+from fastml._engines.trees import absolute_error, histogram, summaries
+
+Matrix = Any  # A 2-D array of any real type, or a SciPy sparse array.
+
+
+class Criterion(NamedTuple):
+    name: str
+    summarize: Kernel
+    find_cut: Kernel
+    target_power: int  # Impurities grow as this power of the target's unit.
+
+
+CRITERIA = {
+    criterion.name: criterion
+    for criterion in (
+        Criterion("gini", summaries.summarize_gini, histogram.find_gini_cut, 0),
+        Criterion("entropy", summaries.summarize_entropy, histogram.find_entropy_cut, 0),
+        Criterion("squared_error", summaries.summarize_squared_error, histogram.find_squared_error_cut, 2),
+        Criterion("poisson", summaries.summarize_poisson, histogram.find_poisson_cut, 1),
+        Criterion("absolute_error", absolute_error.summarize_absolute_error, absolute_error.find_absolute_error_cut, 1),
+    )
+}
+
+
+class Problem:
+    """Training data of positive weight.
+
+    Parameters
+    ----------
+    X : array or canonical CSC array
+        Categorical columns hold category numbers. NaN is missing.
+    y : array of shape (n_rows, n_outputs)
+        Values, or class numbers.
+    weights : array or None
+    criterion : str
+        A key of `CRITERIA`.
+    n_classes : list of int
+        Per output; empty for regression.
+    n_categories : array of int
+        Per feature; -1 for a numeric one.
+    directions : array of int
+        Per feature, the monotonic constraint.
+    """
+
+    def __init__(
+        self,
+        X: Matrix,
+        y: NDArray[Any],
+        weights: NDArray[np.float64] | None,
+        *,
+        criterion: str,
+        n_classes: list[int],
+        n_categories: NDArray[np.intp],
+        directions: NDArray[Any],
+    ) -> None:
+        self.X, self.directions, self.n_classes = X, directions, n_classes
+        self.criterion = CRITERIA[criterion]
+        self.n_rows, self.n_outputs = y.shape
+        self.width = sum(n_classes) or self.n_outputs
+        self.is_sparse = scipy.sparse.issparse(X)
+        self.is_categorical = n_categories >= 0
+        self.n_categories = int(n_categories.max()) + 1  # The most in any column, counting missing.
+        self.is_monotonic = bool(directions.any())
+        self.describes_inner_nodes = self.is_monotonic or criterion == "absolute_error"
+
+        # Scaling by a power of two changes no digit, and keeps squares from overflowing.
+        self.target_unit = 1.0 if n_classes else _unit_of(y)
+        self.targets = np.divide(y.T, self.target_unit, order="C", dtype=np.float64)
+        self.weight_unit = 1.0 if weights is None else _unit_of(weights)
+        self.weights = np.empty(0) if weights is None else np.maximum(weights / self.weight_unit, 1e-100)
+        self.impurity_unit = math.prod([self.target_unit] * self.criterion.target_power, start=1.0)
+        if criterion == "entropy":  # Reported in bits.
+            self.impurity_unit = 1 / math.log(2)
+
+    def values_at(self, rows: NDArray[np.int32], features: NDArray[np.int32]) -> NDArray[np.float64]:
+        return np.asarray(self.X[rows, features], np.float64) if len(rows) else np.empty(0)
+
+
+def _unit_of(values: NDArray[Any]) -> float:
+    return math.ldexp(0.5, math.frexp(max(float(values.max()), -float(values.min())))[1])

@@ -1,0 +1,233 @@
+"""The records that the kernels share while a tree grows."""
+
+from fastml._core.memory import Bytes, Float64s, Int32, Int32s, Int64s, Records, Routine, Struct
+from fastml._core.ordering import Heap, Sorter
+from fastml._core.threads import Cancellation
+from fastml._engines.trees.store import StoredNode
+
+MAX_BINS = 256
+PLANE = MAX_BINS + 8  # Cells per histogram plane; the spare ones keep planes off the same cache sets.
+PAST_ALL_KEYS = 2**31 - 1
+NO_KEY = -1
+LEAF = 0  # As a child link. No split lies at position 0.
+
+
+class Column(Struct):
+    """Where one feature's keys are. Keys are small integers in the order of the values."""
+
+    start: int  # First byte in `Table.by_column`, or first stored entry of a sparse table.
+    stop: int
+    row_offset: int
+    width: Int32  # Bytes per key.
+    missing_key: Int32  # Above all other keys, or NO_KEY.
+    zero_key: Int32  # Of the entries that a sparse table leaves out.
+    direction: Int32  # The monotonic constraint: -1, 0 or 1.
+    is_categorical: bool
+
+
+class Table(Struct):
+    """The training rows as keys."""
+
+    columns: Records[Column]
+    by_column: Bytes
+    by_row: Bytes  # A second copy, for nodes whose rows lie far apart.
+    row_width: int
+    by_row_below: int  # Nodes with fewer rows read `by_row`.
+    stored_rows: Int32s  # The CSC form, for sparse input.
+    stored_keys: Int32s
+
+
+class Rules(Struct):
+    """When to split, and how to look."""
+
+    max_depth: int
+    max_splits: int
+    max_features: int
+    min_samples_split: int
+    min_samples_leaf: int
+    min_weight_fraction: float
+    min_gain_fraction: float  # Gain per unit of the tree's weight.
+    is_random: bool  # One random cut per feature, as in extremely randomised trees.
+    is_exact: bool  # Never merge distinct keys into one bin.
+
+
+class Sample(Struct):
+    """The rows of one or more trees. Splitting reorders them so that each node is a range."""
+
+    rows: Int32s
+    weights: Float64s
+    targets: Float64s  # One stretch of `pitch` per output: scaled values, or class numbers.
+    n_outputs: int
+    pitch: int
+
+
+class Branch(Struct):
+    """A node that waits to be split."""
+
+    start: Int32
+    middle: Int32  # Where its rows were divided; set by `split_node`.
+    stop: Int32
+    depth: Int32
+    parent: Int32  # The position of the parent's `Split`.
+    is_right: bool
+    seed: int
+    tree_weight: float
+    lower: float  # Monotonic constraints keep the node's value between these.
+    upper: float
+    boundary: float  # The value between its children, if its split is constrained.
+
+
+class Split(Struct):
+    """A decision, filed under the position where it divides the sample.
+
+    No two splits share a position, so threads can grow one tree without allocating node numbers.
+    The record at a tree's first position holds the link to its root, in `left`.
+    """
+
+    left: Int32
+    right: Int32
+    feature: Int32
+    low_row: Int32  # The rows on either side of the gap in which the threshold will lie.
+    high_row: Int32
+    missing_goes_left: bool
+
+
+class Node(Struct):
+    """The node being searched, as the criterion has summarised it.
+
+    A histogram has one *plane* per statistic: the weight of each class present, or the weight
+    followed by each output's weighted sum.
+    """
+
+    start: int
+    size: int
+    seed: int
+    weight: float
+    impurity: float  # Times the weight, summed over outputs. Gains are in the same unit.
+    tolerance: float  # Gains closer than this are tied.
+    min_weight: float
+    lower: float
+    upper: float
+    values: Float64s  # What the node would predict.
+    value: float  # The part of that which monotonic constraints apply to.
+    origin: float  # What was subtracted from the first output in `amounts`.
+    has_classes: bool
+    n_planes: int
+    totals: Float64s  # Per plane.
+    amounts: Float64s  # Per output and row: weight times target.
+    cells: Int32s  # Per output and row: where the plane of the row's class starts.
+
+
+class Entries(Struct):
+    """One feature in the current node. `keys` and `bins` are padded with values above the rest."""
+
+    feature: int
+    arrangement: int  # Which way missing values or categories were put in order.
+    size: int
+    keys: Int32s
+    low: int
+    high: int
+    positions: Int32s  # Each entry's row in the node, if `is_indirect`.
+    is_indirect: bool
+    needs_all_rows: bool  # Asks a sparse table for one entry per row.
+    n_zeros: int  # Otherwise one entry stands for this many rows.
+    zero_bin: int
+    zero_totals: Float64s
+    bins: Int32s
+    spare: Int32s
+    n_bins: int
+    shift: int  # Each bin spans 2**shift keys.
+    first_cut: int  # Cut `c` sends bins up to `c` left. Those from first to stop are allowed.
+    stop_cut: int
+    best_cut: int  # Set by the criterion when it beats `Candidate.gain`.
+
+
+class Candidate(Struct):
+    """The best split so far."""
+
+    gain: float
+    feature: int
+    arrangement: int
+    last_left_key: int
+    shift: int
+
+
+class Range(Struct):
+    start: Int32
+    stop: Int32
+
+
+class Medians(Struct):
+    """Work space of the absolute-error criterion."""
+
+    target_ranks: Int32s  # Per output, for all training rows.
+    n_rows: int
+    ranks: Int32s  # Per output and row, within the node.
+    ordered: Float64s  # Per output, the node's targets less their median, ascending.
+    whole: Float64s  # Fenwick trees of (weight, weighted target) pairs, over ranks.
+    left: Float64s
+    by_bin: Int32s
+    gains: Float64s
+
+
+class Grower(Struct):
+    """All that one thread needs. The routines are picked for the input and the parameters."""
+
+    table: Table
+    rules: Rules
+    sample: Sample
+    splits: Records[Split]
+    cancellation: Cancellation
+
+    load_keys: Routine
+    arrange_missing: Routine
+    arrange_categories: Routine
+    summarize: Routine
+    try_cuts: Routine
+    find_cut: Routine
+    sort: Routine
+    split_node: Routine
+
+    node: Node
+    entries: Entries
+    best: Candidate
+    branches: Records[Branch]
+    feature_order: Int32s
+    constant_in: Records[Range]  # Per feature, rows on which it is known to be constant.
+    drawn: Int32s
+    class_starts: Int32s  # Per output, where its classes start in `Node.values`.
+    class_cells: Int32s
+    class_weights: Float64s
+    pure_rows: Int32s
+    histogram: Float64s  # All zero between uses.
+    carried: Float64s
+    gains: Float64s
+    spill: Float64s
+    row_positions: Int32s
+    category_sums: Float64s
+    category_places: Int32s
+    sorter: Sorter
+    heap: Heap
+    category_heap: Heap
+    medians: Medians
+
+
+class Draft(Struct):
+    """The trees of one sample, back to back."""
+
+    n_trees: int
+    roots: Records[Branch]
+    nodes: Records[StoredNode]
+    ranges: Records[Range]  # Each node's rows in the sample.
+    node_starts: Int64s  # Per tree, and one past the last.
+    features: Int32s  # Per split, as are the next two.
+    low_rows: Int32s
+    high_rows: Int32s
+    describes_inner_nodes: bool
+    width: int
+    values: Float64s
+    value_starts: Int64s
+    counts: Int32s
+    weights: Float64s
+    impurities: Float64s
+    category_starts: Int64s

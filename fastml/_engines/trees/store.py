@@ -1,0 +1,79 @@
+"""A fitted tree.
+
+Nodes are in pre-order, as scikit-learn numbers them, so a left child follows its parent. A leaf's
+"right child" is itself and its threshold is NaN, which no value is at or below: a walk that has
+arrived stays there without a branch. That NaN's low bits hold the leaf's row of `values`.
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastml._core.jit import helper
+from fastml._core.memory import Int32, Struct
+from fastml._core.simd import bits_to_float, float_to_bits
+
+MISSING_GOES_LEFT = 1 << 30
+IS_CATEGORICAL = 1 << 29
+FEATURE_MASK = IS_CATEGORICAL - 1
+_QUIET_NAN = 0x7FF8 << 48
+_INDEX_MASK = 2**48 - 1
+
+
+class StoredNode(Struct):
+    threshold: float  # Values at or below it go left. If categorical, an index into `categories`.
+    test: Int32  # The feature and the two flags.
+    skip: Int32  # How far on the right child is; 0 at a leaf.
+
+
+NODE = StoredNode.dtype()
+
+
+@helper
+def box(index: int) -> float:
+    """Return a NaN that carries an index."""
+    return bits_to_float(index | _QUIET_NAN)
+
+
+@helper
+def unbox(threshold: float) -> int:
+    return float_to_bits(threshold) & _INDEX_MASK
+
+
+def box_all(indices: NDArray[Any]) -> NDArray[np.float64]:
+    return (indices.astype(np.int64) | _QUIET_NAN).view(np.float64)
+
+
+def unbox_all(thresholds: NDArray[np.float64]) -> NDArray[np.int64]:
+    return thresholds.view(np.int64) & _INDEX_MASK
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Tree:
+    """One tree. Nothing changes it once it is built.
+
+    Statistics are kept for leaves alone when the inner nodes' follow from them (see `statistics`).
+    Otherwise every node has them, and node `i` owns row `i` of `values`.
+    """
+
+    nodes: NDArray[Any]
+    values: NDArray[np.float64]  # A column per output, or per class of each output.
+    counts: NDArray[np.int32]
+    weights: NDArray[np.float64]
+    impurities: NDArray[np.float64]
+    # Per categorical split, the categories that go where missing values don't: either n followed
+    # by a bit set of n words, or -n followed by n ascending codes.
+    categories: NDArray[np.int32]
+    criterion: str
+    n_outputs: int
+    needs_float64: bool  # Whether some split parts values that float32 cannot tell apart.
+
+    @property
+    def is_leaf(self) -> NDArray[np.bool_]:
+        return self.nodes["skip"] == 0
+
+    @property
+    def describes_inner_nodes(self) -> bool:
+        return len(self.counts) == len(self.nodes)

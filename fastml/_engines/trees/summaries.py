@@ -1,0 +1,111 @@
+"""What each criterion makes of a node: its weight, value, impurity and histogram inputs."""
+
+import math
+
+from fastml._core.jit import helper, kernel
+from fastml._core.simd import LANES, Vector, floats, lane_numbers, load, log, maximum, store, sum_of, where
+from fastml._engines.trees.state import PLANE, Grower
+
+TIE = 1e-12  # Gains are tied within this share of the terms that they are computed from.
+SMALLEST = 1e-300
+
+
+@helper
+def x_log_x(values: Vector) -> Vector:
+    """Count zero, and rounding errors below it, as contributing nothing."""
+    positive = maximum(values, floats(SMALLEST))
+    return positive * log(positive)
+
+
+@helper
+def summarize_values(grower: Grower) -> None:
+    """Centre the targets on the node's own mean, so that their origin costs no digits."""
+    node, sample = grower.node, grower.sample
+    weights, size, impurity = sample.weights[node.start :], node.size, 0.0
+    for output in range(sample.n_outputs):
+        targets = sample.targets[output * sample.pitch + node.start :]
+        # Deviations from one of the targets are exactly zero in a pure node.
+        pivot, weight, offset = targets[0], floats(0), floats(0)
+        for i in range(0, size, LANES):
+            live_weights = where(lane_numbers() < size - i, load(weights, i), 0)
+            weight += live_weights
+            offset += live_weights * (load(targets, i) - pivot)
+        node.weight = sum_of(weight)
+        mean, total, squares = pivot + sum_of(offset) / node.weight, floats(0), floats(0)
+        for i in range(0, size, LANES):
+            deviations = load(targets, i) - mean
+            amounts = where(lane_numbers() < size - i, load(weights, i), 0) * deviations
+            store(node.amounts, output * sample.pitch + i, amounts)
+            total += amounts
+            squares += amounts * deviations
+        node.values[output], node.totals[1 + output] = mean, sum_of(total)
+        impurity += sum_of(squares)
+    node.totals[0], node.n_planes = node.weight, 1 + sample.n_outputs
+    node.value = node.origin = node.values[0]
+    node.impurity, node.tolerance = impurity, TIE * impurity
+
+
+@kernel
+def summarize_squared_error(grower: Grower) -> None:
+    summarize_values(grower)
+
+
+@kernel
+def summarize_poisson(grower: Grower) -> None:
+    """The impurity is half the Poisson deviance."""
+    summarize_values(grower)
+    node, sample = grower.node, grower.sample
+    weights, deviance, magnitude = sample.weights[node.start :], floats(0), 0.0
+    for output in range(sample.n_outputs):
+        targets, total = sample.targets[output * sample.pitch + node.start :], floats(0)
+        mean = max(node.values[output], SMALLEST)
+        for i in range(0, node.size, LANES):
+            is_live = lane_numbers() < node.size - i
+            amounts = where(is_live, load(weights, i) * load(targets, i), 0)
+            store(node.amounts, output * sample.pitch + i, amounts)
+            total += amounts
+            deviance += where(is_live, x_log_x(load(targets, i) / mean) * load(weights, i) * mean, 0)
+        node.totals[1 + output] = sum_of(total)
+        magnitude += sum_of(total)
+    node.origin, node.tolerance = 0.0, TIE * magnitude
+    if node.impurity > 0:
+        node.impurity = max(sum_of(deviance), SMALLEST)
+
+
+@helper
+def _summarize_classes(grower: Grower, uses_entropy: bool) -> None:
+    """Give a plane only to the classes present: deep nodes have few."""
+    node, sample, partial = grower.node, grower.sample, grower.class_weights
+    weights, n_planes, impurity = sample.weights[node.start :], 0, 0.0
+    for output in range(sample.n_outputs):
+        labels = sample.targets[output * sample.pitch + node.start :]
+        values = node.values[grower.class_starts[output] : grower.class_starts[output + 1]]
+        # Several partial sums per class, or each addition would wait for the one before.
+        for i in range(node.size):
+            partial[int(labels[i]) * LANES + (i & LANES - 1)] += weights[i]
+        first_plane, weight = n_planes, 0.0
+        for label in range(len(values)):
+            values[label] = node.totals[n_planes] = sum_of(load(partial, label * LANES))
+            store(partial, label * LANES, floats(0))
+            grower.class_cells[label] = n_planes * PLANE
+            n_planes += values[label] > 0
+            weight += values[label]
+        for label in range(len(values)):
+            values[label] /= weight
+        for plane in range(first_plane, n_planes):
+            share = node.totals[plane] / weight
+            impurity += node.totals[plane] * (-math.log(share) if uses_entropy else 1 - share)
+        for i in range(node.size):
+            node.cells[output * sample.pitch + i] = grower.class_cells[int(labels[i])]
+        node.weight, node.value = weight, values[len(values) - 1]
+    node.n_planes, node.impurity, node.tolerance = n_planes, impurity, TIE * node.weight
+
+
+@kernel
+def summarize_gini(grower: Grower) -> None:
+    _summarize_classes(grower, False)
+
+
+@kernel
+def summarize_entropy(grower: Grower) -> None:
+    _summarize_classes(grower, True)

@@ -1,0 +1,112 @@
+"""Allocating one thread's `Grower`, and picking its routines."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastml._core.ordering import new_heap, new_sorter, radix_sort
+from fastml._core.simd import LANES, padded
+from fastml._core.threads import Cancellation
+from fastml._engines.trees import arranging, keys, search, splitting
+from fastml._engines.trees.problem import Problem
+from fastml._engines.trees.ranking import rank_values
+from fastml._engines.trees.state import (
+    MAX_BINS,
+    NO_KEY,
+    PLANE,
+    Branch,
+    Candidate,
+    Entries,
+    Grower,
+    Medians,
+    Node,
+    Range,
+    Rules,
+    Sample,
+    Split,
+    Table,
+)
+
+
+def new_sample(problem: Problem, capacity: int) -> tuple[Sample, NDArray[Any]]:
+    """Return room for `capacity` rows, and for the splits between them."""
+    pitch = capacity + LANES
+    sample = Sample(
+        rows=np.zeros(pitch, np.int32),
+        weights=np.zeros(pitch),
+        targets=np.zeros((problem.n_outputs, pitch)),
+        n_outputs=problem.n_outputs,
+        pitch=pitch,
+    )
+    return sample, np.empty(capacity, Split.dtype())
+
+
+def new_grower(
+    problem: Problem, table: Table, rules: Rules, sample: Sample, splits: NDArray[Any], cancellation: Cancellation
+) -> Grower:
+    """Size everything for the worst case: the system supplies only the pages that get used."""
+    n_features, pitch = problem.X.shape[1], sample.pitch
+    has_classes, most_classes = bool(problem.n_classes), max(problem.n_classes, default=0)
+    n_planes, n_entries = problem.width + 1, max(pitch, MAX_BINS + 1)
+    per_row = (problem.n_outputs, pitch)
+    grower = Grower(
+        table=table,
+        rules=rules,
+        sample=sample,
+        splits=splits,
+        cancellation=cancellation,
+        load_keys=keys.load_sparse_keys if problem.is_sparse else keys.load_dense_keys,
+        summarize=problem.criterion.summarize,
+        try_cuts=search.try_cuts,
+        find_cut=problem.criterion.find_cut,
+        sort=radix_sort,
+        split_node=splitting.split_node,
+        node=Node(
+            values=np.zeros(problem.width),
+            totals=np.zeros(n_planes),
+            has_classes=has_classes,
+            **({"cells": np.zeros(per_row, np.int32)} if has_classes else {"amounts": np.zeros(per_row)}),
+        ),
+        entries=Entries(
+            zero_totals=np.zeros(n_planes),
+            **{name: padded(n_entries, np.int32) for name in ("keys", "positions", "bins", "spare")},
+        ),
+        best=Candidate(),
+        branches=np.empty(pitch + 2 * rules.max_splits, Branch.dtype()),
+        feature_order=np.arange(n_features, dtype=np.int32),
+        constant_in=np.zeros(n_features, Range.dtype()),
+        drawn=np.empty(n_features, np.int32),
+        class_starts=np.cumsum([0, *problem.n_classes], dtype=np.int32),
+        class_cells=np.empty(most_classes, np.int32),
+        class_weights=np.zeros(most_classes * LANES),
+        pure_rows=np.empty(most_classes, np.int32),
+        histogram=np.zeros(n_planes * PLANE),
+        carried=np.empty(n_planes),
+        gains=np.empty(PLANE),
+        spill=np.empty(pitch),
+        sorter=new_sorter(n_entries),
+        heap=new_heap(rules.max_splits),
+    )
+    if problem.is_sparse:
+        grower.row_positions = np.full(problem.n_rows, -1, np.int32)
+    if (table.columns["missing_key"] != NO_KEY).any():  # type: ignore[index]
+        grower.arrange_missing = arranging.arrange_missing
+    if problem.n_categories:
+        grower.arrange_categories = arranging.arrange_categories
+        grower.category_sums = np.zeros(2 * problem.n_categories)
+        grower.category_places = np.empty(problem.n_categories, np.int32)
+        grower.category_heap = new_heap(problem.n_categories)
+    if problem.criterion.name == "absolute_error":
+        grower.entries.needs_all_rows = True
+        grower.medians = Medians(
+            target_ranks=np.array([rank_values(targets)[0] for targets in problem.targets]),
+            n_rows=problem.n_rows,
+            ranks=np.empty(per_row, np.int32),
+            ordered=np.empty(per_row),
+            whole=np.empty(2 * pitch),
+            left=np.empty(2 * pitch),
+            by_bin=np.empty(pitch, np.int32),
+            gains=padded(n_entries, np.float64),
+        )
+    return grower
