@@ -39,7 +39,9 @@ if sys.platform != "win32":
 class Kernel:
     """A lazily compiled function that Python calls directly, and other kernels by address."""
 
-    def __init__(self, function: Callable[..., Any], parallel: bool = False) -> None:
+    def __init__(self, function: Callable[..., Any], *, parallel: bool = False, variant: str = "") -> None:
+        if variant:  # Closures of one function must not share a cache file or a symbol.
+            function.__name__ = function.__qualname__ = f"{function.__name__}_{variant}"
         self._function = function
         self._parallel = parallel
         self._name = f"{function.__module__}.{function.__name__}"

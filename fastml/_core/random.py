@@ -29,6 +29,12 @@ def random_fraction(seed: int, index: int) -> float:
 
 
 @helper
-def random_below(limit: int, seed: int, index: int) -> int:
-    """Return a uniform integer in [0, limit)."""
-    return int(random_fraction(seed, index) * limit)
+def advance(state: int) -> int:
+    """Step a linear congruential generator, for the few draws per feature that a hot loop makes."""
+    return wrapping_add(wrapping_multiply(state, 6364136223846793005), 1442695040888963407)
+
+
+@helper
+def below(limit: int, state: int) -> int:
+    """Return a uniform integer in [0, limit) from a state's top bits, which are its best."""
+    return shift_right(state, 32) * limit >> 32

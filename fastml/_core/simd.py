@@ -19,14 +19,17 @@ from fastml._core.jit import helper
 from fastml._core.memory import INT64, SpanType, element_address, in_region, typing_of
 
 LANES = 8
+_CACHE_LINE = 64
 Vector = Any  # The annotation for vectors and masks; they exist only in compiled code.
 
 _INT32, _FALSE = ir.IntType(32), ir.IntType(1)(0)
 
 
 def padded(length: int, dtype: DTypeLike) -> NDArray[Any]:
-    """Return zeros with room for vector accesses that start at any of the first `length`."""
-    return np.zeros(length + LANES, dtype)
+    """Return aligned zeros with room for vector accesses that start at any of the first `length`."""
+    size = (length + LANES) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + _CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % _CACHE_LINE :][:size].view(dtype)
 
 
 class VectorType(types.Type):
@@ -85,6 +88,7 @@ _define_operator([operator.mul, operator.imul], "fmul", "mul")
 _define_operator([operator.truediv], "fdiv", "undefined")
 _define_operator([operator.and_, operator.iand], "undefined", "and_")
 _define_operator([operator.or_, operator.ior], "undefined", "or_")
+_define_operator([operator.lshift], "undefined", "shl")
 _define_operator([operator.rshift], "undefined", "ashr")
 for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items():
     _define_operator([getattr(operator, _name)], _symbol, _symbol)
@@ -177,11 +181,58 @@ def with_lane(typing: Any, vector: Any, lane: Any, value: Any) -> Any:
 
 
 @intrinsic
-def last_lane(typing: Any, vector: Any) -> Any:
+def lane_of(typing: Any, vector: Any, lane: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.extract_element(values[0], _INT32(LANES - 1))
+        return context.cast(builder, builder.extract_element(*values), vector.element, signature.return_type)
 
-    return vector.element(vector), emit
+    return (types.float64 if vector.is_float else types.int64)(vector, types.int64), emit
+
+
+def _converter(element: types.Type, instruction: str) -> Any:
+    @intrinsic
+    def convert(typing: Any, vector: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return getattr(builder, instruction)(values[0], context.get_value_type(signature.return_type))
+
+        return VectorType(element)(vector), emit
+
+    return convert
+
+
+to_floats, to_ints = _converter(types.float64, "sitofp"), _converter(types.int32, "fptosi")
+
+
+@intrinsic
+def add_pair(typing: Any, span: Any, index: Any, first: Any, second: Any) -> Any:
+    """Add to `span[index]` and `span[index + 1]` in one instruction."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pair = ir.VectorType(values[2].type, 2)(None)
+        for lane in range(2):
+            pair = builder.insert_element(pair, values[2 + lane], _INT32(lane))
+        address = builder.bitcast(element_address(context, builder, span, *values[:2], count=2), pair.type.as_pointer())
+        total = builder.fadd(in_region(builder, builder.load(address, align=1), span.name), pair)
+        in_region(builder, builder.store(total, address, align=1), span.name)
+
+    return types.none(span, types.int64, span.element, span.element), emit
+
+
+def _shuffler(sources: list[int]) -> Any:
+    @intrinsic
+    def shuffle(typing: Any, first: Any, second: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            halves = (_constant_lanes(sources[start : start + LANES]) for start in (0, LANES))
+            parts = [builder.shuffle_vector(*values, half) for half in halves]
+            return context.make_tuple(builder, signature.return_type, parts)
+
+        return types.UniTuple(first, 2)(first, first), emit
+
+    return shuffle
+
+
+# Between two vectors, and the two vectors that hold their lanes in alternation.
+zip_lanes = _shuffler([lane + other for lane in range(LANES) for other in (0, LANES)])
+unzip = _shuffler([2 * lane + odd for odd in (0, 1) for lane in range(LANES)])
 
 
 @intrinsic

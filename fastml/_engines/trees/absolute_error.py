@@ -5,7 +5,8 @@ import math
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s, Int32s, invoke
 from fastml._core.simd import bit_length, where
-from fastml._engines.trees.histogram import keep_best_cut, keeps_direction
+from fastml._engines.trees.histogram import keep_best_cut
+from fastml._engines.trees.scoring import keeps_direction
 from fastml._engines.trees.state import Grower
 from fastml._engines.trees.summaries import TIE, summarize_values
 

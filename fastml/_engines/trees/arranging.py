@@ -2,7 +2,7 @@
 
 from fastml._core.jit import helper, kernel
 from fastml._core.ordering import heap_pop, heap_push
-from fastml._core.random import random_below, random_bits, random_fraction
+from fastml._core.random import below, random_fraction
 from fastml._core.simd import LANES, ints, largest, load, maximum, store, where
 from fastml._engines.trees.state import PLANE, Grower
 
@@ -11,18 +11,12 @@ _MAX_CATEGORY_ORDERS = 8
 
 
 @helper
-def feature_seed(grower: Grower, feature: int) -> int:
-    """Return the random stream of one feature in the current node."""
-    return random_bits(grower.node.seed, -1 - feature)
-
-
-@helper
 def count_category_orders(grower: Grower) -> int:
     """One order is optimal for two classes or one output; otherwise several are tried."""
     node = grower.node
-    if grower.rules.is_random or node.n_planes == 2:
+    if grower.rules.is_random or node.n_planes == 1 + node.has_classes:
         return 1
-    return min(node.n_planes - (not node.has_classes), _MAX_CATEGORY_ORDERS)
+    return min(node.n_planes, _MAX_CATEGORY_ORDERS)
 
 
 @kernel
@@ -47,12 +41,11 @@ def arrange_missing(grower: Grower) -> None:
 def arrange_categories(grower: Grower) -> None:
     """Replace each category by its place in order of mean target. Missing counts as a category."""
     entries, sums, heap = grower.entries, grower.category_sums, grower.category_heap
-    seed, present = feature_seed(grower, entries.feature), entries.spare
-    n_present = _sum_by_category(grower, seed)
+    present, n_present = entries.spare, _sum_by_category(grower)
     for i in range(n_present):
         category = present[i]
         mean = sums[2 * category + 1] / sums[2 * category]
-        heap_push(heap, random_fraction(seed, 2 + i) if grower.rules.is_random else mean, category)
+        heap_push(heap, random_fraction(entries.luck, i) if grower.rules.is_random else mean, category)
         sums[2 * category] = sums[2 * category + 1] = 0.0
     for place in range(n_present):
         grower.category_places[heap_pop(heap)] = place
@@ -62,11 +55,10 @@ def arrange_categories(grower: Grower) -> None:
 
 
 @helper
-def _sum_by_category(grower: Grower, seed: int) -> int:
+def _sum_by_category(grower: Grower) -> int:
     """Sum the weights and one plane per category. List those present in `spare`; return their count."""
     node, entries, sample, sums = grower.node, grower.entries, grower.sample, grower.category_sums
-    n_choices = node.n_planes - (not node.has_classes)
-    choice = (entries.arrangement + random_below(n_choices, seed, 1)) % n_choices
+    choice = (entries.arrangement + below(node.n_planes, entries.luck)) % node.n_planes
     weights, n_present = sample.weights[node.start :], 0
     for i in range(entries.size):
         category = entries.keys[i]

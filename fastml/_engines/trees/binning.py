@@ -16,21 +16,26 @@ from fastml._core.simd import (
 )
 from fastml._engines.trees.state import MAX_BINS, PAST_ALL_KEYS, Entries, Grower
 
-FEW_ROWS = 48  # Up to here, comparing all pairs is the fastest way to rank keys.
+FEW_ROWS = 32  # Up to here, comparing all pairs is the fastest way to rank keys.
+
+
+@helper
+def bin_shift(spread: int, n_rows: int, is_exact: bool) -> int:
+    """Return how many low bits of the keys to ignore. Bins grow with the square root of the rows."""
+    kept_bits = min(bit_length(MAX_BINS - 1), (bit_length(n_rows) + 4) >> 1)
+    return 0 if is_exact or n_rows <= FEW_ROWS else max(0, bit_length(spread) - kept_bits)
 
 
 @helper
 def bin_keys(grower: Grower, low: int, high: int, is_exact: bool) -> None:
     """Bin the keys, clipped to [low, high]. The first and last bins are never empty."""
-    entries, n_rows = grower.entries, grower.node.size
-    shift = 0
-    if not is_exact and n_rows > FEW_ROWS:
-        shift = max(0, bit_length(high - low) - min(bit_length(MAX_BINS - 1), bit_length(n_rows)))
+    entries, shift = grower.entries, bin_shift(high - low, grower.node.size, is_exact)
+    entries.is_zoomed = (low > entries.low) | (high < entries.high)
     for i in range(0, entries.size, LANES):
         keys = minimum(maximum(load(entries.keys, i), ints(low)), ints(high))
         store(entries.bins, i, (keys - low) >> shift)
     entries.n_bins, entries.shift = ((high - low) >> shift) + 1, shift
-    if entries.size <= FEW_ROWS and entries.n_bins > 2 * entries.size:
+    if entries.size <= FEW_ROWS and entries.n_bins > 2 * entries.size + LANES:
         _rank_by_counting(entries)
     elif entries.n_bins > MAX_BINS:
         _rank_by_sorting(grower)

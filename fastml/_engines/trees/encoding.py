@@ -76,8 +76,6 @@ def _keys_of(values: NDArray[Any], is_categorical: bool, by_value: bool) -> tupl
 def add_row_copy(table: Table, n_rows: int, n_threads: int) -> None:
     """Also lay a dense table out by row, if it is too large for scattered reads to hit the cache."""
     widths = table.columns["width"]  # type: ignore[index]
-    if len(table.by_column) < 1 << 19:
-        return
     table.columns["row_offset"] = widths.cumsum() - widths  # type: ignore[index]
     table.row_width = int(widths.sum()) + _WORD - int(widths[-1])
     table.by_row = np.empty(n_rows * table.row_width, np.uint8)

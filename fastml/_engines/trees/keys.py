@@ -112,8 +112,18 @@ def _sum_zeros(grower: Grower) -> None:
             if node.has_classes:
                 totals[node.cells[output * sample.pitch + position] // PLANE] -= weights[position]
             else:
-                totals[0] -= weights[position] * (output == 0)
-                totals[1 + output] -= node.amounts[output * sample.pitch + position]
+                totals[output] -= node.amounts[output * sample.pitch + position]
+    entries.zero_weight = node.weight
+    for i in range(entries.size):
+        entries.zero_weight -= weights[entries.positions[i]]
+
+
+@helper
+def note_if_constant(grower: Grower, feature: int, is_constant: bool) -> None:
+    """Remember a constant feature, so that the node's descendants need not load it."""
+    node, constant = grower.node, grower.constant_in[feature]
+    constant.start, constant.stop = node.start, node.start + node.size * is_constant
+    node.has_varied |= not is_constant
 
 
 @helper

@@ -1,35 +1,15 @@
 """What a fit is given, in the form that the kernels want."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
-from fastml._core.jit import Kernel
-from fastml._engines.trees import absolute_error, histogram, summaries
+from fastml._engines.trees.criteria import CRITERIA
 
 Matrix = Any  # A 2-D array of any real type, or a SciPy sparse array.
-
-
-class Criterion(NamedTuple):
-    name: str
-    summarize: Kernel
-    find_cut: Kernel
-    target_power: int  # Impurities grow as this power of the target's unit.
-
-
-CRITERIA = {
-    criterion.name: criterion
-    for criterion in (
-        Criterion("gini", summaries.summarize_gini, histogram.find_gini_cut, 0),
-        Criterion("entropy", summaries.summarize_entropy, histogram.find_entropy_cut, 0),
-        Criterion("squared_error", summaries.summarize_squared_error, histogram.find_squared_error_cut, 2),
-        Criterion("poisson", summaries.summarize_poisson, histogram.find_poisson_cut, 1),
-        Criterion("absolute_error", absolute_error.summarize_absolute_error, absolute_error.find_absolute_error_cut, 1),
-    )
-}
 
 
 class Problem:

@@ -4,14 +4,14 @@ import math
 
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import invoke
-from fastml._core.random import random_below
+from fastml._core.random import advance, below
 from fastml._core.simd import LANES, ints, load, sum_of, where
-from fastml._engines.trees.arranging import MISSING_LEFT, MISSING_RIGHT, count_category_orders, feature_seed
-from fastml._engines.trees.binning import bin_at_key, bin_keys, last_key_left_of, limit_cuts
+from fastml._engines.trees.arranging import MISSING_LEFT, MISSING_RIGHT, count_category_orders
+from fastml._engines.trees.binning import FEW_ROWS, bin_at_key, bin_keys, last_key_left_of, limit_cuts
+from fastml._engines.trees.keys import note_if_constant
 from fastml._engines.trees.state import Entries, Grower
 
-FIRST_FEATURE_DRAW = 2  # Draws 0 and 1 of a node's stream seed its children.
-_FINE_ENOUGH = 16  # A coarse cut is refined while more rows than this lie in the bins beside it.
+_FINE_ENOUGH = 8  # A coarse cut is refined while more rows than this lie in the bins beside it.
 
 
 @kernel
@@ -19,7 +19,7 @@ def try_cuts(grower: Grower, low: int, high: int, is_exact: bool) -> None:
     """Search the loaded keys between `low` and `high`, and update `grower.best`."""
     entries, best = grower.entries, grower.best
     if grower.rules.is_random:
-        bin_at_key(entries, low + random_below(high - low, feature_seed(grower, entries.feature), 0))
+        bin_at_key(entries, low + below(high - low, entries.luck))
     else:
         bin_keys(grower, low, high, is_exact)
     limit_cuts(grower)
@@ -28,47 +28,57 @@ def try_cuts(grower: Grower, low: int, high: int, is_exact: bool) -> None:
         invoke(grower.find_cut, grower)
         if entries.best_cut >= 0:
             best.feature, best.arrangement, best.shift = entries.feature, entries.arrangement, entries.shift
-            best.last_left_key = last_key_left_of(entries, entries.best_cut)
+            best.luck, best.last_left_key = entries.luck, last_key_left_of(entries, entries.best_cut)
 
 
 @helper
-def search_features(grower: Grower, is_exact: bool) -> bool:
-    """Try `max_features` random features, or more until one varies. Return whether any was coarse."""
-    node, order, entries = grower.node, grower.feature_order, grower.entries
-    n_drawn, any_varies, any_coarse = 0, False, False
-    while n_drawn < len(order) and (n_drawn < grower.rules.max_features or not any_varies):
-        place = n_drawn + random_below(len(order) - n_drawn, node.seed, FIRST_FEATURE_DRAW + n_drawn)
-        feature = order[place]
-        order[place], grower.drawn[n_drawn] = order[n_drawn], place
-        n_drawn += 1
-        constant = grower.constant_in[feature]
-        if (constant.start <= node.start) & (node.start + node.size <= constant.stop):
-            continue
-        entries.feature = feature
-        invoke(grower.load_keys, grower)
-        if entries.low == entries.high:
-            constant.start, constant.stop = node.start, node.start + node.size
-            continue
-        _search_arrangements(grower, is_exact)
-        any_varies, any_coarse = True, any_coarse | (entries.shift > 0)
-        if grower.best.gain >= node.impurity - node.tolerance or grower.cancellation.requested:
-            break
+def search_features(grower: Grower, is_exact: bool) -> None:
+    """Try `max_features` random features, or more until one varies in the node."""
+    node, order, group = grower.node, grower.feature_order, grower.group
+    uses_groups = node.size <= (FEW_ROWS if is_exact else grower.max_group_rows) and grower.max_group_rows > 0
+    state, n_drawn, n_wanted, node.has_varied = node.seed, 0, grower.rules.max_features, False
+    while n_drawn < n_wanted and grower.best.gain < node.impurity - node.tolerance:
+        group.size = group.n_single = 0
+        while n_drawn < n_wanted and group.size + group.n_single < LANES:
+            state = advance(state)
+            place = n_drawn + below(len(order) - n_drawn, state)
+            feature, state = order[place], advance(state)
+            order[place], grower.drawn[n_drawn] = order[n_drawn], place
+            n_drawn += 1
+            constant, column = grower.constant_in[feature], grower.table.columns[feature]
+            may_vary = (constant.start > node.start) | (node.start + node.size > constant.stop)
+            if uses_groups and not column.is_categorical | (column.direction != 0):
+                group.features[group.size], group.luck[group.size] = feature, state
+                group.size += may_vary
+            else:
+                group.single_features[group.n_single], group.single_luck[group.n_single] = feature, state
+                group.n_single += may_vary
+        if group.size:
+            invoke(grower.search_group, grower, is_exact)
+        for i in range(group.n_single):
+            if grower.best.gain < node.impurity - node.tolerance and not grower.cancellation.requested:
+                grower.entries.feature, grower.entries.luck = group.single_features[i], group.single_luck[i]
+                _search_feature(grower, is_exact)
+        n_wanted += (n_drawn == n_wanted) & (n_wanted < len(order)) & (not node.has_varied)
     # Undo the shuffle, so that a node's draws don't depend on which nodes came before it.
     for i in range(n_drawn):
         order[grower.drawn[i]] = grower.drawn[i]
-    return any_coarse
 
 
 @helper
-def _search_arrangements(grower: Grower, is_exact: bool) -> None:
+def _search_feature(grower: Grower, is_exact: bool) -> None:
     entries = grower.entries
+    invoke(grower.load_keys, grower)
+    note_if_constant(grower, entries.feature, entries.low == entries.high)
+    if entries.low == entries.high:
+        return
     column, first, stop = grower.table.columns[entries.feature], MISSING_RIGHT, MISSING_RIGHT + 1
     if column.is_categorical:
         stop = count_category_orders(grower)
     elif entries.high == column.missing_key:
         stop = MISSING_LEFT + 1
         if grower.rules.is_random:
-            first = random_below(2, feature_seed(grower, entries.feature), 1)
+            first = below(2, advance(entries.luck))
             stop = first + 1
     for arrangement in range(first, stop):
         if arrangement > first:
@@ -113,8 +123,12 @@ def _count_between(entries: Entries, low: int, high: int) -> int:
 @helper
 def find_best_split(grower: Grower) -> bool:
     """Fill `grower.best` for the summarised node; return whether any split is allowed."""
-    grower.best.gain, is_exact = -math.inf, grower.rules.is_exact
+    rules, best = grower.rules, grower.best
+    best.gain = -math.inf
     # The leaf rules may forbid every coarse cut and still allow a finer one.
-    while search_features(grower, is_exact) and grower.best.gain == -math.inf and not is_exact:
-        is_exact = True
-    return grower.best.gain > -math.inf
+    may_be_coarse = not (rules.is_exact or rules.is_random or grower.node.size <= FEW_ROWS)
+    for attempt in range(1 + may_be_coarse):
+        search_features(grower, rules.is_exact or attempt == 1)
+        if best.gain > -math.inf or not grower.node.has_varied:
+            break
+    return best.gain > -math.inf

@@ -40,6 +40,7 @@ def split_node(grower: Grower, branch: Branch) -> None:
     column = grower.table.columns[best.feature]
     if is_found:
         needed_all_rows, entries.needs_all_rows, entries.feature = entries.needs_all_rows, True, best.feature
+        entries.luck = best.luck
         invoke(grower.load_keys, grower)
         entries.needs_all_rows, has_missing = needed_all_rows, entries.high == column.missing_key
         arrange_keys(grower, best.arrangement)
@@ -115,20 +116,19 @@ def _position_of(entries: Entries, key: int) -> int:
 def _partition(grower: Grower, n_left: int) -> None:
     """Move the left rows to the front. Both sides keep their order, so table reads go forward."""
     node, sample, entries, places = grower.node, grower.sample, grower.entries, grower.entries.bins
+    rows, weights, targets = sample.rows[node.start :], sample.weights[node.start :], sample.targets[node.start :]
+    spare_weights, spare_targets = grower.spill, grower.spill[node.size :]
     left, right = 0, n_left
     for i in range(node.size):
         goes_left = entries.keys[i] <= grower.best.last_left_key
-        places[i] = where(goes_left, left, right)
+        place = where(goes_left, left, right)
+        places[i], entries.spare[place], spare_weights[place], spare_targets[place] = place, rows[i], weights[i], targets[i]
         left += goes_left
         right += not goes_left
-    _permute(sample.rows[node.start :], places, node.size, entries.spare)
-    _permute(sample.weights[node.start :], places, node.size, grower.spill)
-    for output in range(sample.n_outputs):
-        _permute(sample.targets[output * sample.pitch + node.start :], places, node.size, grower.spill)
-
-
-@helper
-def _permute(values: Int32s | Float64s, places: Int32s, size: int, spare: Int32s | Float64s) -> None:
-    for i in range(size):
-        spare[places[i]] = values[i]
-    copy(spare, values, size)
+    copy(entries.spare, rows, node.size)
+    copy(spare_weights, weights, node.size)
+    copy(spare_targets, targets, node.size)
+    for output in range(1, sample.n_outputs):
+        for i in range(node.size):
+            spare_targets[places[i]] = targets[output * sample.pitch + i]
+        copy(spare_targets, targets[output * sample.pitch :], node.size)

@@ -95,8 +95,8 @@ class Split(Struct):
 class Node(Struct):
     """The node being searched, as the criterion has summarised it.
 
-    A histogram has one *plane* per statistic: the weight of each class present, or the weight
-    followed by each output's weighted sum.
+    A histogram has a *plane* for each class present, whose cells hold weights, or for each output,
+    whose cells hold (weight, amount) pairs.
     """
 
     start: int
@@ -110,7 +110,9 @@ class Node(Struct):
     upper: float
     values: Float64s  # What the node would predict.
     value: float  # The part of that which monotonic constraints apply to.
+    score: float  # See `scoring`.
     origin: float  # What was subtracted from the first output in `amounts`.
+    has_varied: bool  # Whether any feature tried has had two values.
     has_classes: bool
     n_planes: int
     totals: Float64s  # Per plane.
@@ -122,6 +124,7 @@ class Entries(Struct):
     """One feature in the current node. `keys` and `bins` are padded with values above the rest."""
 
     feature: int
+    luck: int  # The feature's random state in this node.
     arrangement: int  # Which way missing values or categories were put in order.
     size: int
     keys: Int32s
@@ -133,13 +136,40 @@ class Entries(Struct):
     n_zeros: int  # Otherwise one entry stands for this many rows.
     zero_bin: int
     zero_totals: Float64s
+    zero_weight: float
     bins: Int32s
     spare: Int32s
     n_bins: int
     shift: int  # Each bin spans 2**shift keys.
+    is_zoomed: bool  # Nearly all entries are in the first or the last bin.
     first_cut: int  # Cut `c` sends bins up to `c` left. Those from first to stop are allowed.
     stop_cut: int
     best_cut: int  # Set by the criterion when it beats `Candidate.gain`.
+
+
+class Group(Struct):
+    """Up to `LANES` numeric features in the current node, a lane each: `Entries`, side by side."""
+
+    size: int
+    features: Int32s
+    luck: Int64s
+    n_single: int  # Features drawn with these that must be searched one by one.
+    single_features: Int32s
+    single_luck: Int64s
+    offsets: Int32s  # Per lane, as are the next five.
+    masks: Int32s
+    lows: Int32s
+    highs: Int32s
+    shifts: Int32s
+    cuts: Int32s
+    keys: Int32s  # A vector per row, as is `bins`.
+    bins: Int32s
+    counts: Int32s
+    n_bins: int
+    first_cuts: Float64s
+    stop_cuts: Float64s
+    best_lane: int
+    best_cut: int
 
 
 class Candidate(Struct):
@@ -147,6 +177,7 @@ class Candidate(Struct):
 
     gain: float
     feature: int
+    luck: int
     arrangement: int
     last_left_key: int
     shift: int
@@ -185,11 +216,15 @@ class Grower(Struct):
     summarize: Routine
     try_cuts: Routine
     find_cut: Routine
+    search_group: Routine
+    find_group_cut: Routine
     sort: Routine
     split_node: Routine
 
     node: Node
     entries: Entries
+    group: Group
+    max_group_rows: int  # Nodes up to this size are searched by groups.
     best: Candidate
     branches: Records[Branch]
     feature_order: Int32s

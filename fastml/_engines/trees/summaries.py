@@ -3,11 +3,13 @@
 import math
 
 from fastml._core.jit import helper, kernel
-from fastml._core.simd import LANES, Vector, floats, lane_numbers, load, log, maximum, store, sum_of, where
+from fastml._core.memory import Float64s
+from fastml._core.simd import LANES, Vector, floats, lane_numbers, load, log, maximum, store, sum_of, to_ints, where
 from fastml._engines.trees.state import PLANE, Grower
 
 TIE = 1e-12  # Gains are tied within this share of the terms that they are computed from.
 SMALLEST = 1e-300
+_FEW_CLASSES = 2  # Up to here, a vector pass per class beats one scattering pass.
 
 
 @helper
@@ -31,16 +33,15 @@ def summarize_values(grower: Grower) -> None:
             weight += live_weights
             offset += live_weights * (load(targets, i) - pivot)
         node.weight = sum_of(weight)
-        mean, total, squares = pivot + sum_of(offset) / node.weight, floats(0), floats(0)
+        mean_offset, squares = sum_of(offset) / node.weight, floats(0)
         for i in range(0, size, LANES):
-            deviations = load(targets, i) - mean
+            deviations = load(targets, i) - pivot - mean_offset
             amounts = where(lane_numbers() < size - i, load(weights, i), 0) * deviations
             store(node.amounts, output * sample.pitch + i, amounts)
-            total += amounts
             squares += amounts * deviations
-        node.values[output], node.totals[1 + output] = mean, sum_of(total)
+        node.values[output], node.totals[output] = pivot + mean_offset, 0.0
         impurity += sum_of(squares)
-    node.totals[0], node.n_planes = node.weight, 1 + sample.n_outputs
+    node.n_planes, node.score = sample.n_outputs, 0.0
     node.value = node.origin = node.values[0]
     node.impurity, node.tolerance = impurity, TIE * impurity
 
@@ -65,7 +66,8 @@ def summarize_poisson(grower: Grower) -> None:
             store(node.amounts, output * sample.pitch + i, amounts)
             total += amounts
             deviance += where(is_live, x_log_x(load(targets, i) / mean) * load(weights, i) * mean, 0)
-        node.totals[1 + output] = sum_of(total)
+        node.totals[output] = sum_of(total)
+        node.score += sum_of(total) * math.log(mean)
         magnitude += sum_of(total)
     node.origin, node.tolerance = 0.0, TIE * magnitude
     if node.impurity > 0:
@@ -80,9 +82,7 @@ def _summarize_classes(grower: Grower, uses_entropy: bool) -> None:
     for output in range(sample.n_outputs):
         labels = sample.targets[output * sample.pitch + node.start :]
         values = node.values[grower.class_starts[output] : grower.class_starts[output + 1]]
-        # Several partial sums per class, or each addition would wait for the one before.
-        for i in range(node.size):
-            partial[int(labels[i]) * LANES + (i & LANES - 1)] += weights[i]
+        _weigh_classes(labels, weights, node.size, partial[: len(values) * LANES])
         first_plane, weight = n_planes, 0.0
         for label in range(len(values)):
             values[label] = node.totals[n_planes] = sum_of(load(partial, label * LANES))
@@ -95,10 +95,30 @@ def _summarize_classes(grower: Grower, uses_entropy: bool) -> None:
         for plane in range(first_plane, n_planes):
             share = node.totals[plane] / weight
             impurity += node.totals[plane] * (-math.log(share) if uses_entropy else 1 - share)
-        for i in range(node.size):
-            node.cells[output * sample.pitch + i] = grower.class_cells[int(labels[i])]
+        cells = node.cells[output * sample.pitch :]
+        if n_planes - first_plane == len(values):
+            for i in range(0, node.size, LANES):
+                store(cells, i, (to_ints(load(labels, i)) + first_plane) * PLANE)
+        elif n_planes - first_plane > 1 or sample.n_outputs > 1:
+            for i in range(node.size):
+                cells[i] = grower.class_cells[int(labels[i])]
         node.weight, node.value = weight, values[len(values) - 1]
     node.n_planes, node.impurity, node.tolerance = n_planes, impurity, TIE * node.weight
+    node.score = -impurity if uses_entropy else sample.n_outputs * node.weight - impurity
+
+
+@helper
+def _weigh_classes(labels: Float64s, weights: Float64s, size: int, partial: Float64s) -> None:
+    """Keep a vector of partial sums per class, or each addition would wait for the one before."""
+    if len(partial) > _FEW_CLASSES * LANES:
+        for i in range(size):
+            partial[int(labels[i]) * LANES + (i & LANES - 1)] += weights[i]
+        return
+    for label in range(len(partial) // LANES):
+        total = floats(0)
+        for i in range(0, size, LANES):
+            total += where(load(labels, i) == label, where(lane_numbers() < size - i, load(weights, i), 0), 0)
+        store(partial, label * LANES, total)
 
 
 @kernel

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from fastml._core.ordering import new_heap, new_sorter, radix_sort
 from fastml._core.simd import LANES, padded
 from fastml._core.threads import Cancellation
-from fastml._engines.trees import arranging, keys, search, splitting
+from fastml._engines.trees import arranging, groups, keys, search, splitting
 from fastml._engines.trees.problem import Problem
 from fastml._engines.trees.ranking import rank_values
 from fastml._engines.trees.state import (
@@ -18,6 +18,7 @@ from fastml._engines.trees.state import (
     Branch,
     Candidate,
     Entries,
+    Group,
     Grower,
     Medians,
     Node,
@@ -27,6 +28,10 @@ from fastml._engines.trees.state import (
     Split,
     Table,
 )
+
+import os
+_MAX_GROUP_ROWS = int(os.environ.get("GR",2048))
+_GROUP_LANES = ("features", "single_features", "offsets", "masks", "lows", "highs", "shifts", "cuts")
 
 
 def new_sample(problem: Problem, capacity: int) -> tuple[Sample, NDArray[Any]]:
@@ -48,7 +53,8 @@ def new_grower(
     """Size everything for the worst case: the system supplies only the pages that get used."""
     n_features, pitch = problem.X.shape[1], sample.pitch
     has_classes, most_classes = bool(problem.n_classes), max(problem.n_classes, default=0)
-    n_planes, n_entries = problem.width + 1, max(pitch, MAX_BINS + 1)
+    n_planes, n_entries = problem.width, max(pitch, MAX_BINS + 1)
+    group_rows = min(pitch, _MAX_GROUP_ROWS)
     per_row = (problem.n_outputs, pitch)
     grower = Grower(
         table=table,
@@ -72,6 +78,14 @@ def new_grower(
             zero_totals=np.zeros(n_planes),
             **{name: padded(n_entries, np.int32) for name in ("keys", "positions", "bins", "spare")},
         ),
+        group=Group(
+            keys=padded(group_rows * LANES, np.int32),
+            bins=padded(group_rows * LANES, np.int32),
+            counts=padded(MAX_BINS * LANES, np.int32),
+            **{name: np.zeros(LANES, np.int32) for name in _GROUP_LANES},
+            **{name: np.zeros(LANES, np.int64) for name in ("luck", "single_luck")},
+            **{name: np.zeros(LANES) for name in ("first_cuts", "stop_cuts")},
+        ),
         best=Candidate(),
         branches=np.empty(pitch + 2 * rules.max_splits, Branch.dtype()),
         feature_order=np.arange(n_features, dtype=np.int32),
@@ -81,13 +95,16 @@ def new_grower(
         class_cells=np.empty(most_classes, np.int32),
         class_weights=np.zeros(most_classes * LANES),
         pure_rows=np.empty(most_classes, np.int32),
-        histogram=np.zeros(n_planes * PLANE),
-        carried=np.empty(n_planes),
-        gains=np.empty(PLANE),
-        spill=np.empty(pitch),
+        histogram=padded(n_planes * PLANE * LANES * (1 if has_classes else 2), np.float64),
+        carried=padded((n_planes + 1) * LANES, np.float64),
+        gains=padded(PLANE * LANES, np.float64),
+        spill=np.empty(2 * pitch),
         sorter=new_sorter(n_entries),
         heap=new_heap(rules.max_splits),
     )
+    if table.row_width and problem.criterion.find_group_cut:
+        grower.search_group, grower.find_group_cut = groups.search_group, problem.criterion.find_group_cut
+        grower.max_group_rows = group_rows
     if problem.is_sparse:
         grower.row_positions = np.full(problem.n_rows, -1, np.int32)
     if (table.columns["missing_key"] != NO_KEY).any():  # type: ignore[index]

@@ -1,0 +1,199 @@
+"""Searching `LANES` numeric features of a small node at once, a lane each.
+
+It tries the same cuts as the search of single features, and breaks ties the same way. But a small
+node's time goes into what each feature costs regardless of rows, and here eight share that.
+"""
+
+import math
+
+from fastml._core.jit import helper, kernel
+from fastml._core.memory import invoke
+from fastml._core.random import below
+from fastml._core.simd import (
+    LANES,
+    Vector,
+    floats,
+    ints,
+    lane_of,
+    largest,
+    load,
+    load_word,
+    lowest_bit,
+    mask_bits,
+    maximum,
+    minimum,
+    store,
+    to_floats,
+    where,
+    with_lane,
+    zip_lanes,
+)
+from fastml._engines.trees.binning import FEW_ROWS, bin_shift
+from fastml._engines.trees.histogram import MAX_MASKED_PLANES
+from fastml._engines.trees.keys import note_if_constant
+from fastml._engines.trees.scoring import add_to_cell, start_scan, take_gains
+from fastml._engines.trees.state import PAST_ALL_KEYS, PLANE, Grower
+
+_HALF = LANES // 2
+
+
+@kernel
+def search_group(grower: Grower, is_exact: bool) -> None:
+    """Update `grower.best`. Features with missing values here join those to be searched singly."""
+    group, n_rows, best = grower.group, grower.node.size, grower.best
+    _load_keys(grower)
+    for lane in range(group.size):
+        feature, low, high = group.features[lane], group.lows[lane], group.highs[lane]
+        note_if_constant(grower, feature, low == high)
+        if high == grower.table.columns[feature].missing_key and low < high:
+            group.single_features[group.n_single], group.single_luck[group.n_single] = feature, group.luck[lane]
+            group.n_single += 1
+            high = group.highs[lane] = low
+        if grower.rules.is_random:
+            group.cuts[lane] = low + below(high - low, group.luck[lane])
+        else:
+            group.shifts[lane] = bin_shift(high - low, n_rows, is_exact)
+    last_bins = _bin_keys(grower)
+    group.n_bins = largest(last_bins) + 1
+    if group.n_bins == 1:
+        return
+    _limit_cuts(grower, last_bins)
+    group.best_lane = -1
+    invoke(grower.find_group_cut, grower)
+    lane = group.best_lane
+    if lane >= 0:
+        best.feature, best.luck, best.shift = group.features[lane], group.luck[lane], group.shifts[lane]
+        last_left_key = 0
+        for i in range(lane, n_rows * LANES, LANES):
+            last_left_key = max(last_left_key, where(group.bins[i] <= group.best_cut, group.keys[i], 0))
+        best.last_left_key = last_left_key
+
+
+@helper
+def _load_keys(grower: Grower) -> None:
+    """Lanes without a feature get zeros."""
+    group, table, rows = grower.group, grower.table, grower.sample.rows[grower.node.start :]
+    store(group.masks, 0, ints(0))
+    for lane in range(group.size):
+        column = table.columns[group.features[lane]]
+        group.offsets[lane], group.masks[lane] = column.row_offset, (1 << 8 * column.width) - 1
+    offsets, masks = load(group.offsets, 0), load(group.masks, 0)
+    low, high, is_full = ints(PAST_ALL_KEYS), ints(0), group.size > _HALF
+    for i in range(grower.node.size):
+        row, words = table.by_row[rows[i] * table.row_width :], ints(0)
+        for lane in range(_HALF):
+            words = with_lane(words, lane, load_word(row, lane_of(offsets, lane)))
+        if is_full:
+            for lane in range(_HALF, LANES):
+                words = with_lane(words, lane, load_word(row, lane_of(offsets, lane)))
+        keys = words & masks
+        low, high = minimum(low, keys), maximum(high, keys)
+        store(group.keys, i * LANES, keys)
+    store(group.lows, 0, low)
+    store(group.highs, 0, high)
+
+
+@helper
+def _bin_keys(grower: Grower) -> Vector:
+    """Return each lane's last bin: zero if it has no cut."""
+    group, stop = grower.group, grower.node.size * LANES
+    keys, low, high = group.keys, load(group.lows, 0), load(group.highs, 0)
+    if grower.rules.is_random:
+        cuts = where(low < high, load(group.cuts, 0), PAST_ALL_KEYS)
+        for i in range(0, stop, LANES):
+            store(group.bins, i, where(load(keys, i) > cuts, ints(1), 0))
+        return where(low < high, ints(1), 0)
+    if grower.node.size <= FEW_ROWS and largest(high - low) >= grower.node.size:
+        last_bins = ints(0)
+        for i in range(0, stop, LANES):
+            own, n_below = minimum(load(keys, i), high), ints(0)
+            for j in range(0, stop, LANES):
+                n_below -= where(own > load(keys, j), ints(-1), 0)
+            store(group.bins, i, n_below)
+            last_bins = maximum(last_bins, n_below)
+        return last_bins
+    shifts = load(group.shifts, 0)
+    for i in range(0, stop, LANES):
+        store(group.bins, i, (minimum(load(keys, i), high) - low) >> shifts)
+    return (high - low) >> shifts
+
+
+@helper
+def _limit_cuts(grower: Grower, last_bins: Vector) -> None:
+    """Allow only the cuts that leave `min_samples_leaf` rows on either side."""
+    group, n_rows, minimum_rows = grower.group, grower.node.size, grower.rules.min_samples_leaf
+    first, stop = ints(0), last_bins
+    if minimum_rows > 1:
+        for i in range(n_rows * LANES):
+            group.counts[group.bins[i] * LANES + (i & LANES - 1)] += 1
+        n_left, stop = ints(0), ints(0)
+        for cell in range(0, group.n_bins * LANES, LANES):
+            n_left += load(group.counts, cell)
+            store(group.counts, cell, ints(0))
+            first += where(n_left < minimum_rows, ints(1), 0)
+            stop += where(n_left <= n_rows - minimum_rows, ints(1), 0)
+    store(group.first_cuts, 0, to_floats(first))
+    store(group.stop_cuts, 0, to_floats(stop))
+
+
+@helper
+def find_group_cut(grower: Grower, has_classes: bool, uses_log: bool) -> None:
+    """Set `best_lane` and `best_cut` if any cut beats the best so far by more than a tie."""
+    group, node = grower.group, grower.node
+    if group.n_bins == 2 and node.n_planes <= MAX_MASKED_PLANES:
+        for plane in range(node.n_planes):
+            _sum_first_bins(grower, plane, has_classes)
+    else:
+        for output in range(grower.sample.n_outputs):
+            _add_rows(grower, output, has_classes)
+        for plane in range(node.n_planes):  # The scan stops short of the last bin.
+            for half in range(1 if has_classes else 2):
+                cell = (plane * PLANE + group.n_bins - 1) * (1 if has_classes else 2) + half
+                store(grower.histogram, cell * LANES, floats(0))
+    start_scan(grower)
+    top, first, stop = floats(-math.inf), load(group.first_cuts, 0), load(group.stop_cuts, 0)
+    for cut in range(group.n_bins - 1):
+        gains = take_gains(grower, cut * LANES, True, has_classes, uses_log, 0)
+        gains = where(first <= cut, where(stop > cut, gains, -math.inf), -math.inf)
+        store(grower.gains, cut * LANES, gains)
+        top = maximum(gains, top)
+    top_gain = largest(top)
+    if top_gain > grower.best.gain + node.tolerance:
+        lane, cut = lowest_bit(mask_bits(top >= top_gain - node.tolerance)), 0
+        while grower.gains[cut * LANES + lane] < top_gain - node.tolerance:
+            cut += 1
+        grower.best.gain, group.best_lane, group.best_cut = top_gain, lane, cut
+
+
+@helper
+def _add_rows(grower: Grower, output: int, has_classes: bool) -> None:
+    node, group, stretch = grower.node, grower.group, output * grower.sample.pitch
+    for row in range(node.size):
+        weight, bins = grower.sample.weights[node.start + row], group.bins[row * LANES :]
+        amount = 0.0 if has_classes else node.amounts[stretch + row]
+        plane = grower.histogram[(node.cells[stretch + row] if has_classes else 2 * output * PLANE) * LANES :]
+        for lane in range(_HALF):
+            add_to_cell(plane, bins[lane] * LANES + lane, weight, amount, has_classes)
+        if group.size > _HALF:
+            for lane in range(_HALF, LANES):
+                add_to_cell(plane, bins[lane] * LANES + lane, weight, amount, has_classes)
+
+
+@helper
+def _sum_first_bins(grower: Grower, plane: int, has_classes: bool) -> None:
+    node, bins, sample = grower.node, grower.group.bins, grower.sample
+    weights, weight, amount = sample.weights[node.start :], floats(0), floats(0)
+    for output in range(sample.n_outputs if has_classes else 1):
+        for row in range(node.size):
+            if has_classes:
+                is_counted = load(bins, row * LANES) == ints(plane * PLANE - node.cells[output * sample.pitch + row])
+            else:
+                is_counted = load(bins, row * LANES) == 0
+                amount += where(is_counted, floats(node.amounts[plane * sample.pitch + row]), 0)
+            weight += where(is_counted, floats(weights[row]), 0)
+    if has_classes:
+        store(grower.histogram, plane * PLANE * LANES, weight)
+    else:
+        first, second = zip_lanes(weight, amount)
+        store(grower.histogram, 2 * plane * PLANE * LANES, first)
+        store(grower.histogram, (2 * plane * PLANE + 1) * LANES, second)
