@@ -8,7 +8,7 @@ record that Python fills and kernels receive by reference.
 import ctypes
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypeVar, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypeAlias, TypeVar, get_args, get_origin
 
 import numba
 import numpy as np
@@ -65,12 +65,12 @@ Routine = Annotated[Any, RoutineType("routine", 64, True)]
 Record = TypeVar("Record")
 
 
-class Records(Generic[Record]):
-    """Annotates a span of scalar-only structs. Python passes an array of `Record.dtype()`."""
+if TYPE_CHECKING:
+    Records: TypeAlias = Any  # Kernels see structs in it, and Python sees an array.
+else:
 
-    if TYPE_CHECKING:
-
-        def __getitem__(self, index: Any) -> Record: ...
+    class Records(Generic[Record]):
+        """Annotates a span of structs. Python passes an array of `Record.dtype()`."""
 
 
 class _SpanLayout(ctypes.Structure):

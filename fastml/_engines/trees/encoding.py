@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 from fastml._core.jit import kernel
 from fastml._core.simd import load_word, store_word
 from fastml._core.memory import Bytes, Int32s
-from fastml._core.threads import map_tasks
-from fastml._engines.trees.ranking import MAX_KEY, RANKING_KERNELS, rank_values, spread_by_value
+from fastml._core.threads import Cancellation, map_tasks
+from fastml._engines.trees.ranking import rank_values, spread_by_value
 from fastml._engines.trees.state import NO_KEY, Column, Table
 
 _WORD = 4  # Keys are read and written four bytes at a time, so their buffers end in spare bytes.
-_CACHED_CELLS = 1 << 16
 _CELLS_WORTH_A_THREAD = 1 << 16
 
 
@@ -26,11 +25,13 @@ def encode_dense(X: NDArray[Any], is_categorical: NDArray[np.bool_], by_value: b
     columns["is_categorical"] = is_categorical
     # Room for the widest keys. The pages that narrower ones leave unused are never touched.
     data = np.empty(n_features * (n_rows + 1) * _WORD, np.uint8)
-    lock, used = threading.Lock(), 0
+    lock, used, cancellation = threading.Lock(), 0, Cancellation()
 
     def encode_block(features: range) -> None:
         nonlocal used
         for feature, values in zip(features, _contiguous_columns(X, features), strict=True):
+            if cancellation.requested:
+                return
             keys, top_key, has_missing = _keys_of(values, is_categorical[feature], by_value)
             width = max(1, (top_key.bit_length() + 7) // 8)
             with lock:
@@ -40,11 +41,9 @@ def encode_dense(X: NDArray[Any], is_categorical: NDArray[np.bool_], by_value: b
             column["start"], column["width"] = start, width
             column["missing_key"] = top_key if has_missing else NO_KEY
 
-    for each in (*RANKING_KERNELS, _write_keys):
-        each.load()
     step = int(np.clip(n_features // (8 * n_threads), 1, 16))
     blocks = [range(start, min(start + step, n_features)) for start in range(0, n_features, step)]
-    map_tasks(encode_block, blocks, n_threads if n_rows >= 4096 and X.size >= _CELLS_WORTH_A_THREAD else 0)
+    map_tasks(encode_block, blocks, n_threads if n_rows >= 4096 and X.size >= _CELLS_WORTH_A_THREAD else 0, cancellation)
     return Table(columns=columns, by_column=data[:used])
 
 
@@ -75,13 +74,12 @@ def _keys_of(values: NDArray[Any], is_categorical: bool, by_value: bool) -> tupl
 
 def add_row_copy(table: Table, n_rows: int, n_threads: int) -> None:
     """Also lay a dense table out by row, if it is too large for scattered reads to hit the cache."""
-    widths = table.columns["width"]  # type: ignore[index]
-    table.columns["row_offset"] = widths.cumsum() - widths  # type: ignore[index]
+    widths = table.columns["width"]
+    table.columns["row_offset"] = widths.cumsum() - widths
     table.row_width = int(widths.sum()) + _WORD - int(widths[-1])
     table.by_row = np.empty(n_rows * table.row_width, np.uint8)
     table.by_row_below = n_rows // 32
     step = max(64, (1 << 22) // table.row_width)
-    _copy_by_row.load()
     map_tasks(
         lambda start: _copy_by_row(table, len(widths), start, min(start + step, n_rows)),
         range(0, n_rows, step),

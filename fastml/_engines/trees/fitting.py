@@ -14,7 +14,8 @@ from fastml._engines.trees.encoding import add_row_copy, encode_dense, encode_sp
 from fastml._engines.trees.finishing import finish_trees
 from fastml._engines.trees.growing import grow_best_first, grow_depth_first
 from fastml._engines.trees.problem import Problem
-from fastml._engines.trees.sampling import Bootstrap, add_rows
+from fastml._engines.trees.pruning import prune
+from fastml._engines.trees.sampling import Bootstrap, add_rows, balancing_weights
 from fastml._engines.trees.state import LEAF, Branch, Grower, Rules, Table
 from fastml._engines.trees.store import Tree
 from fastml._engines.trees.workspace import new_grower, new_sample
@@ -33,7 +34,8 @@ def fit_trees(
     n_threads: int,
     bootstrap: Bootstrap | None = None,
     balances_samples: bool = False,
-    report: Callable[[int], None] = lambda n_trees: None,
+    ccp_alpha: float = 0.0,
+    report: Callable[[int], None] | None = None,
 ) -> list[Tree]:
     """Grow a tree per seed. `report` hears how many more are done, from any thread.
 
@@ -53,21 +55,24 @@ def fit_trees(
             sample, splits = new_sample(problem, batch_size * rows_per_tree)
         growers.put(new_grower(problem, table, rules, sample, splits, cancellation))
 
+    def finish(grower: Grower, roots: NDArray[Any]) -> list[Tree]:
+        trees = [prune(tree, ccp_alpha) if ccp_alpha else tree for tree in finish_trees(grower, problem, roots)]
+        if report:
+            report(len(trees))
+        return trees
+
     def grow_batch(batch: Sequence[int]) -> list[Tree]:
         with _borrowed(growers) as grower:
             roots = _plant(grower, problem, batch, bootstrap, balances_samples)
             _grow(grower, roots)
-            trees = [] if cancellation.requested else finish_trees(grower, problem, roots)
-        report(len(trees))
-        return trees
+            return [] if cancellation.requested else finish(grower, roots)
 
     if not shares_one_tree:
         return [tree for trees in map_tasks(grow_batch, batches, n_threads, cancellation) for tree in trees]
     with _borrowed(growers) as grower:
         roots = _plant(grower, problem, seeds, bootstrap, balances_samples)
     _grow_together(growers, roots, n_threads, cancellation)
-    report(1)
-    return finish_trees(grower, problem, roots)
+    return finish(grower, roots)
 
 
 def _encode(problem: Problem, rules: Rules, n_threads: int) -> Table:
@@ -75,9 +80,11 @@ def _encode(problem: Problem, rules: Rules, n_threads: int) -> Table:
         table = encode_sparse(problem.X, rules.is_random)
     else:
         table = encode_dense(problem.X, problem.is_categorical, rules.is_random, n_threads)
-        if rules.max_depth > 10 and not 0 < rules.max_splits < 1000:
+        # A large table's second copy is worth its memory only if the trees will have small nodes.
+        most_leaves = min(rules.max_splits or math.inf, 2 ** min(rules.max_depth, 31))
+        if len(table.by_column) < 1 << 24 or problem.n_rows / most_leaves < 256:
             add_row_copy(table, problem.n_rows, n_threads)
-    table.columns["direction"] = problem.directions  # type: ignore[index]
+    table.columns["direction"] = problem.directions
     return table
 
 
@@ -98,30 +105,22 @@ def _plant(
     for seed in seeds:
         counts, weights = (bootstrap.counts(seed), _NO_WEIGHTS) if bootstrap else (_NO_COUNTS, problem.weights)
         if balances_samples:
-            weights = _balancing_weights(problem, counts)
+            weights = balancing_weights(problem.targets.T.astype(np.intp), counts)
         starts.append(add_rows(sample, starts[-1], counts, weights, problem.targets, problem.n_rows))
     roots = np.zeros(len(seeds), Branch.dtype())
     roots["start"], roots["stop"], roots["parent"], roots["seed"] = starts[:-1], starts[1:], starts[:-1], seeds
     roots["tree_weight"] = np.add.reduceat(sample.weights[: starts[-1]], starts[:-1])
     roots["lower"], roots["upper"] = -np.inf, np.inf
-    grower.splits["left"][starts[:-1]] = LEAF  # type: ignore[index]
-    grower.constant_in["stop"] = 0  # type: ignore[index]
+    grower.splits["left"][starts[:-1]] = LEAF
+    grower.constant_in["stop"] = 0
     return roots
-
-
-def _balancing_weights(problem: Problem, counts: NDArray[np.int32]) -> NDArray[np.float64]:
-    weights = np.ones(problem.n_rows)
-    for labels in problem.targets.astype(np.intp):
-        drawn = np.bincount(labels, counts)
-        weights *= (drawn.sum() / np.count_nonzero(drawn) / np.maximum(drawn, 1))[labels]
-    return weights
 
 
 def _grow(grower: Grower, branches: NDArray[Any]) -> None:
     if grower.rules.max_splits:
         grow_best_first(grower, branches, len(branches))
     else:
-        grower.branches[: len(branches)] = branches  # type: ignore[index]
+        grower.branches[: len(branches)] = branches
         grow_depth_first(grower, len(branches), _NO_LIMIT)
 
 
@@ -132,8 +131,8 @@ def _grow_together(
 
     def split_once(branch: NDArray[Any]) -> NDArray[Any]:
         with _borrowed(growers) as grower:
-            grower.branches[:1] = branch  # type: ignore[index]
-            return grower.branches[: grow_depth_first(grower, 1, 1)].copy()  # type: ignore[attr-defined]
+            grower.branches[:1] = branch
+            return grower.branches[: grow_depth_first(grower, 1, 1)].copy()
 
     def grow_subtree(branch: NDArray[Any]) -> None:
         with _borrowed(growers) as grower:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fastml._engines.trees.criteria import CRITERIA
 
 Matrix = Any  # A 2-D array of any real type, or a SciPy sparse array.
+MAX_SIDE = 2**29  # Rows or columns. Keys, node numbers and features with their flags must fit int32.
 
 
 class Problem:

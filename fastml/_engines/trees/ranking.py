@@ -105,6 +105,3 @@ def _number_in_order(values: Float64s, order: Int64s, row_mask: int, ranks: Int3
         rank += current != previous
         ranks[row], distinct[rank], previous = rank, values[row], current
     return rank + 1
-
-
-RANKING_KERNELS = (_hash_values, _tag_rows, _number_in_order)

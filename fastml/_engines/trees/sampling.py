@@ -1,6 +1,6 @@
 """Which rows each tree trains on, and with what weight."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from fastml._core.memory import Float64s, Int32s
 from fastml._core.random import random_bits, random_fraction
 from fastml._engines.trees.state import Sample
 
+MAX_DRAWS = 2**31 - 1
 _BOOTSTRAP_STREAM = -(2**41)  # Apart from the draws of the root node, which shares the tree's seed.
 
 
@@ -36,6 +37,15 @@ class Bootstrap(NamedTuple):
         counts = np.zeros(self.n_rows, np.int32)
         draw_rows(seed, self.n_draws, self.cumulative, self.guide, counts)
         return counts
+
+
+def balancing_weights(labels: NDArray[Any], weights: NDArray[Any] | None) -> NDArray[np.float64]:
+    """Return the factor per row that gives each output's classes the same total weight."""
+    factors = np.ones(len(labels))
+    for column in labels.T:
+        totals = np.bincount(column, weights)
+        factors *= (totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, 1))[column]
+    return factors
 
 
 @kernel

@@ -29,8 +29,7 @@ from fastml._engines.trees.state import (
     Table,
 )
 
-import os
-_MAX_GROUP_ROWS = int(os.environ.get("GR",2048))
+_MAX_GROUP_ROWS = 8192
 _GROUP_LANES = ("features", "single_features", "offsets", "masks", "lows", "highs", "shifts", "cuts")
 
 
@@ -107,7 +106,7 @@ def new_grower(
         grower.max_group_rows = group_rows
     if problem.is_sparse:
         grower.row_positions = np.full(problem.n_rows, -1, np.int32)
-    if (table.columns["missing_key"] != NO_KEY).any():  # type: ignore[index]
+    if (table.columns["missing_key"] != NO_KEY).any():
         grower.arrange_missing = arranging.arrange_missing
     if problem.n_categories:
         grower.arrange_categories = arranging.arrange_categories

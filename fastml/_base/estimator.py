@@ -1,0 +1,65 @@
+"""What every fastml estimator has: a fit that succeeds or changes nothing, and versioned state."""
+
+import contextlib
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any, Self
+
+from sklearn.base import BaseEstimator
+
+STATE_VERSION = 1
+
+
+class Cache(dict[str, Any]):
+    """Things derived from the fitted state on demand. They are never saved."""
+
+
+class Estimator(BaseEstimator):
+    """Base of all estimators.
+
+    A pickle holds only builtins, NumPy arrays, the user's own labels and public estimators, so that
+    private modules can change without breaking it. Subclasses convert the rest in `_plain_state`
+    and `_restore`.
+    """
+
+    _cache: Cache
+
+    def _keep_parameters(self, arguments: dict[str, Any]) -> None:
+        """Store a constructor's `locals()`."""
+        vars(self).update((name, value) for name, value in arguments.items() if name not in ("self", "__class__"))
+
+    @contextlib.contextmanager
+    def _refitting(self) -> Iterator[Self]:
+        """Yield a shallow copy to fit, and take over its state only if that succeeds."""
+        draft = object.__new__(type(self))
+        vars(draft).update(vars(self), _cache=Cache())
+        yield draft
+        self.__dict__ = vars(draft)
+
+    def _plain_state(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_cache"}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _cache=Cache())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"version": STATE_VERSION, "state": self._plain_state()}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        if saved["version"] > STATE_VERSION:
+            raise ValueError(
+                f"This model was saved in format {saved['version']} by a newer fastml; "
+                f"this one reads formats up to {STATE_VERSION}."
+            )
+        self._restore(dict(saved["state"]))
+
+
+def publish(package: str, counterpart: ModuleType, classes: list[type]) -> None:
+    """Make classes part of a public package.
+
+    Pickles then name that package. Each class also passes `isinstance` checks for its namesake in
+    the scikit-learn module `counterpart`, on which tools like `plot_tree` and shap insist.
+    """
+    for each in classes:
+        each.__module__ = package
+        getattr(counterpart, each.__name__).register(each)

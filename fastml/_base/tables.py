@@ -1,0 +1,111 @@
+"""Checking X, for estimators that take missing values and categories."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from narwhals.dependencies import is_pandas_dataframe
+from sklearn.utils import assert_all_finite, check_array
+from sklearn.utils.validation import validate_data
+
+from fastml._base.columns import Categories, columns_of, is_frame, to_matrix, to_numbers
+from fastml._engines.trees.problem import MAX_SIDE, Matrix
+from fastml._sklearn_bridge import resolve_categorical_features
+
+# Anything else becomes the first. The engines read these as they are, a piece at a time.
+_NUMBER_TYPES = [np.dtype(code) for code in ("f8", "f4", "?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8")]
+
+
+def read_training_table(
+    estimator: Any, X: Any, declared: Any, known: Categories | None = None
+) -> tuple[Matrix, Categories]:
+    """Return X as an array or canonical CSC array, and its categories; record its shape and names.
+
+    `declared` is the `categorical_features` parameter. To continue a fit, pass its categories as
+    `known`: X must then match the earlier table, and new categories follow the old ones.
+    """
+    if not hasattr(X, "shape"):
+        X = np.asarray(X, dtype=None if declared is None else object)
+    if max(X.shape, default=0) > MAX_SIDE:
+        raise ValueError(f"X has shape {X.shape}, but at most {MAX_SIDE} rows and columns are supported.")
+    categories = {index: dict(codes) for index, codes in (known or {}).items()}
+    if known is None and len(X.shape) == 2:
+        is_declared = resolve_categorical_features(X, declared)
+        indices = set() if is_declared is None else set(np.flatnonzero(is_declared).tolist())
+        if is_frame(X) and _plain_type(X) is None:
+            indices.update(index for index, column in enumerate(columns_of(X)) if column.looks_categorical())
+        categories = {index: {} for index in sorted(indices)}
+    matrix = _convert(estimator, X, categories, "csc", reset=known is None)
+    _has_missing(estimator, matrix)
+    return matrix, categories
+
+
+def read_table(estimator: Any, X: Any, categories: Categories) -> tuple[Matrix, bool]:
+    """Return X as an array or canonical CSR array, and whether it has missing values."""
+    # scikit-learn's checks cost more than predicting a row does, so the usual cases skip them.
+    is_usual = type(X) is np.ndarray and X.ndim == 2 and X.dtype in _NUMBER_TYPES and X.size > 0
+    if not (is_usual and not categories and _matches_training(estimator, None, X.shape[1])):
+        X = _convert(estimator, X, categories, "csr", reset=False)
+    return X, _has_missing(estimator, X)
+
+
+def _matches_training(estimator: Any, names: list[Any] | None, n_features: int) -> bool:
+    fitted_names = vars(estimator).get("feature_names_in_")
+    same_names = names is None if fitted_names is None else names == fitted_names.tolist()
+    return same_names and n_features == estimator.n_features_in_
+
+
+def _convert(estimator: Any, X: Any, categories: Categories, sparse_format: str, *, reset: bool) -> Matrix:
+    learns = sparse_format == "csc"
+    if is_frame(X) and min(X.shape) > 0:
+        if reset or not _matches_training(estimator, np.asarray(X.columns).tolist(), X.shape[1]):
+            validate_data(estimator, X, reset=reset, skip_check_array=True)
+        dtype = None if categories else _plain_type(X)
+        return to_matrix(columns_of(X), categories, learns) if dtype is None else X.to_numpy(dtype)
+    if scipy.sparse.issparse(X):
+        if categories:
+            raise NotImplementedError("Categorical features not supported with sparse inputs")
+        X = _with_checked_indices(X)
+    elif isinstance(X, np.ndarray):
+        X = to_numbers(X)
+    if categories and not isinstance(X, np.ndarray):
+        X = np.array(X, dtype=object)
+    dtype = None if categories else _NUMBER_TYPES
+    X = check_array(X, sparse_format, dtype=dtype, ensure_all_finite=False, estimator=estimator, input_name="X")
+    validate_data(estimator, X, reset=reset, skip_check_array=True)
+    if scipy.sparse.issparse(X):
+        X = scipy.sparse.csc_array(X) if learns else scipy.sparse.csr_array(X)
+        if not X.has_canonical_format:
+            X = X.copy()
+            X.sum_duplicates()
+    return to_matrix(columns_of(X), categories, learns) if categories else X
+
+
+def _plain_type(frame: Any) -> np.dtype[Any] | None:
+    """Return the common type of a pandas frame of NumPy numbers, which converts in one step."""
+    if not is_pandas_dataframe(frame):
+        return None
+    dtypes = set(frame.dtypes.tolist())
+    is_plain = all(isinstance(dtype, np.dtype) and dtype in _NUMBER_TYPES for dtype in dtypes)
+    return np.result_type(*dtypes) if dtypes and is_plain else None
+
+
+def _with_checked_indices(X: Any) -> Any:
+    """Neither SciPy's conversions nor the kernels check them."""
+    if X.format in ("csr", "csc"):
+        X = type(X)(X)  # The check may replace attributes.
+        X.check_format(full_check=True)
+    return X
+
+
+def _has_missing(estimator: Any, X: Matrix) -> bool:
+    """Whether X holds NaN. Raises if it holds infinities."""
+    values = X if isinstance(X, np.ndarray) else X.data
+    if values.dtype.kind != "f" or values.size == 0:
+        return False
+    # Unlike a sum, the extremes cannot overflow; NaN spreads to both.
+    if np.isfinite(values.min()) and np.isfinite(values.max()):
+        return False
+    extremes = np.array([np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)])
+    assert_all_finite(extremes, allow_nan=True, estimator_name=type(estimator).__name__, input_name="X")
+    return True

@@ -1,0 +1,296 @@
+"""What single trees and forests share: reading a fit's input, and predicting."""
+
+import math
+from abc import ABCMeta, abstractmethod
+from numbers import Integral, Real
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from fastml._base.columns import Categories, columns_of, to_matrix
+from fastml._base.estimator import Estimator
+from fastml._base.tables import read_table, read_training_table
+from fastml._base.targets import Weights, encode_labels, listed_class_weights, read_targets, read_weights
+from fastml._core.threads import thread_count
+from fastml._engines.trees import inspecting, statistics
+from fastml._engines.trees.predicting import Predictor
+from fastml._engines.trees.problem import Matrix, Problem
+from fastml._engines.trees.sampling import balancing_weights
+from fastml._engines.trees.state import Rules
+from fastml._engines.trees.store import Tree
+from fastml._sklearn_bridge import Interval, RealNotInt, StrOptions, as_configured_sparse
+
+MAX_SEED = np.iinfo(np.int32).max
+_CRITERION_ALIASES = {"log_loss": "entropy", "friedman_mse": "squared_error"}
+
+TREE_CONSTRAINTS: dict[str, list[Any]] = {
+    "max_depth": [Interval(Integral, 1, None, closed="left"), None],
+    "min_samples_split": [Interval(Integral, 2, None, closed="left"), Interval(RealNotInt, 0.0, 1.0, closed="right")],
+    "min_samples_leaf": [Interval(Integral, 1, None, closed="left"), Interval(RealNotInt, 0.0, 1.0, closed="neither")],
+    "min_weight_fraction_leaf": [Interval(Real, 0.0, 0.5, closed="both")],
+    "max_features": [
+        Interval(Integral, 1, None, closed="left"),
+        Interval(RealNotInt, 0.0, 1.0, closed="right"),
+        StrOptions({"sqrt", "log2"}),
+        None,
+    ],
+    "max_leaf_nodes": [Interval(Integral, 2, None, closed="left"), None],
+    "min_impurity_decrease": [Interval(Real, 0.0, None, closed="left")],
+    "ccp_alpha": [Interval(Real, 0.0, None, closed="left")],
+    "monotonic_cst": ["array-like", None],
+    "categorical_features": ["array-like", StrOptions({"from_dtype"}), None],
+    "random_state": ["random_state"],
+}
+CLASSIFIER_CRITERIA = [StrOptions({"gini", "entropy", "log_loss"})]
+REGRESSOR_CRITERIA = [StrOptions({"squared_error", "friedman_mse", "absolute_error", "poisson"})]
+
+
+class Training(NamedTuple):
+    """A fit's input. Rows of weight zero are left out of all but `X`."""
+
+    X: Matrix
+    problem: Problem
+    y: NDArray[Any]  # Values or class numbers, a column per output.
+    weights: Weights
+    kept_rows: NDArray[np.intp] | None  # None if all are.
+
+
+class TreeModel(MultiOutputMixin, Estimator, metaclass=ABCMeta):
+    """A model that averages one or more trees."""
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]]
+    criterion: str
+    max_depth: int | None
+    min_samples_split: float
+    min_samples_leaf: float
+    min_weight_fraction_leaf: float
+    max_features: float | str | None
+    max_leaf_nodes: int | None
+    min_impurity_decrease: float
+    ccp_alpha: float
+    monotonic_cst: Any
+    categorical_features: Any
+    random_state: Any
+    n_features_in_: int
+
+    @abstractmethod
+    def _fitted_trees(self) -> list[Tree]: ...
+
+    @abstractmethod
+    def _read_targets(self, y: Any, weights: Weights, n_rows: int) -> tuple[NDArray[Any], Weights]:
+        """Return y with a column per output, and the weights times any class weights."""
+
+    def _class_counts(self) -> list[int]:
+        return []
+
+    def _accept_targets(self, y: NDArray[Any]) -> NDArray[Any]:
+        y = y.reshape(len(y), -1)
+        self.n_outputs_ = y.shape[1]
+        return y
+
+    def _read_training(self, X: Any, y: Any, sample_weight: Any, known: Categories | None = None) -> Training:
+        X, self._categories = read_training_table(self, X, self.categorical_features, known)
+        self.is_categorical_ = self._category_counts() >= 0 if self._categories else None
+        y, weights = self._read_targets(y, read_weights(sample_weight, X), X.shape[0])
+        kept_X, kept_rows = X, None
+        if weights is not None and not weights.all():
+            kept_rows = np.flatnonzero(weights)
+            if not len(kept_rows):
+                raise ValueError("Every row has weight zero once class_weight is applied.")
+            kept_X, y, weights = X[kept_rows], y[kept_rows], weights[kept_rows]
+        if self.criterion == "poisson":
+            self._check_poisson_targets(y)
+        problem = Problem(
+            kept_X,
+            y,
+            weights,
+            criterion=_CRITERION_ALIASES.get(self.criterion, self.criterion),
+            n_classes=self._class_counts(),
+            n_categories=self._category_counts(),
+            directions=self._read_directions(),
+        )
+        return Training(X, problem, y, weights, kept_rows)
+
+    @staticmethod
+    def _check_poisson_targets(y: NDArray[Any]) -> None:
+        if y.min() < 0:
+            raise ValueError("Some value(s) of y are negative which is not allowed for Poisson regression.")
+        if not y.any(axis=0).all():
+            raise ValueError("Sum of y is not positive which is necessary for Poisson regression.")
+
+    def _category_counts(self) -> NDArray[np.intp]:
+        counts = np.full(self.n_features_in_, -1)
+        counts[list(self._categories)] = [len(codes) for codes in self._categories.values()]
+        return counts
+
+    def _read_directions(self) -> NDArray[Any]:
+        if self.monotonic_cst is None:
+            return np.zeros(self.n_features_in_, np.int8)
+        directions = np.asarray(self.monotonic_cst)
+        if self.n_outputs_ > 1:
+            raise ValueError("Monotonicity constraints are not supported with multiple outputs.")
+        if directions.shape != (self.n_features_in_,):
+            raise ValueError(
+                f"monotonic_cst has shape {len(directions)} but the input data X has {self.n_features_in_} features."
+            )
+        if not np.isin(directions, (-1, 0, 1)).all():
+            raise ValueError(
+                f"monotonic_cst must be None or an array-like of -1, 0 or 1, but got {np.unique(directions)}"
+            )
+        if sum(self._class_counts()) > 2:
+            raise ValueError("Monotonicity constraints are not supported with multiclass classification")
+        if directions[list(self._categories)].any():
+            raise ValueError("Categorical features cannot have monotonic constraints.")
+        return directions
+
+    def _resolve_max_features(self) -> int:
+        wanted, n_features = self.max_features, self.n_features_in_
+        if isinstance(wanted, str):
+            return max(1, int(math.sqrt(n_features) if wanted == "sqrt" else math.log2(n_features)))
+        if wanted is None:
+            return n_features
+        return int(wanted) if isinstance(wanted, Integral) else max(1, int(wanted * n_features))
+
+    def _rules(self, problem: Problem, *, is_random: bool, is_exact: bool) -> Rules:
+        n_rows = problem.n_rows
+
+        def in_rows(amount: float) -> int:
+            return min(int(amount) if isinstance(amount, Integral) else math.ceil(amount * n_rows), n_rows + 1)
+
+        min_gain = self.min_impurity_decrease * problem.n_outputs
+        return Rules(
+            max_depth=min(self.max_depth or n_rows, n_rows),
+            max_splits=min(self.max_leaf_nodes - 1, n_rows) if self.max_leaf_nodes else 0,
+            max_features=min(self._resolve_max_features(), self.n_features_in_),
+            min_samples_split=max(in_rows(self.min_samples_split), 2 * in_rows(self.min_samples_leaf)),
+            min_samples_leaf=in_rows(self.min_samples_leaf),
+            min_weight_fraction=self.min_weight_fraction_leaf,
+            min_gain_fraction=min_gain / max(problem.impurity_unit, math.ulp(0)),
+            is_random=is_random,
+            is_exact=is_exact,
+        )
+
+    def _n_threads(self) -> int:
+        return thread_count(vars(self).get("n_jobs"))
+
+    def _predictor(self) -> Predictor:
+        if "_categories" not in vars(self):
+            check_is_fitted(self, "_categories")
+        trees, predictor = self._fitted_trees(), self._cache.get("predictor")
+        if predictor is None or predictor.trees != trees:
+            self._check_trees()
+            predictor = self._cache["predictor"] = Predictor(trees)
+        return predictor
+
+    def _check_trees(self) -> None:
+        """Raise if the user has put in trees that don't fit this model."""
+
+    def _mean_values(self, X: Any) -> NDArray[np.float64]:
+        predictor = self._predictor()
+        means = predictor.sum_values(*read_table(self, X, self._categories), self._n_threads())
+        means /= len(predictor.trees)
+        return means
+
+    def _find_leaves(self, X: Any) -> NDArray[np.int64]:
+        return self._predictor().find_leaves(*read_table(self, X, self._categories), self._n_threads())
+
+    def _decision_paths(self, X: Any) -> Any:
+        pairs = zip(self._predictor().trees, self._find_leaves(X).T, strict=True)
+        return as_configured_sparse(scipy.sparse.hstack([inspecting.decision_paths(*pair) for pair in pairs], "csr"))
+
+    @property
+    def feature_importances_(self) -> NDArray[np.float64]:
+        """Each feature's share of the impurity decrease, averaged over the trees."""
+        predictor = self._predictor()
+        if self._cache.get("importances_of") is not predictor:
+            totals = np.zeros(self.n_features_in_)
+            for tree in predictor.trees:
+                totals += statistics.importances(tree, self.n_features_in_)
+            self._cache.update(importances=totals / (totals.sum() or 1.0), importances_of=predictor)
+        return self._cache["importances"].copy()
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        return tags
+
+
+class TreeClassifier(ClassifierMixin, TreeModel):
+    """Labels and probabilities from class shares."""
+
+    class_weight: Any
+
+    def _read_targets(self, y: Any, weights: Weights, n_rows: int) -> tuple[NDArray[Any], Weights]:
+        y = self._accept_targets(read_targets(self, y, n_rows, numeric=False))
+        labels, classes = encode_labels(y)
+        self._set_classes(classes)
+        if self.class_weight is None:
+            return labels, weights
+        if isinstance(self.class_weight, str):
+            factors = self._balancing_weights(labels, weights)
+        else:
+            factors = listed_class_weights(self.class_weight, y)
+        return labels, factors if weights is None else factors * weights
+
+    def _balancing_weights(self, labels: NDArray[Any], weights: Weights) -> NDArray[np.float64]:
+        return balancing_weights(labels, None if weights is None else weights > 0)
+
+    def _set_classes(self, classes: list[NDArray[Any]]) -> None:
+        self.classes_: Any = classes if len(classes) > 1 else classes[0]
+        self.n_classes_: Any = np.array([len(each) for each in classes]) if len(classes) > 1 else len(classes[0])
+
+    def _class_lists(self) -> list[NDArray[Any]]:
+        return self.classes_ if self.n_outputs_ > 1 else [self.classes_]
+
+    def _class_counts(self) -> list[int]:
+        return [len(classes) for classes in self._class_lists()]
+
+    def _by_output(self, shares: NDArray[np.float64]) -> Any:
+        return shares if self.n_outputs_ == 1 else np.split(shares, np.cumsum(self.n_classes_)[:-1], axis=1)
+
+    def predict(self, X: Any) -> NDArray[Any]:
+        """Return the most probable class of each row, with a column per output if there are several."""
+        shares = self._by_output(self._mean_values(X))
+        if self.n_outputs_ == 1:
+            return self.classes_.take(shares.argmax(axis=1))
+        pairs = zip(self.classes_, shares, strict=True)
+        return np.column_stack([classes.take(each.argmax(axis=1)) for classes, each in pairs])
+
+    def predict_proba(self, X: Any) -> Any:
+        """Return probabilities of shape (n_samples, n_classes), or a list of those for several outputs."""
+        return self._by_output(self._mean_values(X))
+
+    def predict_log_proba(self, X: Any) -> Any:
+        """Return the logarithm of `predict_proba`."""
+        return self._by_output(np.log(self._mean_values(X)))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+
+class TreeRegressor(RegressorMixin, TreeModel):
+    """Predictions from leaf values."""
+
+    def _read_targets(self, y: Any, weights: Weights, n_rows: int) -> tuple[NDArray[Any], Weights]:
+        return self._accept_targets(read_targets(self, y, n_rows, numeric=True)), weights
+
+    def predict(self, X: Any) -> NDArray[np.float64]:
+        """Return a prediction per row, with a column per output if there are several."""
+        means = self._mean_values(X)
+        return means if self.n_outputs_ > 1 else means[:, 0]
+
+    def _compute_partial_dependence_recursion(self, grid: Any, target_features: Any) -> NDArray[np.float64]:
+        """The hook that `sklearn.inspection.partial_dependence` calls."""
+        trees, features = self._predictor().trees, np.asarray(target_features).tolist()
+        categories = {i: self._categories[each] for i, each in enumerate(features) if each in self._categories}
+        points = np.ascontiguousarray(to_matrix(columns_of(np.asarray(grid)), categories, False), np.float64)
+        grid_columns = np.full(self.n_features_in_, -1, np.int32)
+        grid_columns[features] = range(len(features))
+        return np.mean([inspecting.partial_dependence(tree, points, grid_columns) for tree in trees], axis=0).T
