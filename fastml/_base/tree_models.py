@@ -21,7 +21,7 @@ from fastml._engines.trees import inspecting, statistics
 from fastml._engines.trees.predicting import Predictor
 from fastml._engines.trees.problem import Matrix, Problem
 from fastml._engines.trees.sampling import balancing_weights
-from fastml._engines.trees.state import Rules
+from fastml._engines.trees.state import MAX_BINS, Rules
 from fastml._engines.trees.store import Tree
 from fastml._sklearn_bridge import Interval, RealNotInt, StrOptions, as_configured_sparse
 
@@ -172,7 +172,7 @@ class TreeModel(MultiOutputMixin, Estimator, metaclass=ABCMeta):
             min_weight_fraction=self.min_weight_fraction_leaf,
             min_gain_fraction=min_gain / max(problem.impurity_unit, math.ulp(0)),
             is_random=is_random,
-            is_exact=is_exact,
+            is_exact=is_exact or (n_rows <= MAX_BINS and not is_random),
         )
 
     def _n_threads(self) -> int:

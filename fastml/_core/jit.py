@@ -44,7 +44,7 @@ class Kernel:
             function.__name__ = function.__qualname__ = f"{function.__name__}_{variant}"
         self._function = function
         self._parallel = parallel
-        self._name = f"{function.__module__}.{function.__name__}"
+        self.name = f"{function.__module__}.{function.__name__}"
         parameters = inspect.signature(function).parameters.values()
         self._argument_types = tuple(native_type(each.annotation) for each in parameters)
         self._compiled: compiler.CompileResult | None = None
@@ -67,7 +67,7 @@ class Kernel:
         if self._compiled is None:
             with global_compiler_lock:
                 if self._compiled is None:
-                    compiled = cache.load(self._name) or self._compile()
+                    compiled = cache.load(self.name) or self._compile()
                     symbol = compiled.fndesc.llvm_func_name
                     self._address = compiled.library.get_pointer_to_function(symbol)
                     self._compiled = compiled
@@ -84,7 +84,7 @@ class Kernel:
             no_rewrites=not self._parallel,
             _nrt=False,
         )(self._function).overloads[self._argument_types]
-        cache.save(self._name, compiled)
+        cache.save(self.name, compiled)
         return compiled
 
 

@@ -102,6 +102,11 @@ class BaseForest(MetaEstimatorMixin, TreeModel):
                 draft._score_out_of_bag(training)
         return self
 
+    @property
+    def estimator(self) -> Any:
+        """An unfitted tree of the members' class."""
+        return self._member_class()
+
     def _accept_targets(self, y: NDArray[Any]) -> NDArray[Any]:
         if y.shape[1:] == (1,):
             warnings.warn(
@@ -116,7 +121,7 @@ class BaseForest(MetaEstimatorMixin, TreeModel):
         return bool(self.n_outputs_ == other.n_outputs_)
 
     def _add_members(self, kept: list[Any], training: Training) -> None:
-        self.estimator_, self.estimators_ = self._member_class(), kept
+        self.estimator_, self.estimators_ = self.estimator, kept
         # Each tree gets the seed that it would have had without a warm start.
         seeds = check_random_state(self.random_state).randint(MAX_SEED, size=self.n_estimators)[len(kept) :].tolist()
         if not seeds:
@@ -147,7 +152,7 @@ class BaseForest(MetaEstimatorMixin, TreeModel):
             self.estimators_.append(member)
 
     def _member_template(self) -> Any:
-        template = self._member_class()
+        template = self.estimator
         inherited = (*TREE_CONSTRAINTS, "criterion", "n_features_in_", "n_outputs_", "is_categorical_", "_categories")
         vars(template).update({name: getattr(self, name) for name in inherited})
         template.max_features_ = self._resolve_max_features()

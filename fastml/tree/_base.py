@@ -1,5 +1,6 @@
 """Fitting and inspecting a single tree."""
 
+from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -48,8 +49,11 @@ class BaseDecisionTree(TreeModel):
         """
         with self._refitting() as draft:
             problem = draft._read_training(X, y, sample_weight).problem
-            rules = draft._rules(problem, is_random=self.splitter == "random", is_exact=True)
-            seed = check_random_state(self.random_state).randint(MAX_SEED)
+            rules = draft._rules(problem, is_random=self.splitter == "random", is_exact=self.splitter == "best")
+            # An integer is used as it is, so that a forest's member can be refitted from its own.
+            seed = self.random_state
+            if not isinstance(seed, Integral):
+                seed = check_random_state(seed).randint(MAX_SEED)
             (draft._tree,) = fit_trees(problem, rules, [seed], n_threads=self._n_threads(), ccp_alpha=self.ccp_alpha)
             draft.max_features_ = draft._resolve_max_features()
         return self

@@ -93,11 +93,14 @@ def _subtract_errors(grower: Grower, output: int) -> None:
             moved, left_weight, left_total = moved + 1, left_weight + weight, left_total + amount
         if min(left_weight, node.weight - left_weight) < node.min_weight:
             medians.gains[cut] = -math.inf
-        if medians.gains[cut] > -math.inf:
-            left_error, left_median = _least_error(left, ordered, left_weight, left_total)
-            right_error, right_median = _least_error(right, ordered, node.weight - left_weight, total - left_total)
-            medians.gains[cut] -= left_error + right_error
-            if direction and not keeps_direction(node, direction, left_median + node.origin, right_median + node.origin):
+        if medians.gains[cut] == -math.inf:
+            continue
+        right_weight = node.weight - left_weight
+        medians.gains[cut] -= _least_error(left, ordered, left_weight, left_total)
+        medians.gains[cut] -= _least_error(right, ordered, right_weight, total - left_total)
+        if direction:
+            left_value = _median(left, ordered, left_weight) + node.origin
+            if not keeps_direction(node, direction, left_value, _median(right, ordered, right_weight) + node.origin):
                 medians.gains[cut] = -math.inf
 
 
@@ -120,15 +123,28 @@ def _fill_fenwick_trees(grower: Grower, ranks: Int32s, ordered: Float64s) -> flo
 
 
 @helper
-def _least_error(tree: Float64s, ordered: Float64s, weight: float, total: float) -> tuple[float, float]:
-    """Descend a Fenwick tree to the median of its rows; return their error about it, and it."""
-    size, rank, weight_below, total_below = len(ordered), 0, 0.0, 0.0
+def _least_error(tree: Float64s, ordered: Float64s, weight: float, total: float) -> float:
+    """Return the absolute error of a Fenwick tree's rows about their median."""
+    rank, weight_below, total_below = _descend(tree, len(ordered), weight / 2)
+    return total - 2 * total_below - ordered[rank] * (weight - 2 * weight_below)
+
+
+@helper
+def _median(tree: Float64s, ordered: Float64s, weight: float) -> float:
+    low, _, _ = _descend(tree, len(ordered), weight / 2 * (1 - TIE))
+    high, _, _ = _descend(tree, len(ordered), weight / 2 * (1 + TIE))
+    return (ordered[low] + ordered[high]) / 2
+
+
+@helper
+def _descend(tree: Float64s, size: int, wanted_weight: float) -> tuple[int, float, float]:
+    """Find the rank at which the weight reaches `wanted_weight`; return it and the sums below it."""
+    rank, weight_below, total_below = 0, 0.0, 0.0
     step = 1 << bit_length(size) - 1
     while step:
         slot = min(rank + step, size)
-        is_below = (rank + step < size) & (weight_below + tree[2 * slot] < weight / 2)
+        is_below = (rank + step < size) & (weight_below + tree[2 * slot] < wanted_weight)
         weight_below = where(is_below, weight_below + tree[2 * slot], weight_below)
         total_below = where(is_below, total_below + tree[2 * slot + 1], total_below)
         rank, step = where(is_below, slot, rank), step >> 1
-    median = ordered[rank]
-    return total - 2 * total_below - median * (weight - 2 * weight_below), median
+    return rank, weight_below, total_below

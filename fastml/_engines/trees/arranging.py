@@ -28,10 +28,9 @@ def arrange_missing(grower: Grower) -> None:
         present = maximum(present, where(keys < missing_key, keys, 0))
     entries.high = largest(present)
     gap = 1 + ((entries.high - entries.low) >> 4)  # At least a bin, so that they get their own.
-    if entries.arrangement == MISSING_LEFT:
-        new_key = entries.low = entries.low - gap
-    else:
-        new_key = entries.high = entries.high + gap
+    new_key = entries.low - gap if entries.arrangement == MISSING_LEFT else entries.high + gap
+    if entries.low == entries.high or not grower.rules.is_random:  # A random cut falls among real values.
+        entries.low, entries.high = min(entries.low, new_key), max(entries.high, new_key)
     for i in range(0, entries.size, LANES):
         keys = load(entries.keys, i)
         store(entries.keys, i, where(keys != missing_key, keys, new_key))

@@ -1,0 +1,1 @@
+"""Benchmarks: one table of cases, read by asv, pytest-benchmark and `python -m benchmarks.compare`."""

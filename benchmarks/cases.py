@@ -1,0 +1,91 @@
+"""The one table of work, peers and quality."""
+
+import dataclasses
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from benchmarks import datasets
+
+PACKAGES = {"fastml": "fastml", "scikit-learn": "sklearn", "intelex": "sklearnex"}
+MAX_TEST_ROWS = 100_000
+
+
+class Data(NamedTuple):
+    X: Any
+    y: Any
+    X_test: Any
+    y_test: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """An estimator on a table. Its quality is `score` on held-out rows."""
+
+    estimator: str  # Its path below any library's top package.
+    table: Callable[[int, int], datasets.Table]
+    n_rows: int
+    n_columns: int
+    n_classes: int = 0  # The signal is cut into this many equal classes; 0 keeps it.
+    parameters: dict[str, Any] = dataclasses.field(default_factory=dict)
+    peers: tuple[str, ...] = ("scikit-learn", "intelex")
+
+    def data(self, library: str = "fastml") -> Data:
+        """Peers get categories as codes, with that conversion left out of their time."""
+        n_rows = self.n_rows
+        X, y = self.table(n_rows + min(n_rows, MAX_TEST_ROWS), self.n_columns)
+        if self.n_classes:
+            y = np.quantile(y, np.arange(1, self.n_classes) / self.n_classes).searchsorted(y)
+        if isinstance(X, pd.DataFrame) and library != "fastml":
+            X = X.apply(lambda column: column if column.dtype.kind in "biuf" else column.factorize(sort=True)[0])
+            X = X.astype(np.float32)
+        return Data(X[:n_rows], y[:n_rows], X[n_rows:], y[n_rows:])
+
+    def model(self, library: str = "fastml") -> Any:
+        module, name = self.estimator.split(".")
+        estimator = getattr(importlib.import_module(f"{PACKAGES[library]}.{module}"), name)
+        all_cores = {"n_jobs": -1} if "n_jobs" in inspect.signature(estimator).parameters else {}
+        return estimator(random_state=0, **all_cores, **self.parameters)
+
+    def warm_up(self, data: Data, library: str = "fastml") -> None:
+        """Keep compiling and loading out of the times."""
+        self.model(library).fit(data.X[:2000], data.y[:2000]).predict(data.X_test[:4000])
+
+
+FOREST_CLASSIFIER, FOREST_REGRESSOR = "ensemble.RandomForestClassifier", "ensemble.RandomForestRegressor"
+EXTRA_CLASSIFIER, EXTRA_REGRESSOR = "ensemble.ExtraTreesClassifier", "ensemble.ExtraTreesRegressor"
+TREE_CLASSIFIER, TREE_REGRESSOR = "tree.DecisionTreeClassifier", "tree.DecisionTreeRegressor"
+SKLEARN = ("scikit-learn",)  # intelex has no single trees, and hands these inputs and options to it.
+FIFTY, TWENTY = {"n_estimators": 50}, {"n_estimators": 20}
+
+CASES = {
+    "forest-binary-1k": Case(FOREST_CLASSIFIER, datasets.mixed, 1_000, 20, 2),
+    "forest-regression-1k": Case(FOREST_REGRESSOR, datasets.mixed, 1_000, 20),
+    "forest-images-1k": Case(FOREST_CLASSIFIER, datasets.images, 1_000, 784, 10),
+    "extra-binary-1k": Case(EXTRA_CLASSIFIER, datasets.gaussian, 1_000, 20, 2),
+    "forest-7-classes-10k": Case(FOREST_CLASSIFIER, datasets.mixed, 10_000, 50, 7),
+    "forest-wide-10k": Case(FOREST_CLASSIFIER, datasets.gaussian, 10_000, 784, 10),
+    "forest-binary-100k": Case(FOREST_CLASSIFIER, datasets.mixed, 100_000, 30, 2),
+    "forest-regression-100k": Case(FOREST_REGRESSOR, datasets.mixed, 100_000, 20, 0, FIFTY),
+    "forest-smooth-200k": Case(FOREST_REGRESSOR, datasets.gaussian, 200_000, 10, 0, FIFTY),
+    "forest-images-100k": Case(FOREST_CLASSIFIER, datasets.images, 100_000, 784, 10, FIFTY),
+    "forest-frame-100k": Case(FOREST_CLASSIFIER, datasets.frame, 100_000, 20, 2),
+    "forest-depth-8-200k": Case(FOREST_CLASSIFIER, datasets.gaussian, 200_000, 30, 2, {"max_depth": 8}),
+    "forest-leaf-5-100k": Case(FOREST_REGRESSOR, datasets.mixed, 100_000, 20, 0, FIFTY | {"min_samples_leaf": 5}),
+    "forest-binary-1m": Case(FOREST_CLASSIFIER, datasets.mixed, 1_000_000, 30, 2, TWENTY),
+    "extra-binary-100k": Case(EXTRA_CLASSIFIER, datasets.mixed, 100_000, 30, 2),
+    "extra-regression-100k": Case(EXTRA_REGRESSOR, datasets.gaussian, 100_000, 20, 0, FIFTY),
+    "forest-gaps-100k": Case(FOREST_CLASSIFIER, datasets.gaps, 100_000, 30, 2, FIFTY, SKLEARN),
+    "forest-entropy-100k": Case(FOREST_CLASSIFIER, datasets.mixed, 100_000, 30, 5, TWENTY | {"criterion": "entropy"}, SKLEARN),
+    "forest-absolute-10k": Case(FOREST_REGRESSOR, datasets.mixed, 10_000, 10, 0, TWENTY | {"criterion": "absolute_error"}, SKLEARN),
+    "forest-sparse-20k": Case(FOREST_CLASSIFIER, datasets.words, 20_000, 20_000, 2, TWENTY, SKLEARN),
+    "tree-binary-1k": Case(TREE_CLASSIFIER, datasets.mixed, 1_000, 20, 2, peers=SKLEARN),
+    "tree-binary-100k": Case(TREE_CLASSIFIER, datasets.mixed, 100_000, 30, 2, peers=SKLEARN),
+    "tree-regression-200k": Case(TREE_REGRESSOR, datasets.gaussian, 200_000, 20, peers=SKLEARN),
+    "tree-images-20k": Case(TREE_CLASSIFIER, datasets.images, 20_000, 784, 10, peers=SKLEARN),
+}
+QUICK_CASES = [name for name, case in CASES.items() if case.n_rows <= 10_000]

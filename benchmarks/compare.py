@@ -1,0 +1,154 @@
+"""Time fastml beside its peers: `python -m benchmarks.compare [PATTERN ...]`.
+
+Each library runs in a process of its own, on the same cores, in turn. Times are the best of the
+rounds; a ratio is the fastest peer's time over fastml's.
+"""
+
+import argparse
+import contextlib
+import fnmatch
+import functools
+import gc
+import importlib.util
+import multiprocessing
+import pickle
+import statistics
+import time
+import timeit
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from benchmarks.cases import CASES, FOREST_CLASSIFIER, FOREST_REGRESSOR, PACKAGES, Case, Data
+
+_OUT_OF_THE_RUNNING = 2.0  # A peer this many times slower than another sits out the later rounds.
+
+
+class Result(NamedTuple):
+    fit: float
+    predict: float
+    one_row: float
+    score: float
+    peak_bytes: float
+    pickle_bytes: float
+
+
+_data: Data
+
+
+def _prepare(case: Case, library: str) -> None:
+    global _data
+    _data = case.data(library)
+    case.warm_up(_data, library)
+
+
+def _run_round(case: Case, library: str) -> Result:
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")  # Restarts Linux's count of peak memory.
+    resident, model, started = _memory("VmRSS"), case.model(library), time.perf_counter()
+    model.fit(_data.X, _data.y)
+    fit, peak = time.perf_counter() - started, _memory("VmHWM") - resident
+    if fit < 0.2:
+        fit = _best_time(lambda: model.fit(_data.X, _data.y))
+    predict = _best_time(lambda: model.predict(_data.X_test))
+    if "n_jobs" in model.get_params() and library != "fastml":  # Threads only slow their single rows down.
+        model.set_params(n_jobs=1)
+    rows = iter([_data.X_test[i : i + 1] for i in range(200)])
+    one_row = statistics.median(timeit.repeat(lambda: model.predict(next(rows)), number=1, repeat=200))
+    return Result(fit, predict, one_row, model.score(_data.X_test, _data.y_test), peak, len(pickle.dumps(model)))
+
+
+def _best_time(work: Callable[[], Any]) -> float:
+    first = timeit.timeit(work, number=1)
+    return min([first, *timeit.repeat(work, number=1, repeat=min(20, int(0.5 / first)))])
+
+
+def _memory(field: str) -> int:
+    lines = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(lines[field].split()[0]) * 1024
+
+
+def compare(case: Case, n_rounds: int, skipped: list[str]) -> dict[str, Result]:
+    """Return each library's best times, with the memory of its first round."""
+    peers = [peer for peer in case.peers if peer not in skipped and importlib.util.find_spec(PACKAGES[peer])]
+    best: dict[str, Result] = {}
+    with contextlib.ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        processes = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in ["fastml", *peers]}
+        for library, process in processes.items():
+            process.submit(_prepare, case, library).result()
+        for _ in range(n_rounds):
+            for library, process in processes.items():
+                if library in peers and library in best and _is_far_behind(best[library], [best[p] for p in peers]):
+                    continue
+                result = process.submit(_run_round, case, library).result()
+                first = best.setdefault(library, result)
+                best[library] = first._replace(**{n: min(getattr(first, n), getattr(result, n)) for n in Result._fields[:3]})
+    return best
+
+
+def _is_far_behind(result: Result, peers: list[Result]) -> bool:
+    return any(result.fit > _OUT_OF_THE_RUNNING * peer.fit and result.predict > peer.predict for peer in peers)
+
+
+def _row(name: str, results: dict[str, Result]) -> dict[str, Any]:
+    ours, peers = results["fastml"], [result for library, result in results.items() if library != "fastml"]
+    sklearn = results.get("scikit-learn", Result(*[np.nan] * 6))
+    return {
+        "case": name,
+        "fit s": f"{ours.fit:.3g}",
+        "fit": min((peer.fit for peer in peers), default=np.nan) / ours.fit,
+        "fit/sk": sklearn.fit / ours.fit,
+        "predict": min((peer.predict for peer in peers), default=np.nan) / ours.predict,
+        "row/sk": sklearn.one_row / ours.one_row,
+        "memory": f"{ours.peak_bytes / 1e6:.0f} / {sklearn.peak_bytes / 1e6:.0f}",
+        "pickle": f"{ours.pickle_bytes / sklearn.pickle_bytes:.2f}",
+        "scores": " / ".join(f"{result.score:.4f}" for result in results.values()),
+    }
+
+
+def _read_table(path: Path, target: str, *_shape: int) -> tuple[Any, Any]:
+    table = pd.read_csv(path).sample(frac=1, random_state=0)
+    X = table.drop(columns=target)
+    return X.astype(dict.fromkeys(X.select_dtypes(exclude="number"), "category")), table[target].to_numpy()
+
+
+def _case_from_file(path: Path, target: str) -> Case:
+    X, y = _read_table(path, target)
+    estimator = FOREST_REGRESSOR if y.dtype.kind == "f" else FOREST_CLASSIFIER
+    return Case(estimator, functools.partial(_read_table, path, target), len(X) * 3 // 4, X.shape[1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="cases to run, such as 'forest-*-100k'")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--skip", action="append", default=[], choices=list(PACKAGES)[1:], help="leave a peer out")
+    parser.add_argument("--csv", nargs=2, metavar=("FILE", "TARGET"), help="run a default forest on this table instead")
+    arguments = parser.parse_args()
+    cases = {name: case for name, case in CASES.items() if any(fnmatch.fnmatch(name, p) for p in arguments.patterns)}
+    if arguments.csv:
+        path, target = Path(arguments.csv[0]), arguments.csv[1]
+        cases = {path.name: _case_from_file(path, target)}
+    if not cases:
+        parser.error(f"no case matches; there are: {', '.join(CASES)}")
+
+    print("Ratios are over the fastest peer, or over scikit-learn (/sk). Memory is peak MB, fastml / scikit-learn.")
+    print("Pickle is the size relative to scikit-learn's. Scores are fastml / scikit-learn / other peers.\n")
+    rows = []
+    for name, case in cases.items():
+        rows.append(_row(name, compare(case, arguments.rounds, arguments.skip)))
+        if len(rows) == 1:
+            print("| " + " | ".join(rows[0]) + " |\n" + "|---" * len(rows[0]) + "|")
+        cells = (f"{value:.1f}" if isinstance(value, float) else value for value in rows[-1].values())
+        print("| " + " | ".join(cells) + " |", flush=True)
+    means = {column: np.exp(np.log([row[column] for row in rows]).mean()) for column in ("fit", "predict")}
+    print(f"\nGeometric means: fit {means['fit']:.1f}, predict {means['predict']:.1f}")
+
+
+if __name__ == "__main__":
+    main()

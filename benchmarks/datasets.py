@@ -1,0 +1,64 @@
+"""Generated tables. Each function takes a shape, and returns X and a real signal."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+
+from fastml._demo import make_table
+
+Table = tuple[Any, Any]
+
+
+def mixed(n_rows: int, n_columns: int) -> Table:
+    """Flags, counts, codes, skewed amounts and measurements."""
+    return make_table(n_rows, n_columns)
+
+
+def gaussian(n_rows: int, n_columns: int) -> Table:
+    """All values distinct, and a smooth signal."""
+    random = np.random.default_rng(1)
+    X = random.normal(size=(n_rows, n_columns))
+    signal = np.sin(2 * X[:, 0]) + X[:, 1] * X[:, 2] + X[:, 3] + 0.3 * random.normal(size=n_rows)
+    return X, signal
+
+
+def images(n_rows: int, n_columns: int) -> Table:
+    """Byte pixels, four in five of them zero, from ten noisy prototypes. The signal is the prototype."""
+    random = np.random.default_rng(2)
+    side = int(n_columns**0.5)
+    grid = np.indices((side, side)).reshape(2, -1).T
+    strokes = np.exp(-np.square(grid - random.uniform(4, side - 4, (60, 1, 2))).sum(axis=2) / 8).astype(np.float32)
+    labels = random.integers(10, size=n_rows)
+    ink = (random.random((10, 60)) < 0.2)[labels] * random.random((n_rows, 60)) + random.normal(0, 0.25, (n_rows, 60))
+    pixels = np.clip(400 * (ink.astype(np.float32) @ strokes) - 130, 0, 255).round()
+    return pixels, labels + random.random(n_rows)
+
+
+def gaps(n_rows: int, n_columns: int) -> Table:
+    """`mixed`, with a tenth of the values missing."""
+    X, signal = make_table(n_rows, n_columns)
+    X[np.random.default_rng(3).random(X.shape) < 0.1] = np.nan
+    return X, signal
+
+
+def frame(n_rows: int, n_columns: int) -> Table:
+    """`mixed` as a pandas frame, with its codes as categories of strings and its flags as booleans."""
+    X, signal = make_table(n_rows, n_columns)
+    table = pd.DataFrame(X).add_prefix("column ")
+    for name, column in table.items():
+        if column.isin([0, 1]).all():
+            table[name] = column.astype(bool)
+    for name in table.columns[2::5]:
+        table[name] = table[name].astype(int).astype(str).astype("category")
+    return table, signal
+
+
+def words(n_rows: int, n_columns: int) -> Table:
+    """Sparse counts of about fifty Zipf-distributed words per row."""
+    random = np.random.default_rng(4)
+    drawn = (n_columns ** random.random(50 * n_rows)).astype(np.int32) - 1
+    rows = np.arange(n_rows, dtype=np.int32).repeat(50)
+    X = scipy.sparse.csr_array((np.ones(len(drawn), np.float32), (rows, drawn)), (n_rows, n_columns))
+    return X, X @ (random.normal(size=n_columns) * (np.arange(n_columns) < 200))
