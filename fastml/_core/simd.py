@@ -199,7 +199,17 @@ def _converter(element: types.Type, instruction: str) -> Any:
     return convert
 
 
-to_floats, to_ints = _converter(types.float64, "sitofp"), _converter(types.int32, "fptosi")
+to_floats, to_singles = _converter(types.float64, "sitofp"), _converter(types.float32, "sitofp")
+to_ints = _converter(types.int32, "fptosi")
+
+
+@intrinsic
+def square_root(typing: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind, name = values[0].type, f"llvm.sqrt.v{LANES}f{vector.element.bitwidth}"
+        return builder.call(cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, [kind]), name), values)
+
+    return vector(vector), emit
 
 
 @intrinsic

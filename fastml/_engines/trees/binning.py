@@ -1,10 +1,15 @@
 """From keys to bins: the candidate cuts of one feature in one node, whatever the criterion."""
 
+import math
+
 from fastml._core.jit import helper
 from fastml._core.memory import invoke
 from fastml._core.simd import (
     LANES,
-    bit_length,
+    Vector,
+    square_root,
+    to_ints,
+    to_singles,
     ints,
     lane_numbers,
     largest,
@@ -16,25 +21,55 @@ from fastml._core.simd import (
 )
 from fastml._engines.trees.state import MAX_BINS, PAST_ALL_KEYS, Entries, Grower
 
+UNLIMITED = PAST_ALL_KEYS
+_BIN_FACTOR = 2.0
 FEW_ROWS = 32  # Up to here, comparing all pairs is the fastest way to rank keys.
 
 
 @helper
-def bin_shift(spread: int, n_rows: int, is_exact: bool) -> int:
-    """Return how many low bits of the keys to ignore. Bins grow with the square root of the rows."""
-    kept_bits = min(bit_length(MAX_BINS - 1), (bit_length(n_rows) + 4) >> 1)
-    return 0 if is_exact or n_rows <= FEW_ROWS else max(0, bit_length(spread) - kept_bits)
+def bin_budget(n_rows: int, is_exact: bool) -> int:
+    """Return the even number of bins that a feature may use; keys spread wider than that share bins."""
+    if is_exact or n_rows <= FEW_ROWS:
+        return UNLIMITED
+    return min(2 * int(_BIN_FACTOR * math.sqrt(n_rows)), MAX_BINS)
 
 
 @helper
-def bin_keys(grower: Grower, low: int, high: int, is_exact: bool) -> None:
+def bin_scales(spreads: Vector, budget: int) -> Vector:
+    return to_singles(ints(1)) * ((budget / 2 - 0.01) ** 2 * 2) / to_singles(spreads | 1)
+
+
+@helper
+def coarse_bins(offsets: Vector, spreads: Vector, scales: Vector, budget: int) -> Vector:
+    """Bin keys, given as offsets from the lowest, ever more finely toward both ends.
+
+    An exact search often cuts off just a few rows, above all on a feature that is noise. That
+    costs the tree little, whereas even bins would make it cut such a node in half.
+    """
+    from_top = spreads - offsets
+    steps = to_ints(square_root(to_singles(minimum(offsets, from_top)) * scales))
+    return where(offsets <= from_top, steps, ints(budget - 1) - steps)
+
+
+@helper
+def bin_width_at(offset: int, spread: int, budget: int) -> int:
+    """Return about how many keys a bin there spans, or 0 if each key has its own."""
+    if spread < budget:
+        return 0
+    first_width = 2 * spread / budget**2
+    return 1 + int(2 * math.sqrt(max(min(offset, spread - offset), 0) * first_width) + first_width)
+
+
+@helper
+def bin_keys(grower: Grower, low: int, high: int, budget: int) -> None:
     """Bin the keys, clipped to [low, high]. The first and last bins are never empty."""
-    entries, shift = grower.entries, bin_shift(high - low, grower.node.size, is_exact)
+    entries, spreads = grower.entries, ints(high - low)
     entries.is_zoomed = (low > entries.low) | (high < entries.high)
+    is_coarse, scales = high - low >= budget, bin_scales(spreads, budget)
     for i in range(0, entries.size, LANES):
-        keys = minimum(maximum(load(entries.keys, i), ints(low)), ints(high))
-        store(entries.bins, i, (keys - low) >> shift)
-    entries.n_bins, entries.shift = ((high - low) >> shift) + 1, shift
+        offsets = minimum(maximum(load(entries.keys, i), ints(low)), ints(high)) - low
+        store(entries.bins, i, coarse_bins(offsets, spreads, scales, budget) if is_coarse else offsets)
+    entries.n_bins = min(high - low + 1, budget)
     if entries.size <= FEW_ROWS and entries.n_bins > 2 * entries.size + LANES:
         _rank_by_counting(entries)
     elif entries.n_bins > MAX_BINS:
@@ -46,7 +81,7 @@ def bin_at_key(entries: Entries, last_left_key: int) -> None:
     """Make two bins, which leaves one cut."""
     for i in range(0, entries.size, LANES):
         store(entries.bins, i, where(load(entries.keys, i) > last_left_key, ints(1), 0))
-    entries.n_bins, entries.shift = 2, 0
+    entries.n_bins = 2
 
 
 @helper

@@ -28,7 +28,7 @@ from fastml._core.simd import (
     with_lane,
     zip_lanes,
 )
-from fastml._engines.trees.binning import FEW_ROWS, bin_shift
+from fastml._engines.trees.binning import FEW_ROWS, bin_scales, bin_width_at, coarse_bins
 from fastml._engines.trees.histogram import MAX_MASKED_PLANES
 from fastml._engines.trees.keys import note_if_constant
 from fastml._engines.trees.scoring import add_to_cell, start_scan, take_gains
@@ -38,7 +38,7 @@ _HALF = LANES // 2
 
 
 @kernel
-def search_group(grower: Grower, is_exact: bool) -> None:
+def search_group(grower: Grower, budget: int) -> None:
     """Update `grower.best`. Features with missing values here join those to be searched singly."""
     group, n_rows, best = grower.group, grower.node.size, grower.best
     _load_keys(grower)
@@ -49,11 +49,8 @@ def search_group(grower: Grower, is_exact: bool) -> None:
             group.single_features[group.n_single], group.single_luck[group.n_single] = feature, group.luck[lane]
             group.n_single += 1
             high = group.highs[lane] = low
-        if grower.rules.is_random:
-            group.cuts[lane] = low + below(high - low, group.luck[lane])
-        else:
-            group.shifts[lane] = bin_shift(high - low, n_rows, is_exact)
-    last_bins = _bin_keys(grower)
+        group.cuts[lane] = low + below(high - low, group.luck[lane])
+    last_bins = _bin_keys(grower, budget)
     group.n_bins = largest(last_bins) + 1
     if group.n_bins == 1:
         return
@@ -62,11 +59,12 @@ def search_group(grower: Grower, is_exact: bool) -> None:
     invoke(grower.find_group_cut, grower)
     lane = group.best_lane
     if lane >= 0:
-        best.feature, best.luck, best.shift = group.features[lane], group.luck[lane], group.shifts[lane]
+        best.feature, best.luck = group.features[lane], group.luck[lane]
         last_left_key = 0
         for i in range(lane, n_rows * LANES, LANES):
             last_left_key = max(last_left_key, where(group.bins[i] <= group.best_cut, group.keys[i], 0))
-        best.last_left_key = last_left_key
+        best.last_left_key, low = last_left_key, group.lows[lane]
+        best.bin_width = bin_width_at(last_left_key - low, group.highs[lane] - low, budget)
 
 
 @helper
@@ -94,7 +92,7 @@ def _load_keys(grower: Grower) -> None:
 
 
 @helper
-def _bin_keys(grower: Grower) -> Vector:
+def _bin_keys(grower: Grower, budget: int) -> Vector:
     """Return each lane's last bin: zero if it has no cut."""
     group, stop = grower.group, grower.node.size * LANES
     keys, low, high = group.keys, load(group.lows, 0), load(group.highs, 0)
@@ -112,10 +110,14 @@ def _bin_keys(grower: Grower) -> Vector:
             store(group.bins, i, n_below)
             last_bins = maximum(last_bins, n_below)
         return last_bins
-    shifts = load(group.shifts, 0)
+    spreads = high - low
+    any_coarse, scales = largest(spreads) >= budget, bin_scales(spreads, budget)
     for i in range(0, stop, LANES):
-        store(group.bins, i, (minimum(load(keys, i), high) - low) >> shifts)
-    return (high - low) >> shifts
+        bins = minimum(load(keys, i), high) - low
+        if any_coarse:
+            bins = where(spreads >= budget, coarse_bins(bins, spreads, scales, budget), bins)
+        store(group.bins, i, bins)
+    return minimum(spreads, ints(budget - 1))
 
 
 @helper

@@ -7,35 +7,38 @@ from fastml._core.memory import invoke
 from fastml._core.random import advance, below
 from fastml._core.simd import LANES, ints, load, sum_of, where
 from fastml._engines.trees.arranging import MISSING_LEFT, MISSING_RIGHT, count_category_orders
-from fastml._engines.trees.binning import FEW_ROWS, bin_at_key, bin_keys, last_key_left_of, limit_cuts
+from fastml._engines.trees.binning import FEW_ROWS, UNLIMITED, bin_at_key, bin_budget, bin_width_at, bin_keys, last_key_left_of, limit_cuts
 from fastml._engines.trees.keys import note_if_constant
 from fastml._engines.trees.state import Entries, Grower
 
-_FINE_ENOUGH = 8  # A coarse cut is refined while more rows than this lie in the bins beside it.
+_FINE_ENOUGH = 4  # A coarse cut is refined while more rows than this lie in the bins beside it.
 
 
 @kernel
-def try_cuts(grower: Grower, low: int, high: int, is_exact: bool) -> None:
+def try_cuts(grower: Grower, low: int, high: int, budget: int) -> None:
     """Search the loaded keys between `low` and `high`, and update `grower.best`."""
     entries, best = grower.entries, grower.best
     if grower.rules.is_random:
         bin_at_key(entries, low + below(high - low, entries.luck))
     else:
-        bin_keys(grower, low, high, is_exact)
+        bin_keys(grower, low, high, budget)
     limit_cuts(grower)
     if entries.first_cut < entries.stop_cut:
         entries.best_cut = -1
         invoke(grower.find_cut, grower)
         if entries.best_cut >= 0:
-            best.feature, best.arrangement, best.shift = entries.feature, entries.arrangement, entries.shift
+            best.feature, best.arrangement = entries.feature, entries.arrangement
             best.luck, best.last_left_key = entries.luck, last_key_left_of(entries, entries.best_cut)
+            best.bin_width = bin_width_at(best.last_left_key - low, high - low, budget)
 
 
 @helper
-def search_features(grower: Grower, is_exact: bool) -> None:
+def search_features(grower: Grower, budget: int) -> None:
     """Try `max_features` random features, or more until one varies in the node."""
     node, order, group = grower.node, grower.feature_order, grower.group
-    uses_groups = node.size <= (FEW_ROWS if is_exact else grower.max_group_rows) and grower.max_group_rows > 0
+    uses_groups = node.size <= grower.max_group_rows and (
+        node.size <= FEW_ROWS or budget < UNLIMITED or grower.rules.is_random
+    )
     state, n_drawn, n_wanted, node.has_varied = node.seed, 0, grower.rules.max_features, False
     while n_drawn < n_wanted and grower.best.gain < node.impurity - node.tolerance:
         group.size = group.n_single = 0
@@ -54,11 +57,11 @@ def search_features(grower: Grower, is_exact: bool) -> None:
                 group.single_features[group.n_single], group.single_luck[group.n_single] = feature, state
                 group.n_single += may_vary
         if group.size:
-            invoke(grower.search_group, grower, is_exact)
+            invoke(grower.search_group, grower, budget)
         for i in range(group.n_single):
             if grower.best.gain < node.impurity - node.tolerance and not grower.cancellation.requested:
                 grower.entries.feature, grower.entries.luck = group.single_features[i], group.single_luck[i]
-                _search_feature(grower, is_exact)
+                _search_feature(grower, budget)
         n_wanted += (n_drawn == n_wanted) & (n_wanted < len(order)) & (not node.has_varied)
     # Undo the shuffle, so that a node's draws don't depend on which nodes came before it.
     for i in range(n_drawn):
@@ -66,7 +69,7 @@ def search_features(grower: Grower, is_exact: bool) -> None:
 
 
 @helper
-def _search_feature(grower: Grower, is_exact: bool) -> None:
+def _search_feature(grower: Grower, budget: int) -> None:
     entries = grower.entries
     invoke(grower.load_keys, grower)
     note_if_constant(grower, entries.feature, entries.low == entries.high)
@@ -84,7 +87,7 @@ def _search_feature(grower: Grower, is_exact: bool) -> None:
         if arrangement > first:
             invoke(grower.load_keys, grower)
         arrange_keys(grower, arrangement)
-        invoke(grower.try_cuts, grower, entries.low, entries.high, is_exact)
+        invoke(grower.try_cuts, grower, entries.low, entries.high, budget)
 
 
 @helper
@@ -101,14 +104,14 @@ def arrange_keys(grower: Grower, arrangement: int) -> None:
 @helper
 def refine_best_cut(grower: Grower) -> None:
     """Zoom in on the bins on either side of a coarse cut. The best feature's keys must be loaded."""
-    entries, best, shift = grower.entries, grower.best, grower.best.shift
-    while shift > 0:
-        low = max(best.last_left_key - (1 << shift), entries.low)
-        high = min(best.last_left_key + (2 << shift), entries.high)
+    entries, best, width = grower.entries, grower.best, grower.best.bin_width
+    budget = bin_budget(grower.node.size, False)
+    while width:
+        low, high = max(best.last_left_key - width, entries.low), min(best.last_left_key + width + 1, entries.high)
         if _count_between(entries, low, high) <= _FINE_ENOUGH:
             break
-        invoke(grower.try_cuts, grower, low, high, False)
-        shift = entries.shift
+        invoke(grower.try_cuts, grower, low, high, budget)
+        width = bin_width_at(best.last_left_key - low, high - low, budget)
 
 
 @helper
@@ -123,12 +126,10 @@ def _count_between(entries: Entries, low: int, high: int) -> int:
 @helper
 def find_best_split(grower: Grower) -> bool:
     """Fill `grower.best` for the summarised node; return whether any split is allowed."""
-    rules, best = grower.rules, grower.best
+    best, budget = grower.best, bin_budget(grower.node.size, grower.rules.is_exact or grower.rules.is_random)
     best.gain = -math.inf
-    # The leaf rules may forbid every coarse cut and still allow a finer one.
-    may_be_coarse = not (rules.is_exact or rules.is_random or grower.node.size <= FEW_ROWS)
-    for attempt in range(1 + may_be_coarse):
-        search_features(grower, rules.is_exact or attempt == 1)
-        if best.gain > -math.inf or not grower.node.has_varied:
-            break
-    return best.gain > -math.inf
+    while True:
+        search_features(grower, budget)
+        if best.gain > -math.inf or budget == UNLIMITED or not grower.node.has_varied:
+            return best.gain > -math.inf
+        budget = UNLIMITED  # The leaf rules may forbid every coarse cut and still allow a finer one.

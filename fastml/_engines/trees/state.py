@@ -140,7 +140,6 @@ class Entries(Struct):
     bins: Int32s
     spare: Int32s
     n_bins: int
-    shift: int  # Each bin spans 2**shift keys.
     is_zoomed: bool  # Nearly all entries are in the first or the last bin.
     first_cut: int  # Cut `c` sends bins up to `c` left. Those from first to stop are allowed.
     stop_cut: int
@@ -156,11 +155,10 @@ class Group(Struct):
     n_single: int  # Features drawn with these that must be searched one by one.
     single_features: Int32s
     single_luck: Int64s
-    offsets: Int32s  # Per lane, as are the next five.
+    offsets: Int32s  # Per lane, as are the next four.
     masks: Int32s
     lows: Int32s
     highs: Int32s
-    shifts: Int32s
     cuts: Int32s
     keys: Int32s  # A vector per row, as is `bins`.
     bins: Int32s
@@ -180,7 +178,7 @@ class Candidate(Struct):
     luck: int
     arrangement: int
     last_left_key: int
-    shift: int
+    bin_width: int  # In keys, around the cut; 0 if the search was exact.
 
 
 class Range(Struct):

@@ -30,7 +30,7 @@ from fastml._engines.trees.state import (
 )
 
 _MAX_GROUP_ROWS = 8192
-_GROUP_LANES = ("features", "single_features", "offsets", "masks", "lows", "highs", "shifts", "cuts")
+_GROUP_LANES = ("features", "single_features", "offsets", "masks", "lows", "highs", "cuts")
 
 
 def new_sample(problem: Problem, capacity: int) -> tuple[Sample, NDArray[Any]]:
