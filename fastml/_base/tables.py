@@ -1,5 +1,6 @@
 """Checking X, for estimators that take missing values and categories."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -99,13 +100,13 @@ def _with_checked_indices(X: Any) -> Any:
 
 
 def _has_missing(estimator: Any, X: Matrix) -> bool:
-    """Whether X holds NaN. Raises if it holds infinities."""
+    """Whether X may hold NaN. Raises if it holds infinities."""
     values = X if isinstance(X, np.ndarray) else X.data
     if values.dtype.kind != "f" or values.size == 0:
         return False
-    # Unlike a sum, the extremes cannot overflow; NaN spreads to both.
-    if np.isfinite(values.min()) and np.isfinite(values.max()):
-        return False
+    with np.errstate(all="ignore"):
+        if math.isfinite(np.add.reduce(values, axis=None)):
+            return False
     extremes = np.array([np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)])
     assert_all_finite(extremes, allow_nan=True, estimator_name=type(estimator).__name__, input_name="X")
     return True

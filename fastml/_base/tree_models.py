@@ -184,7 +184,7 @@ class TreeModel(MultiOutputMixin, Estimator, metaclass=ABCMeta):
         trees, predictor = self._fitted_trees(), self._cache.get("predictor")
         if predictor is None or predictor.trees != trees:
             self._check_trees()
-            predictor = self._cache["predictor"] = Predictor(trees)
+            predictor = self._cache["predictor"] = Predictor(trees, bool(self._categories))
         return predictor
 
     def _check_trees(self) -> None:

@@ -12,10 +12,10 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numba
 from numba.core import compiler, types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.cpu_options import ParallelOptions
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
@@ -75,15 +75,8 @@ class Kernel:
 
     def _compile(self) -> compiler.CompileResult:
         _explain_the_wait()
-        compiled = numba.njit(
-            [self._argument_types],
-            parallel=self._parallel,
-            nogil=True,
-            error_model="numpy",
-            no_cfunc_wrapper=True,
-            no_rewrites=not self._parallel,
-            _nrt=False,
-        )(self._function).overloads[self._argument_types]
+        flags = {"release_gil": True, "auto_parallel": ParallelOptions(self._parallel)}
+        compiled = _compile(self._function, self._argument_types, _KernelLibrary, flags)
         cache.save(self.name, compiled)
         return compiled
 
@@ -98,13 +91,8 @@ def helper(function: Function) -> Function:
 
     @functools.cache
     def translate(arguments: tuple[types.Type, ...]) -> compiler.CompileResult:
-        flags = compiler.Flags()
-        flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
-        flags.no_rewrites = flags.forceinline = True
-        flags.error_model = "numpy"
-        typing, target = cpu_target.typing_context, cpu_target.target_context
-        library = _InlineOnlyLibrary(target.codegen(), function.__name__)
-        return compiler.compile_extra(typing, target, function, arguments, None, flags, {}, library)
+        flags = {"no_compile": True, "no_cpython_wrapper": True, "forceinline": True}
+        return _compile(function, arguments, _InlineOnlyLibrary, flags)
 
     class Typing(AbstractTemplate):
         key = function
@@ -124,14 +112,35 @@ def helper(function: Function) -> Function:
     return function
 
 
-class _InlineOnlyLibrary(JITCodeLibrary):
-    """Keeps a helper as plain IR.
+def _compile(
+    function: Callable[..., Any], arguments: tuple[types.Type, ...], library_class: type, options: dict[str, Any]
+) -> compiler.CompileResult:
+    flags = compiler.Flags()
+    for name, value in {"no_cfunc_wrapper": True, "no_rewrites": True, "error_model": "numpy", **options}.items():
+        setattr(flags, name, value)
+    typing, target = cpu_target.typing_context, cpu_target.target_context
+    library = library_class(target.codegen(), function.__name__)
+    library.enable_object_caching()
+    return compiler.compile_extra(typing, target, function, arguments, None, flags, {}, library)
 
-    Numba would optimise and emit each helper, and then again inside every caller up the chain.
+
+class _KernelLibrary(JITCodeLibrary):
+    """Optimises once, with all helpers inlined.
+
+    Kernels spell out their vectors. LLVM's own vectoriser would only add set-up costs to short
+    loops, and emulate gathers in the rest.
     """
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        passes, builder = self._codegen._module_pass_manager(loop_vectorize=False, slp_vectorize=False)
+        passes.run(self._final_module, builder)
+
+
+class _InlineOnlyLibrary(_KernelLibrary):
+    """Keeps a helper as plain IR. Numba would optimise and emit it, and again inside each caller."""
 
     def _optimize_final_module(self) -> None:
         pass

@@ -16,7 +16,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model
 from numpy.typing import DTypeLike, NDArray
 
 from fastml._core.jit import helper
-from fastml._core.memory import INT64, SpanType, element_address, in_region, typing_of
+from fastml._core.memory import BYTE, INT64, SpanType, element_address, in_region, typing_of
 
 LANES = 8
 _CACHE_LINE = 64
@@ -332,6 +332,44 @@ def mask_bits(typing: Any, mask: Any) -> Any:
 
 
 @intrinsic
+def count_bits(typing: Any, bits: Any) -> Any:
+    return types.int64(types.int64), lambda context, builder, _, values: builder.ctpop(values[0])
+
+
+def _packing_orders(module: Any, words_per_lane: int) -> Any:
+    """Return a table of the orders of int32 words that bring a mask's lanes to the front."""
+    name, n_lanes = f"fastml.packing_orders.{words_per_lane}", LANES // words_per_lane
+    if name not in module.globals:
+        orders = [sorted(range(LANES), key=lambda word: not mask >> word // words_per_lane & 1) for mask in range(2**n_lanes)]
+        rows = [ir.VectorType(BYTE, LANES)(order) for order in orders]
+        cgutils.global_constant(module, name, ir.ArrayType(rows[0].type, len(rows))(rows))
+    return module.globals[name]
+
+
+@intrinsic
+def store_packed(typing: Any, span: Any, index: Any, vector: Any, bits: Any) -> Any:
+    """Store the lanes whose bits are set from `span[index]` on. The rest of `LANES` cells is spoilt."""
+    words_per_lane = span.dtype.itemsize // 4
+    n_lanes, words_type = LANES // words_per_lane, ir.VectorType(_INT32, LANES)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        data, index, vector, bits = values
+        for first in range(0, LANES, n_lanes):
+            lanes = builder.shuffle_vector(vector, vector, _constant_lanes(range(first, first + n_lanes)))
+            mask = builder.and_(builder.lshr(bits, INT64(first)), INT64(2**n_lanes - 1))
+            order = builder.load(builder.gep(_packing_orders(builder.module, words_per_lane), [INT64(0), mask]))
+            order = builder.zext(order, words_type)
+            words, packed = builder.bitcast(lanes, words_type), words_type(None)
+            for word in map(_INT32, range(LANES)):  # LLVM turns this into one variable shuffle.
+                packed = builder.insert_element(packed, builder.extract_element(words, builder.extract_element(order, word)), word)
+            address = builder.bitcast(element_address(context, builder, span, data, index, n_lanes), words_type.as_pointer())
+            in_region(builder, builder.store(packed, address, align=1), span.name)
+            index = builder.add(index, builder.ctpop(mask))
+
+    return types.none(span, types.int64, VectorType(span.element), types.int64), emit
+
+
+@intrinsic
 def lowest_bit(typing: Any, bits: Any) -> Any:
     """Return the position of the lowest set bit."""
     return types.int64(types.int64), lambda context, builder, _, values: builder.cttz(values[0], _FALSE)
@@ -415,9 +453,8 @@ def copy(typing: Any, source: Any, destination: Any, count: Any) -> Any:
     """Copy exactly `count` elements between spans that don't overlap."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        last = builder.sub(values[2], INT64(1))
         for span in values[:2]:
-            element_address(context, builder, source, span, last)  # For its bounds check.
+            element_address(context, builder, source, span, values[2], count=0)  # For its bounds check.
         origin, target = (builder.extract_value(span, 0) for span in values[:2])
         cgutils.raw_memcpy(builder, target, origin, values[2], source.dtype.itemsize)
 

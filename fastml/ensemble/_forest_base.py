@@ -187,7 +187,7 @@ class BaseForest(MetaEstimatorMixin, TreeModel):
 
     def _score_out_of_bag(self, training: Training) -> None:
         draws = _draw_counts(self.estimators_)
-        means = out_of_bag_means(self._fitted_trees(), draws, training.X, self._n_threads())
+        means = out_of_bag_means(self._fitted_trees(), draws, training.X, bool(self._categories), self._n_threads())
         scored = means if training.kept_rows is None else means[training.kept_rows]
         has_estimate = ~np.isnan(scored[:, 0])
         if not has_estimate.all():

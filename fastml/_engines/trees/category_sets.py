@@ -8,14 +8,14 @@ from fastml._core.memory import Int32s, invoke
 from fastml._core.ordering import heap_pop, heap_push
 from fastml._core.simd import where
 from fastml._engines.trees.state import Draft, Grower
-from fastml._engines.trees.store import FEATURE_MASK, IS_CATEGORICAL, MISSING_GOES_LEFT, box
+from fastml._engines.trees.store import BOX_BITS, FEATURE_MASK, HAS_LARGE_SET, IS_CATEGORICAL, MISSING_GOES_LEFT, box
 
 _ALWAYS_BITS_UP_TO = 8  # Words. Beyond this, a sparse set is listed, so that ids don't bloat a model.
 
 
 def collect_categories(grower: Grower, draft: Draft) -> NDArray[np.int32]:
     """Read each categorical split's set off the rows that it sent away from the missing side."""
-    capacity = len(draft.nodes) * 2
+    capacity = len(draft.nodes)
     while True:
         categories = np.zeros(capacity, np.int32)
         grower.category_places[:] = -1
@@ -38,6 +38,13 @@ def _write_sets(grower: Grower, draft: Draft, categories: Int32s) -> int:
             grower.node.start, grower.node.size = rows.start, rows.stop - rows.start
             entries.feature = node.test & FEATURE_MASK
             invoke(grower.load_keys, grower)
+            if entries.high < BOX_BITS:
+                bits = 0
+                for i in range(entries.size):
+                    bits |= 1 << entries.keys[i]
+                node.threshold = box(bits)
+                continue
+            node.test |= HAS_LARGE_SET
             for i in range(entries.size):
                 category = entries.keys[i]
                 if seen_in[category] != index:

@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 
 from fastml._core.jit import kernel
 from fastml._core.simd import load_word, store_word
-from fastml._core.memory import Bytes, Int32s
+from fastml._core.memory import Bytes, Int32s, Records
 from fastml._core.threads import Cancellation, map_tasks
-from fastml._engines.trees.ranking import rank_values, spread_by_value
+from fastml._engines.trees.ranking import rank_columns, rank_values, spread_by_value
 from fastml._engines.trees.state import NO_KEY, Column, Table
 
 _WORD = 4  # Keys are read and written four bytes at a time, so their buffers end in spare bytes.
-_CELLS_WORTH_A_THREAD = 1 << 16
+_LONG_COLUMN = 1 << 13
+_CELLS_PER_BLOCK = 1 << 16
 
 
 def encode_dense(X: NDArray[Any], is_categorical: NDArray[np.bool_], by_value: bool, n_threads: int) -> Table:
@@ -27,29 +28,31 @@ def encode_dense(X: NDArray[Any], is_categorical: NDArray[np.bool_], by_value: b
     data = np.empty(n_features * (n_rows + 1) * _WORD, np.uint8)
     lock, used, cancellation = threading.Lock(), 0, Cancellation()
 
-    def encode_block(features: range) -> None:
+    def encode_block(features: slice) -> None:
         nonlocal used
-        for feature, values in zip(features, _contiguous_columns(X, features), strict=True):
+        block, step = _contiguous_columns(X, features), 1 if is_long else n_features
+        for first in range(0, len(block), step):
             if cancellation.requested:
                 return
-            keys, top_key, has_missing = _keys_of(values, is_categorical[feature], by_value)
-            width = max(1, (top_key.bit_length() + 7) // 8)
+            some = columns[features][first : first + step]
+            keys = _keys_of(block[first : first + step], some, by_value)
+            sizes = n_rows * some["width"].astype(np.int64) + _WORD
             with lock:
-                start, used = used, used + n_rows * width + _WORD
-            _write_keys(keys, width, data[start:])
-            column = columns[feature]
-            column["start"], column["width"] = start, width
-            column["missing_key"] = top_key if has_missing else NO_KEY
+                start, used = used, used + int(sizes.sum())
+            some["start"] = start + sizes.cumsum() - sizes
+            _write_keys(keys, some, data)
 
-    step = int(np.clip(n_features // (8 * n_threads), 1, 16))
-    blocks = [range(start, min(start + step, n_features)) for start in range(0, n_features, step)]
-    map_tasks(encode_block, blocks, n_threads if n_rows >= 4096 and X.size >= _CELLS_WORTH_A_THREAD else 0, cancellation)
+    # Short columns are ranked many at a time, to spread Python's cost. Long ones are only transposed so.
+    is_long = n_rows >= _LONG_COLUMN
+    step = min(max(n_features // (8 * n_threads), 1), 16) if is_long else _CELLS_PER_BLOCK // n_rows
+    blocks = [slice(start, start + step) for start in range(0, n_features, step)]
+    map_tasks(encode_block, blocks, n_threads if X.size > _CELLS_PER_BLOCK else 0, cancellation)
     return Table(columns=columns, by_column=data[:used])
 
 
-def _contiguous_columns(X: NDArray[Any], features: range) -> NDArray[Any]:
-    block = X[:, features.start : features.stop].T
-    if block.strides[1] == block.itemsize or len(features) == 1:
+def _contiguous_columns(X: NDArray[Any], features: slice) -> NDArray[Any]:
+    block = X[:, features].T
+    if block.strides[1] == block.itemsize or len(block) == 1:
         return block
     # NumPy transposes a row at a time, which is fast only while the piece stays in the cache.
     result, step = np.empty(block.shape, block.dtype), 256
@@ -58,18 +61,19 @@ def _contiguous_columns(X: NDArray[Any], features: range) -> NDArray[Any]:
     return result
 
 
-def _keys_of(values: NDArray[Any], is_categorical: bool, by_value: bool) -> tuple[NDArray[np.int32], int, bool]:
-    """Return the keys, the top key, and whether that stands for missing values."""
-    if is_categorical:  # Category numbers are keys already.
-        is_missing = np.isnan(values)
-        top_key = int(np.fmax.reduce(values, initial=-1)) + int(is_missing.any())
-        return np.where(is_missing, top_key, values).astype(np.int32), top_key, bool(is_missing.any())
-    keys, distinct = rank_values(values)
-    top_key = len(distinct) - 1
+def _keys_of(block: NDArray[Any], columns: NDArray[Any], by_value: bool) -> NDArray[np.int32]:
+    """Return the keys of a block with a row per column, and note their widths and missing keys."""
+    keys, distinct, starts = rank_values(block[0]) if block.shape[1] >= _LONG_COLUMN else rank_columns(block)
+    top_keys, has_missing = np.diff(starts) - 1, np.isnan(distinct[starts[1:] - 1])
     if by_value:
-        spread = spread_by_value(distinct, np.array([0, len(distinct)]))
-        keys, top_key = spread.take(keys), int(spread[-1])
-    return keys, top_key, bool(np.isnan(distinct[-1]))
+        spread = spread_by_value(distinct, starts)
+        keys, top_keys = spread.take(keys + starts[:-1, None]), spread[starts[1:] - 1]
+    for index in np.flatnonzero(columns["is_categorical"]):  # Category numbers are keys as they are.
+        top_keys[index] = np.fmax.reduce(block[index], initial=-1) + has_missing[index]
+        keys[index] = np.nan_to_num(block[index], nan=top_keys[index])
+    columns["width"] = 1 + np.searchsorted([2**8, 2**16, 2**24], top_keys, side="right")
+    columns["missing_key"] = np.where(has_missing, top_keys, NO_KEY)
+    return keys
 
 
 def add_row_copy(table: Table, n_rows: int, n_threads: int) -> None:
@@ -87,13 +91,13 @@ def add_row_copy(table: Table, n_rows: int, n_threads: int) -> None:
     )
 
 
-def encode_sparse(X: scipy.sparse.csc_array, by_value: bool) -> Table:
+def encode_sparse(X: scipy.sparse.csc_array, by_row: scipy.sparse.csr_array, by_value: bool) -> Table:
     """Give the stored entries the keys that they would have in a dense table. X must be canonical."""
     n_rows, n_features = X.shape
     n_stored = np.diff(X.indptr)
     with_zeros = np.flatnonzero(n_stored < n_rows)
     # All columns are ranked at once, as there may be millions: by value, then by (column, value).
-    value_ranks, values = rank_values(np.concatenate([X.data, np.zeros(len(with_zeros))]))
+    (value_ranks,), values, _ = rank_values(np.concatenate([X.data, np.zeros(len(with_zeros))]))
     features = np.concatenate([np.arange(n_features).repeat(n_stored), with_zeros])
     pairs, keys = np.unique(features * len(values) + value_ranks, return_inverse=True)
     starts = pairs.searchsorted(np.arange(n_features + 1) * len(values))
@@ -103,16 +107,25 @@ def encode_sparse(X: scipy.sparse.csc_array, by_value: bool) -> Table:
     else:
         column_keys = (np.arange(len(pairs)) - starts[:-1].repeat(np.diff(starts))).astype(np.int32)
     columns = np.zeros(n_features, Column.dtype())
-    columns["start"], columns["stop"], columns["missing_key"] = X.indptr[:-1], X.indptr[1:], NO_KEY
+    columns["start"], columns["stop"] = X.indptr[:-1], X.indptr[1:]
     columns["missing_key"] = np.where(np.isnan(distinct[starts[1:] - 1]), column_keys[starts[1:] - 1], NO_KEY)
     columns["zero_key"][with_zeros] = column_keys[keys[X.nnz :]]
-    return Table(columns=columns, stored_rows=X.indices.astype(np.int32, copy=False), stored_keys=column_keys[keys[: X.nnz]])
+    return Table(
+        columns=columns,
+        stored_rows=X.indices.astype(np.int32, copy=False),
+        stored_keys=column_keys[keys[: X.nnz]],
+        row_starts=by_row.indptr.astype(np.int64),
+        row_features=by_row.indices.astype(np.int32, copy=False),
+    )
 
 
 @kernel
-def _write_keys(keys: Int32s, width: int, data: Bytes) -> None:
-    for row in range(len(keys)):
-        store_word(data, row * width, keys[row])  # The next key overwrites the excess.
+def _write_keys(keys: Int32s, columns: Records[Column], data: Bytes) -> None:
+    n_rows = len(keys) // len(columns)
+    for index in range(len(columns)):
+        column = columns[index]
+        for row in range(n_rows):  # The next key overwrites each one's excess bytes.
+            store_word(data, column.start + row * column.width, keys[index * n_rows + row])
 
 
 @kernel

@@ -77,7 +77,7 @@ def fit_trees(
 
 def _encode(problem: Problem, rules: Rules, n_threads: int) -> Table:
     if problem.is_sparse:
-        table = encode_sparse(problem.X, rules.is_random)
+        table = encode_sparse(problem.X, problem.X_by_row, rules.is_random)
     else:
         table = encode_dense(problem.X, problem.is_categorical, rules.is_random, n_threads)
         # A large table's second copy is worth its memory only if the trees will have small nodes.

@@ -22,6 +22,7 @@ from fastml._core.simd import (
     mask_bits,
     maximum,
     minimum,
+    prefetch,
     store,
     to_floats,
     where,
@@ -29,18 +30,18 @@ from fastml._core.simd import (
     zip_lanes,
 )
 from fastml._engines.trees.binning import FEW_ROWS, bin_scales, bin_width_at, coarse_bins
-from fastml._engines.trees.histogram import MAX_MASKED_PLANES
 from fastml._engines.trees.keys import note_if_constant
 from fastml._engines.trees.scoring import add_to_cell, start_scan, take_gains
 from fastml._engines.trees.state import PAST_ALL_KEYS, PLANE, Grower
 
 _HALF = LANES // 2
+_PREFETCH_ROWS = 16
 
 
 @kernel
 def search_group(grower: Grower, budget: int) -> None:
     """Update `grower.best`. Features with missing values here join those to be searched singly."""
-    group, n_rows, best = grower.group, grower.node.size, grower.best
+    group = grower.group
     _load_keys(grower)
     for lane in range(group.size):
         feature, low, high = group.features[lane], group.lows[lane], group.highs[lane]
@@ -57,14 +58,22 @@ def search_group(grower: Grower, budget: int) -> None:
     _limit_cuts(grower, last_bins)
     group.best_lane = -1
     invoke(grower.find_group_cut, grower)
-    lane = group.best_lane
-    if lane >= 0:
-        best.feature, best.luck = group.features[lane], group.luck[lane]
-        last_left_key = 0
-        for i in range(lane, n_rows * LANES, LANES):
-            last_left_key = max(last_left_key, where(group.bins[i] <= group.best_cut, group.keys[i], 0))
-        best.last_left_key, low = last_left_key, group.lows[lane]
-        best.bin_width = bin_width_at(last_left_key - low, group.highs[lane] - low, budget)
+    if group.best_lane >= 0:
+        _keep_lane(grower, group.best_lane, budget)
+
+
+@helper
+def _keep_lane(grower: Grower, lane: int, budget: int) -> None:
+    """Make a lane the best candidate, and copy its keys out for the split."""
+    group, entries, best, n_rows = grower.group, grower.entries, grower.best, grower.node.size
+    keys, bins, last_left_key = group.keys[lane:], group.bins[lane:], 0
+    for row in range(n_rows):
+        entries.keys[row] = keys[row * LANES]
+        last_left_key = max(last_left_key, where(bins[row * LANES] <= group.best_cut, keys[row * LANES], 0))
+    store(entries.keys, n_rows, ints(PAST_ALL_KEYS))
+    entries.size, entries.is_indirect, entries.low, entries.high = n_rows, False, group.lows[lane], group.highs[lane]
+    best.feature, best.luck, best.last_left_key, best.is_loaded = group.features[lane], group.luck[lane], last_left_key, True
+    best.bin_width = bin_width_at(last_left_key - entries.low, entries.high - entries.low, budget)
 
 
 @helper
@@ -78,6 +87,9 @@ def _load_keys(grower: Grower) -> None:
     offsets, masks = load(group.offsets, 0), load(group.masks, 0)
     low, high, is_full = ints(PAST_ALL_KEYS), ints(0), group.size > _HALF
     for i in range(grower.node.size):
+        ahead = rows[min(i + _PREFETCH_ROWS, grower.node.size - 1)] * table.row_width
+        prefetch(table.by_row, ahead + lane_of(offsets, 0))
+        prefetch(table.by_row, ahead + lane_of(offsets, 1))
         row, words = table.by_row[rows[i] * table.row_width :], ints(0)
         for lane in range(_HALF):
             words = with_lane(words, lane, load_word(row, lane_of(offsets, lane)))
@@ -142,7 +154,7 @@ def _limit_cuts(grower: Grower, last_bins: Vector) -> None:
 def find_group_cut(grower: Grower, has_classes: bool, uses_log: bool) -> None:
     """Set `best_lane` and `best_cut` if any cut beats the best so far by more than a tie."""
     group, node = grower.group, grower.node
-    if group.n_bins == 2 and node.n_planes <= MAX_MASKED_PLANES:
+    if group.n_bins == 2 and node.n_planes <= 2:
         for plane in range(node.n_planes):
             _sum_first_bins(grower, plane, has_classes)
     else:
@@ -155,8 +167,8 @@ def find_group_cut(grower: Grower, has_classes: bool, uses_log: bool) -> None:
     start_scan(grower)
     top, first, stop = floats(-math.inf), load(group.first_cuts, 0), load(group.stop_cuts, 0)
     for cut in range(group.n_bins - 1):
-        gains = take_gains(grower, cut * LANES, True, has_classes, uses_log, 0)
-        gains = where(first <= cut, where(stop > cut, gains, -math.inf), -math.inf)
+        slack = minimum(floats(cut) - first, stop - (cut + 1.0))
+        gains = take_gains(grower, cut * LANES, slack, True, has_classes, uses_log)
         store(grower.gains, cut * LANES, gains)
         top = maximum(gains, top)
     top_gain = largest(top)
@@ -176,9 +188,10 @@ def _add_rows(grower: Grower, output: int, has_classes: bool) -> None:
         plane = grower.histogram[(node.cells[stretch + row] if has_classes else 2 * output * PLANE) * LANES :]
         for lane in range(_HALF):
             add_to_cell(plane, bins[lane] * LANES + lane, weight, amount, has_classes)
-        if group.size > _HALF:
-            for lane in range(_HALF, LANES):
-                add_to_cell(plane, bins[lane] * LANES + lane, weight, amount, has_classes)
+        for pair in range(_HALF, LANES, 2):
+            if group.size > pair:
+                for lane in range(pair, pair + 2):
+                    add_to_cell(plane, bins[lane] * LANES + lane, weight, amount, has_classes)
 
 
 @helper

@@ -13,6 +13,7 @@ from fastml._core.simd import (
     lowest_bit,
     mask_bits,
     maximum,
+    minimum,
     store,
     sum_of,
     to_floats,
@@ -21,13 +22,13 @@ from fastml._core.simd import (
 from fastml._engines.trees.scoring import add_to_cell, start_scan, take_gains
 from fastml._engines.trees.state import MAX_BINS, PLANE, Grower
 
-MAX_MASKED_PLANES = 6  # With more, a masked pass per plane costs more than scattering.
+_MAX_MASKED_PLANES = 6  # With more, a masked pass per plane costs more than scattering.
 
 
 @helper
 def find_cut(grower: Grower, has_classes: bool, uses_log: bool) -> None:
     """More bins than a histogram holds come sorted, and go through it a stretch at a time."""
-    entries, direction = grower.entries, grower.table.columns[grower.entries.feature].direction
+    entries = grower.entries
     start_scan(grower)
     start = first_bin = 0
     while first_bin < entries.n_bins:
@@ -39,8 +40,8 @@ def find_cut(grower: Grower, has_classes: bool, uses_log: bool) -> None:
         _fill_histogram(grower, start, stop, first_bin, has_classes)
         top, cuts = floats(-math.inf), to_floats(lane_numbers() + first_bin)
         for cell in range(0, stop_bin - first_bin, LANES):
-            gains = take_gains(grower, cell, False, has_classes, uses_log, direction)
-            gains = where(cuts >= entries.first_cut, where(cuts < entries.stop_cut, gains, -math.inf), -math.inf)
+            slack = minimum(cuts - entries.first_cut, floats(entries.stop_cut - 1) - cuts)
+            gains = take_gains(grower, cell, slack, False, has_classes, uses_log)
             store(grower.gains, cell, gains)
             top, cuts = maximum(gains, top), cuts + LANES
         keep_best_cut(grower, grower.gains, first_bin, largest(top))
@@ -64,7 +65,7 @@ def _fill_histogram(grower: Grower, start: int, stop: int, first_bin: int, has_c
     node, entries, bins = grower.node, grower.entries, grower.entries.bins
     # Rows that crowd one cell would each wait for the addition before theirs. The last bin is never
     # left of a cut, so it needs no sums at all.
-    masks_first_bin = (entries.n_bins == 2 or entries.is_zoomed) and node.n_planes <= MAX_MASKED_PLANES
+    masks_first_bin = (entries.n_bins == 2 or entries.is_zoomed) and node.n_planes <= _MAX_MASKED_PLANES
     masks_first_bin &= not entries.is_indirect
     if masks_first_bin:
         for plane in range(node.n_planes):

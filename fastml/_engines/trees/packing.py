@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from fastml._engines.trees.store import (
     FEATURE_MASK,
+    HAS_LARGE_SET,
     IS_CATEGORICAL,
     MISSING_GOES_LEFT,
     NODE,
@@ -15,6 +16,7 @@ from fastml._engines.trees.store import (
     unbox_all,
 )
 
+_FLAGS = (MISSING_GOES_LEFT, IS_CATEGORICAL, HAS_LARGE_SET)
 Packed = NDArray[Any] | tuple[NDArray[Any], NDArray[Any]]
 
 
@@ -28,7 +30,7 @@ def pack_tree(tree: Tree) -> dict[str, Any]:
         "criterion": tree.criterion,
         "n_outputs": tree.n_outputs,
         "needs_float64": tree.needs_float64,
-        "bits": np.packbits(np.concatenate([is_leaf, splits["test"] & MISSING_GOES_LEFT != 0, is_categorical])),
+        "bits": np.packbits(np.concatenate([is_leaf, *(splits["test"] & flag != 0 for flag in _FLAGS)])),
         "features": _pack(splits["test"] & FEATURE_MASK),
         "left_leaves": _pack(splits["skip"] // 2),
         "thresholds": _pack(np.where(is_categorical, unbox_all(splits["threshold"]), splits["threshold"])),
@@ -40,13 +42,14 @@ def pack_tree(tree: Tree) -> dict[str, Any]:
 def unpack_tree(packed: dict[str, Any]) -> Tree:
     features, counts = _unpack(packed["features"], np.int32), _unpack(packed["counts"], np.int32)
     n_splits, n_nodes = len(features), 2 * len(features) + 1
-    bits = np.unpackbits(packed["bits"], count=n_nodes + 2 * n_splits).view(bool)
-    is_leaf, missing_goes_left, is_categorical = np.split(bits, [n_nodes, n_nodes + n_splits])
+    bits = np.unpackbits(packed["bits"], count=n_nodes + len(_FLAGS) * n_splits).view(bool)
+    is_leaf, tests = bits[:n_nodes], features | _FLAGS @ bits[n_nodes:].reshape(len(_FLAGS), n_splits)
+    is_categorical = tests & IS_CATEGORICAL != 0
     thresholds = _unpack(packed["thresholds"], np.float64)
     thresholds[is_categorical] = box_all(thresholds[is_categorical])
     nodes, inner, leaves = np.zeros(n_nodes, NODE), np.flatnonzero(~is_leaf), np.flatnonzero(is_leaf)
     nodes["threshold"][inner] = thresholds
-    nodes["test"][inner] = features | missing_goes_left * MISSING_GOES_LEFT | is_categorical * IS_CATEGORICAL
+    nodes["test"][inner] = tests
     nodes["skip"][inner] = 2 * _unpack(packed["left_leaves"], np.int32)
     own_rows = leaves if len(counts) == n_nodes else np.arange(len(leaves))
     value_rows = own_rows if packed["value_rows"] is None else _unpack(packed["value_rows"], np.int64)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fastml._engines.trees.criteria import CRITERIA
 
 Matrix = Any  # A 2-D array of any real type, or a SciPy sparse array.
-MAX_SIDE = 2**29  # Rows or columns. Keys, node numbers and features with their flags must fit int32.
+MAX_SIDE = 2**28  # Rows or columns. Keys, node numbers and features with their flags must fit int32.
 
 
 class Problem:
@@ -49,6 +49,7 @@ class Problem:
         self.n_rows, self.n_outputs = y.shape
         self.width = sum(n_classes) or self.n_outputs
         self.is_sparse = scipy.sparse.issparse(X)
+        self.X_by_row = X.tocsr() if self.is_sparse else X
         self.is_categorical = n_categories >= 0
         self.n_categories = int(n_categories.max()) + 1  # The most in any column, counting missing.
         self.is_monotonic = bool(directions.any())
@@ -64,7 +65,7 @@ class Problem:
             self.impurity_unit = 1 / math.log(2)
 
     def values_at(self, rows: NDArray[np.int32], features: NDArray[np.int32]) -> NDArray[np.float64]:
-        return np.asarray(self.X[rows, features], np.float64) if len(rows) else np.empty(0)
+        return np.asarray(self.X_by_row[rows, features], np.float64) if len(rows) else np.empty(0)
 
 
 def _unit_of(values: NDArray[Any]) -> float:

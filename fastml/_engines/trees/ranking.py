@@ -1,6 +1,6 @@
 """From values to keys: integers in the same order, whatever the values' unit or origin."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s, Int32s, Int64s
 from fastml._core.random import random_bits
-from fastml._core.simd import bit_length, float_to_bits, shift_right, where
+from fastml._core.simd import bit_length, float_to_bits, shift_right, where, wrapping_multiply
 
 MAX_KEY = 2**30
 _FEW_VALUES = 4096  # Up to here, hashing finds a column's distinct values faster than sorting.
@@ -17,27 +17,39 @@ _NAN_ORDER = 0x7FF8 << 48
 _EMPTY = -1
 
 
-def rank_values(values: NDArray[Any]) -> tuple[NDArray[np.int32], NDArray[np.float64]]:
-    """Return each value's index among the distinct values, and those, ascending with NaN last."""
-    values = np.ascontiguousarray(values, np.float64)
-    ranks = np.empty(len(values), np.int32)
-    distinct = np.empty(min(_FEW_VALUES, len(values) // 4))
-    n_distinct = _hash_values(values, np.full(4 << len(distinct).bit_length(), _EMPTY, np.int32), ranks, distinct)
-    if n_distinct >= 0:
-        order = distinct[:n_distinct].argsort()
-        return order.argsort().astype(np.int32).take(ranks), distinct[order]
+class Ranking(NamedTuple):
+    """Columns as indices into their distinct values, which ascend with NaN last."""
 
+    ranks: NDArray[np.int32]  # A row per column.
+    distinct: NDArray[np.float64]  # Column `j`'s are `distinct[starts[j] : starts[j + 1]]`.
+    starts: NDArray[np.int64]
+
+
+def rank_values(values: NDArray[Any]) -> Ranking:
+    """Rank one long column. Most have few distinct values, and then only those need sorting."""
+    values = np.ascontiguousarray(values, np.float64)
+    codes, distinct = np.empty((1, len(values)), np.int32), np.empty(_FEW_VALUES)
+    n_distinct = _hash_values(values, np.full(8 * _FEW_VALUES, _EMPTY, np.int32), codes, distinct)
+    if n_distinct < 0:
+        return rank_columns(values[None])
+    ranking = rank_columns(distinct[None, :n_distinct])
+    return ranking._replace(ranks=ranking.ranks.take(codes))
+
+
+def rank_columns(columns: NDArray[Any]) -> Ranking:
+    """Rank each row of a 2-D array by sorting."""
+    columns, n_values = np.ascontiguousarray(columns, np.float64), columns.shape[1]
+    ranks, distinct = np.empty(columns.shape, np.int32), np.empty(columns.size)
+    order, starts = np.empty(columns.shape, np.int64), np.zeros(len(columns) + 1, np.int64)
     # Sorting integers that hold both a value's leading bits and its row is faster than argsort.
-    row_mask = (1 << len(values).bit_length()) - 1
-    order, distinct = np.empty(len(values), np.int64), np.empty(len(values))
-    _tag_rows(values, row_mask, order)
+    _tag_rows(columns, n_values, order)
     order.sort()
-    n_distinct = _number_in_order(values, order, row_mask, ranks, distinct)
-    if n_distinct < 0:  # Some values differ only in later bits. They are nearly sorted by now.
-        order &= row_mask
-        order = order[values[order].argsort(kind="stable")]
-        n_distinct = _number_in_order(values, order, row_mask, ranks, distinct)
-    return ranks, distinct[:n_distinct]
+    order &= (1 << n_values.bit_length()) - 1
+    n_done = 0
+    while (n_done := _number_in_order(columns, order, n_values, n_done, ranks, distinct, starts)) < len(columns):
+        # Some values differ only in later bits. They are nearly sorted by now.
+        order[n_done] = order[n_done, columns[n_done, order[n_done]].argsort(kind="stable")]
+    return Ranking(ranks, distinct[: starts[-1]], starts)
 
 
 def spread_by_value(distinct: NDArray[np.float64], starts: NDArray[Any]) -> NDArray[np.int32]:
@@ -82,26 +94,32 @@ def _hash_values(values: Float64s, slots: Int32s, codes: Int32s, distinct: Float
 
 
 @kernel
-def _tag_rows(values: Float64s, row_mask: int, tagged: Int64s) -> None:
-    """Put each row's number under those leading bits of its value that vary."""
-    varying, first = 0, _order_of(values[0])
-    for row in range(len(values)):
-        varying |= _order_of(values[row]) ^ first
-    n_shared = 64 - bit_length(varying | 1)
-    for row in range(len(values)):
-        unsigned = (_order_of(values[row]) ^ _SIGN) << n_shared
-        tagged[row] = shift_right(unsigned, 1) & ~row_mask | row
+def _tag_rows(columns: Float64s, n_values: int, tagged: Int64s) -> None:
+    """Put each row's number under those leading bits of its value that vary in the column."""
+    row_mask = (1 << bit_length(n_values)) - 1
+    for start in range(0, len(columns), n_values):
+        values, varying = columns[start:], 0
+        for row in range(n_values):
+            varying |= _order_of(values[row]) ^ _order_of(values[0])
+        n_shared = 64 - bit_length(varying | 1)
+        for row in range(n_values):
+            unsigned = wrapping_multiply(_order_of(values[row]) ^ _SIGN, 1 << n_shared)
+            tagged[start + row] = shift_right(unsigned, 1) & ~row_mask | row
 
 
 @kernel
-def _number_in_order(values: Float64s, order: Int64s, row_mask: int, ranks: Int32s, distinct: Float64s) -> int:
-    """Rank the values along `order`; return how many are distinct, or -1 if they don't ascend."""
-    rank, previous = -1, _SIGN
-    for i in range(len(order)):
-        row = order[i] & row_mask
-        current = _order_of(values[row])
-        if current < previous:
-            return -1
-        rank += current != previous
-        ranks[row], distinct[rank], previous = rank, values[row], current
-    return rank + 1
+def _number_in_order(
+    columns: Float64s, order: Int64s, n_values: int, first: int, ranks: Int32s, distinct: Float64s, starts: Int64s
+) -> int:
+    """Rank the columns from `first` on along `order`; stop at one that doesn't ascend, and return it."""
+    for column in range(first, len(starts) - 1):
+        values, rank, previous, start = columns[column * n_values :], -1, _SIGN, column * n_values
+        for i in range(n_values):
+            row = order[start + i]
+            current = _order_of(values[row])
+            if current < previous:
+                return column
+            rank += current != previous
+            ranks[start + row], distinct[starts[column] + rank], previous = rank, values[row], current
+        starts[column + 1] = starts[column] + rank + 1
+    return len(starts) - 1

@@ -47,11 +47,11 @@ def start_scan(grower: Grower) -> None:
 
 
 @helper
-def take_gains(grower: Grower, cell: int, is_group: bool, has_classes: bool, uses_log: bool, direction: int) -> Vector:
+def take_gains(grower: Grower, cell: int, slack: Vector, is_group: bool, has_classes: bool, uses_log: bool) -> Vector:
     """Return the gains at the `LANES` cells from `cell` on, and clear those in every plane.
 
-    The cells are consecutive bins of one feature, or the same bin of a group's features. A cut that
-    the weight, Poisson or monotonic rules forbid gains minus infinity.
+    The cells are consecutive bins of one feature, or the same bin of a group's features. A cut gains
+    minus infinity if its `slack` is negative, or if the weight, Poisson or monotonic rules forbid it.
     """
     node, histogram = grower.node, grower.histogram
     left = right = weights = left_sum = right_sum = left_score = right_score = floats(0)
@@ -81,10 +81,11 @@ def take_gains(grower: Grower, cell: int, is_group: bool, has_classes: bool, use
         gains = (left_score * right_weight + right_score * left_weight) / (left_weight * right_weight) - node.score
     else:  # Centred targets sum to zero, so both sides have the same squared sum.
         gains = left_score * node.weight / (left_weight * right_weight)
+    direction = 0 if is_group else grower.table.columns[grower.entries.feature].direction
     if direction:
         left_value, right_value = left / left_weight + node.origin, right / right_weight + node.origin
         gains = where(keeps_direction(node, direction, left_value, right_value), gains, -math.inf)
-    return where(minimum(left_weight, right_weight) >= node.min_weight, gains, -math.inf)
+    return where(minimum(minimum(left_weight, right_weight) - node.min_weight, slack) >= 0, gains, -math.inf)
 
 
 @helper

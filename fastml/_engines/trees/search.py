@@ -5,7 +5,7 @@ import math
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import invoke
 from fastml._core.random import advance, below
-from fastml._core.simd import LANES, ints, load, sum_of, where
+from fastml._core.simd import LANES, ints, load, prefetch, sum_of, where
 from fastml._engines.trees.arranging import MISSING_LEFT, MISSING_RIGHT, count_category_orders
 from fastml._engines.trees.binning import FEW_ROWS, UNLIMITED, bin_at_key, bin_budget, bin_width_at, bin_keys, last_key_left_of, limit_cuts
 from fastml._engines.trees.keys import note_if_constant
@@ -50,6 +50,10 @@ def search_features(grower: Grower, budget: int) -> None:
             n_drawn += 1
             constant, column = grower.constant_in[feature], grower.table.columns[feature]
             may_vary = (constant.start > node.start) | (node.start + node.size > constant.stop)
+            if node.stamp and grower.stored_in[feature] != node.stamp:
+                continue
+            if len(grower.stored_in):
+                prefetch(grower.table.stored_rows, column.start)
             if uses_groups and not column.is_categorical | (column.direction != 0):
                 group.features[group.size], group.luck[group.size] = feature, state
                 group.size += may_vary
@@ -72,6 +76,7 @@ def search_features(grower: Grower, budget: int) -> None:
 def _search_feature(grower: Grower, budget: int) -> None:
     entries = grower.entries
     invoke(grower.load_keys, grower)
+    grower.best.is_loaded = False
     note_if_constant(grower, entries.feature, entries.low == entries.high)
     if entries.low == entries.high:
         return

@@ -5,6 +5,8 @@ from fastml._core.memory import Float64s, Int32s, invoke
 from fastml._core.simd import (
     LANES,
     copy,
+    count_bits,
+    store_packed,
     ints,
     load,
     lowest_bit,
@@ -19,7 +21,6 @@ from fastml._engines.trees.search import arrange_keys, find_best_split, refine_b
 from fastml._engines.trees.state import LEAF, PAST_ALL_KEYS, Branch, Entries, Grower
 from fastml._engines.trees.summaries import SMALLEST
 
-_ABSENT = -1
 
 
 @kernel
@@ -35,17 +36,22 @@ def split_node(grower: Grower, branch: Branch) -> None:
     if node.impurity == 0 or node.weight < 2 * node.min_weight:
         return
 
-    _index_rows(grower, True)
+    is_sparse = len(grower.row_positions) > 0
+    if is_sparse:
+        invoke(grower.index_rows, grower, True)
     is_found, has_missing = find_best_split(grower), False
     column = grower.table.columns[best.feature]
     if is_found:
-        needed_all_rows, entries.needs_all_rows, entries.feature = entries.needs_all_rows, True, best.feature
-        entries.luck = best.luck
-        invoke(grower.load_keys, grower)
-        entries.needs_all_rows, has_missing = needed_all_rows, entries.high == column.missing_key
+        entries.feature, entries.luck = best.feature, best.luck
+        if not best.is_loaded:
+            needed_all_rows, entries.needs_all_rows = entries.needs_all_rows, True
+            invoke(grower.load_keys, grower)
+            entries.needs_all_rows = needed_all_rows
+        has_missing = entries.high == column.missing_key
         arrange_keys(grower, best.arrangement)
         refine_best_cut(grower)
-    _index_rows(grower, False)
+    if is_sparse:
+        invoke(grower.index_rows, grower, False)
     if not is_found or best.gain + node.tolerance < rules.min_gain_fraction * branch.tree_weight:
         return
 
@@ -61,7 +67,7 @@ def split_node(grower: Grower, branch: Branch) -> None:
         split.missing_goes_left = grower.category_places[column.missing_key] <= best.last_left_key
     else:
         split.missing_goes_left = best.arrangement == MISSING_LEFT
-    _partition(grower, n_left)
+    _partition(grower)
 
     if column.direction:
         summarize(grower, branch.start, branch.middle)
@@ -81,15 +87,6 @@ def summarize(grower: Grower, start: int, stop: int) -> None:
 def boundary_between(left_value: float, right_value: float, lower: float, upper: float) -> float:
     """Return the value that neither side of a monotonic split may cross."""
     return min(max(left_value / 2 + right_value / 2, lower), upper)
-
-
-@helper
-def _index_rows(grower: Grower, is_present: bool) -> None:
-    """Set or clear each row's position in the node, which only sparse tables look up."""
-    if len(grower.row_positions):
-        rows = grower.sample.rows[grower.node.start :]
-        for position in range(grower.node.size):
-            grower.row_positions[rows[position]] = where(is_present, position, _ABSENT)
 
 
 @helper
@@ -113,22 +110,28 @@ def _position_of(entries: Entries, key: int) -> int:
 
 
 @helper
-def _partition(grower: Grower, n_left: int) -> None:
+def _partition(grower: Grower) -> None:
     """Move the left rows to the front. Both sides keep their order, so table reads go forward."""
-    node, sample, entries, places = grower.node, grower.sample, grower.entries, grower.entries.bins
-    rows, weights, targets = sample.rows[node.start :], sample.weights[node.start :], sample.targets[node.start :]
-    spare_weights, spare_targets = grower.spill, grower.spill[node.size :]
-    left, right = 0, n_left
-    for i in range(node.size):
-        goes_left = entries.keys[i] <= grower.best.last_left_key
-        place = where(goes_left, left, right)
-        places[i], entries.spare[place], spare_weights[place], spare_targets[place] = place, rows[i], weights[i], targets[i]
-        left += goes_left
-        right += not goes_left
-    copy(entries.spare, rows, node.size)
-    copy(spare_weights, weights, node.size)
-    copy(spare_targets, targets, node.size)
-    for output in range(1, sample.n_outputs):
-        for i in range(node.size):
-            spare_targets[places[i]] = targets[output * sample.pitch + i]
-        copy(spare_targets, targets[output * sample.pitch :], node.size)
+    sample, start, size = grower.sample, grower.node.start, grower.node.size
+    keys, last_left_key = grower.entries.keys, grower.best.last_left_key
+    _divide(sample.rows[start:], keys, last_left_key, size, grower.entries.spare)
+    for plane in range(1 + sample.n_outputs):
+        values = sample.targets[(plane - 1) * sample.pitch :] if plane else sample.weights
+        _divide(values[start:], keys, last_left_key, size, grower.spill)
+
+
+@helper
+def _divide(values: Int32s | Float64s, keys: Int32s, last_left_key: int, size: int, spill: Int32s | Float64s) -> None:
+    """Partition one array. Nothing past `size` is written, as another thread may be at work there."""
+    # Left rows are packed in place, but for the last vector's: those go in front of the spilled ones.
+    n_left, n_whole = 0, size - 1 & -LANES
+    last, last_goes_left = load(values, n_whole), mask_bits(load(keys, n_whole) <= last_left_key)
+    store_packed(spill, 0, last, last_goes_left)
+    spilled = spill[count_bits(last_goes_left) :]
+    for i in range(0, n_whole, LANES):
+        vector, goes_left = load(values, i), mask_bits(load(keys, i) <= last_left_key)
+        store_packed(values, n_left, vector, goes_left)
+        store_packed(spilled, i - n_left, vector, ~goes_left)
+        n_left += count_bits(goes_left)
+    store_packed(spilled, n_whole - n_left, last, ~last_goes_left)
+    copy(spill, values[n_left:], size - n_left)

@@ -35,6 +35,8 @@ class Table(Struct):
     by_row_below: int  # Nodes with fewer rows read `by_row`.
     stored_rows: Int32s  # The CSC form, for sparse input.
     stored_keys: Int32s
+    row_starts: Int64s  # And the CSR form's pattern.
+    row_features: Int32s
 
 
 class Rules(Struct):
@@ -102,6 +104,7 @@ class Node(Struct):
     start: int
     size: int
     seed: int
+    stamp: int  # Positive if `Grower.stored_in` lists the features that the node has entries for.
     weight: float
     impurity: float  # Times the weight, summed over outputs. Gains are in the same unit.
     tolerance: float  # Gains closer than this are tied.
@@ -178,6 +181,7 @@ class Candidate(Struct):
     luck: int
     arrangement: int
     last_left_key: int
+    is_loaded: bool  # Whether `Entries` still holds its keys, one per row and unarranged.
     bin_width: int  # In keys, around the cut; 0 if the search was exact.
 
 
@@ -209,6 +213,7 @@ class Grower(Struct):
     cancellation: Cancellation
 
     load_keys: Routine
+    index_rows: Routine
     arrange_missing: Routine
     arrange_categories: Routine
     summarize: Routine
@@ -236,7 +241,9 @@ class Grower(Struct):
     carried: Float64s
     gains: Float64s
     spill: Float64s
-    row_positions: Int32s
+    row_positions: Int32s  # For sparse input: each row's position in the node, or -1.
+    n_stamps: int
+    stored_in: Int64s  # For sparse input: per feature, the last `Node.stamp` that had an entry for it.
     category_sums: Float64s
     category_places: Int32s
     sorter: Sorter

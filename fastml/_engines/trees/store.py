@@ -17,14 +17,16 @@ from fastml._core.simd import bits_to_float, float_to_bits
 
 MISSING_GOES_LEFT = 1 << 30
 IS_CATEGORICAL = 1 << 29
-FEATURE_MASK = IS_CATEGORICAL - 1
+HAS_LARGE_SET = 1 << 28
+FEATURE_MASK = HAS_LARGE_SET - 1
+BOX_BITS = 48
 _QUIET_NAN = 0x7FF8 << 48
-_INDEX_MASK = 2**48 - 1
+_INDEX_MASK = 2**BOX_BITS - 1
 
 
 class StoredNode(Struct):
-    threshold: float  # Values at or below it go left. If categorical, an index into `categories`.
-    test: Int32  # The feature and the two flags.
+    threshold: float  # Values at or below it go left. If categorical, a boxed set: see `Tree`.
+    test: Int32  # The feature and the three flags.
     skip: Int32  # How far on the right child is; 0 at a leaf.
 
 
@@ -33,7 +35,7 @@ NODE = StoredNode.dtype()
 
 @helper
 def box(index: int) -> float:
-    """Return a NaN that carries an index."""
+    """Return a NaN that carries an index or a set of bits."""
     return bits_to_float(index | _QUIET_NAN)
 
 
@@ -63,8 +65,8 @@ class Tree:
     counts: NDArray[np.int32]
     weights: NDArray[np.float64]
     impurities: NDArray[np.float64]
-    # Per categorical split, the categories that go where missing values don't: either n followed
-    # by a bit set of n words, or -n followed by n ascending codes.
+    # A categorical split boxes the set of categories that go where missing values don't: as bits, or
+    # if HAS_LARGE_SET as an index into this. There n precedes n words of bits, and -n precedes n codes.
     categories: NDArray[np.int32]
     criterion: str
     n_outputs: int

@@ -9,7 +9,6 @@ from fastml._engines.trees.state import PLANE, Grower
 
 TIE = 1e-12  # Gains are tied within this share of the terms that they are computed from.
 SMALLEST = 1e-300
-_FEW_CLASSES = 2  # Up to here, a vector pass per class beats one scattering pass.
 
 
 @helper
@@ -92,9 +91,10 @@ def _summarize_classes(grower: Grower, uses_entropy: bool) -> None:
             weight += values[label]
         for label in range(len(values)):
             values[label] /= weight
-        for plane in range(first_plane, n_planes):
-            share = node.totals[plane] / weight
-            impurity += node.totals[plane] * (-math.log(share) if uses_entropy else 1 - share)
+            if uses_entropy:
+                impurity -= weight * values[label] * math.log(max(values[label], SMALLEST))
+            else:
+                impurity += weight * values[label] * (1 - values[label])
         cells = node.cells[output * sample.pitch :]
         if n_planes - first_plane == len(values):
             for i in range(0, node.size, LANES):
@@ -110,15 +110,17 @@ def _summarize_classes(grower: Grower, uses_entropy: bool) -> None:
 @helper
 def _weigh_classes(labels: Float64s, weights: Float64s, size: int, partial: Float64s) -> None:
     """Keep a vector of partial sums per class, or each addition would wait for the one before."""
-    if len(partial) > _FEW_CLASSES * LANES:
+    if len(partial) != 2 * LANES:
         for i in range(size):
             partial[int(labels[i]) * LANES + (i & LANES - 1)] += weights[i]
         return
-    for label in range(len(partial) // LANES):
-        total = floats(0)
-        for i in range(0, size, LANES):
-            total += where(load(labels, i) == label, where(lane_numbers() < size - i, load(weights, i), 0), 0)
-        store(partial, label * LANES, total)
+    first = second = floats(0)
+    for i in range(0, size, LANES):
+        live_weights = where(lane_numbers() < size - i, load(weights, i), 0)
+        in_second = live_weights * load(labels, i)
+        first, second = first + (live_weights - in_second), second + in_second
+    store(partial, 0, first)
+    store(partial, LANES, second)
 
 
 @kernel

@@ -8,12 +8,18 @@ from fastml._core.jit import helper, kernel
 from fastml._core.memory import Bytes, Float32s, Float64s, Int32s, Int64s, Records, Struct
 from fastml._core.simd import add_pair, where
 from fastml._engines.trees.category_sets import contains
-from fastml._engines.trees.store import FEATURE_MASK, IS_CATEGORICAL, MISSING_GOES_LEFT, StoredNode, unbox
+from fastml._engines.trees.store import BOX_BITS, FEATURE_MASK, HAS_LARGE_SET, IS_CATEGORICAL, MISSING_GOES_LEFT, StoredNode, unbox
 
 BLOCK = 128
-SCRATCH_PER_PART = 4 * BLOCK
+SCRATCH_PER_PART = 3 * BLOCK
 FEW_ROWS = 16  # With fewer, a block is one row in many trees, and not many rows in one tree.
-_LEVELS_BETWEEN_SWEEPS = 4
+_LEVELS_PER_SWEEP = 3
+
+# What a step must be able to handle; each is about a third slower than the one before.
+PLAIN_TESTS = 0  # Numbers, none missing, in rows of adjacent cells that this mask can index:
+PLAIN_FEATURE_MASK = 0xFFFF
+NUMERIC_TESTS = 1  # Numbers.
+ANY_TESTS = 2
 
 
 class TreeView(Struct):
@@ -35,7 +41,7 @@ class Walk(Struct):
     first_row: int
     stop_row: int
     rows_per_pass: int  # How many rows go through a tree before the next tree's turn.
-    is_plain: bool  # No value is missing and no split is categorical.
+    tests: int
     in_bag: Bytes  # If set, per row and tree: whether to leave the pair out.
     sums: Float64s
     width: int
@@ -57,10 +63,17 @@ def walk_float64(walk: Walk, part: int) -> None:
 @helper
 def goes_left(tree: TreeView, node: StoredNode, value: float) -> bool:
     """Decide any split. Never true at a leaf."""
-    is_missing, missing_goes_left = value != value, node.test & MISSING_GOES_LEFT != 0
-    if node.test & IS_CATEGORICAL:
-        return missing_goes_left != contains(tree.categories, unbox(node.threshold), int(where(is_missing, -1.0, value)))
-    return (value <= node.threshold) | (is_missing & missing_goes_left)
+    missing_goes_left = node.test & MISSING_GOES_LEFT != 0
+    if node.test & HAS_LARGE_SET:
+        category = int(where(value == value, value, -1.0))
+        return missing_goes_left != contains(tree.categories, unbox(node.threshold), category)
+    is_member = unbox(node.threshold) >> int(where(value < BOX_BITS, value, BOX_BITS)) & 1 != 0
+    return where(node.test & IS_CATEGORICAL != 0, missing_goes_left != is_member, _is_below(node, value))
+
+
+@helper
+def _is_below(node: StoredNode, value: float) -> bool:
+    return (value <= node.threshold) | (value != value) & (node.test & MISSING_GOES_LEFT != 0)
 
 
 @helper
@@ -70,52 +83,69 @@ def _walk_part(walk: Walk, part: int, X: Float32s | Float64s) -> None:
     if stop - start < FEW_ROWS:
         for row in range(start, stop):
             for tree in range(walk.first_tree, walk.stop_tree, BLOCK):
-                _walk_block(walk, X, row, tree, min(BLOCK, walk.stop_tree - tree), scratch, True)
+                _walk_block(walk, X, row, tree, min(BLOCK, walk.stop_tree - tree), _LEVELS_PER_SWEEP, scratch, True)
         return
+    n_levels = _LEVELS_PER_SWEEP
     for first in range(start, stop, walk.rows_per_pass):
         last = min(first + walk.rows_per_pass, stop)
         for tree in range(walk.first_tree, walk.stop_tree):
             for row in range(first, last, BLOCK):
-                _walk_block(walk, X, row, tree, min(BLOCK, last - row), scratch, False)
+                n_levels = _walk_block(walk, X, row, tree, min(BLOCK, last - row), n_levels, scratch, False)
 
 
 @helper
 def _walk_block(
-    walk: Walk, X: Float32s | Float64s, row: int, tree: int, size: int, scratch: Int64s, across_trees: bool
-) -> None:
-    """Walk `size` rows from `row` on through one tree, or one row through `size` trees."""
-    lanes, offsets, at, reached = scratch, scratch[BLOCK:], scratch[2 * BLOCK :], scratch[3 * BLOCK :]
+    walk: Walk, X: Float32s | Float64s, row: int, tree: int, size: int, n_levels: int, scratch: Int64s, across_trees: bool
+) -> int:
+    """Walk `size` rows from `row` on through one tree, or one row through `size` trees.
+
+    Arrivals are first swept out after `n_levels`. Return a better such number for the next block.
+    """
+    lanes, at, reached = scratch, scratch[BLOCK:], scratch[2 * BLOCK :]
     trees, X, n_walking = walk.trees[tree:], X[row * walk.row_stride :], 0
     tree_step, row_step = int(across_trees), int(not across_trees)
     for lane in range(size):
-        lanes[n_walking], offsets[n_walking], at[n_walking] = lane, lane * row_step * walk.row_stride, 0
-        reached[lane] = -1
-        pair = (row + lane * row_step) * len(walk.trees) + tree + lane * tree_step
-        n_walking += not (len(walk.in_bag) and walk.in_bag[pair])
+        lanes[n_walking], at[n_walking] = lane, 0
+        if len(walk.in_bag):
+            reached[lane] = -1
+            n_walking -= walk.in_bag[(row + lane * row_step) * len(walk.trees) + tree + lane * tree_step]
+        n_walking += 1
+    n_started, advice = n_walking, 0
     while n_walking:
-        for _ in range(_LEVELS_BETWEEN_SWEEPS):
-            if walk.is_plain:
-                for i in range(n_walking):
-                    at[i] = _step(walk, trees[lanes[i] * tree_step], at[i], X, offsets[i], True)
+        for _ in range(_LEVELS_PER_SWEEP if advice else n_levels):
+            if across_trees or walk.tests == ANY_TESTS:
+                _step(walk, trees, X, scratch, n_walking, across_trees, ANY_TESTS)
+            elif walk.tests == NUMERIC_TESTS:
+                _step(walk, trees, X, scratch, n_walking, False, NUMERIC_TESTS)
             else:
-                for i in range(n_walking):
-                    at[i] = _step(walk, trees[lanes[i] * tree_step], at[i], X, offsets[i], False)
+                _step(walk, trees, X, scratch, n_walking, False, PLAIN_TESTS)
         n_left = 0
         for i in range(n_walking):
             lane, index = lanes[i], at[i]
-            reached[lane], lanes[n_left], offsets[n_left], at[n_left] = index, lane, offsets[i], index
+            reached[lane], lanes[n_left], at[n_left] = index, lane, index
             n_left += trees[lane * tree_step].nodes[index].skip != 0
         n_walking = n_left
+        advice = advice or max(1, n_levels + where(4 * n_left > 3 * n_started, 1, -1))
     for lane in range(size):
         _record(walk, row + lane * row_step, tree + lane * tree_step, reached[lane])
+    return advice or n_levels
 
 
 @helper
-def _step(walk: Walk, tree: TreeView, index: int, X: Float32s | Float64s, offset: int, is_plain: bool) -> int:
-    node = tree.nodes[index]
-    value = X[offset + (node.test & FEATURE_MASK) * walk.column_stride]
-    is_left = value <= node.threshold if is_plain else goes_left(tree, node, value)
-    return index + where(is_left, 1, node.skip)
+def _step(
+    walk: Walk, trees: Records[TreeView], X: Float32s | Float64s, scratch: Int64s, n_walking: int, across_trees: bool, tests: int
+) -> None:
+    """Take every walk down one level."""
+    lanes, at = scratch, scratch[BLOCK:]
+    for i in range(n_walking):
+        tree, offset = (trees[lanes[i]], 0) if across_trees else (trees[0], lanes[i] * walk.row_stride)
+        node = tree.nodes[at[i]]
+        if tests == PLAIN_TESTS:
+            is_left = X[offset + (node.test & PLAIN_FEATURE_MASK)] <= node.threshold
+        else:
+            value = X[offset + (node.test & FEATURE_MASK) * walk.column_stride] * 1.0
+            is_left = _is_below(node, value) if tests == NUMERIC_TESTS else goes_left(tree, node, value)
+        at[i] += where(is_left, 1, node.skip)
 
 
 @helper

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from fastml._core.ordering import new_heap, new_sorter, radix_sort
 from fastml._core.simd import LANES, padded
 from fastml._core.threads import Cancellation
-from fastml._engines.trees import arranging, groups, keys, search, splitting
+from fastml._engines.trees import arranging, groups, keys, search, sparse_keys, splitting
 from fastml._engines.trees.problem import Problem
-from fastml._engines.trees.ranking import rank_values
+from fastml._engines.trees.ranking import rank_columns
 from fastml._engines.trees.state import (
     MAX_BINS,
     NO_KEY,
@@ -52,7 +52,7 @@ def new_grower(
     """Size everything for the worst case: the system supplies only the pages that get used."""
     n_features, pitch = problem.X.shape[1], sample.pitch
     has_classes, most_classes = bool(problem.n_classes), max(problem.n_classes, default=0)
-    n_planes, n_entries = problem.width, max(pitch, MAX_BINS + 1)
+    n_planes, n_entries = problem.width, max(pitch, MAX_BINS) + LANES
     group_rows = min(pitch, _MAX_GROUP_ROWS)
     per_row = (problem.n_outputs, pitch)
     grower = Grower(
@@ -61,7 +61,7 @@ def new_grower(
         sample=sample,
         splits=splits,
         cancellation=cancellation,
-        load_keys=keys.load_sparse_keys if problem.is_sparse else keys.load_dense_keys,
+        load_keys=sparse_keys.load_sparse_keys if problem.is_sparse else keys.load_dense_keys,
         summarize=problem.criterion.summarize,
         try_cuts=search.try_cuts,
         find_cut=problem.criterion.find_cut,
@@ -97,7 +97,7 @@ def new_grower(
         histogram=padded(n_planes * PLANE * LANES * (1 if has_classes else 2), np.float64),
         carried=padded((n_planes + 1) * LANES, np.float64),
         gains=padded(PLANE * LANES, np.float64),
-        spill=np.empty(2 * pitch),
+        spill=np.empty(pitch + 2 * LANES),
         sorter=new_sorter(n_entries),
         heap=new_heap(rules.max_splits),
     )
@@ -105,7 +105,8 @@ def new_grower(
         grower.search_group, grower.find_group_cut = groups.search_group, problem.criterion.find_group_cut
         grower.max_group_rows = group_rows
     if problem.is_sparse:
-        grower.row_positions = np.full(problem.n_rows, -1, np.int32)
+        grower.row_positions = np.full(problem.n_rows, sparse_keys.ABSENT, np.int32)
+        grower.index_rows, grower.stored_in = sparse_keys.index_rows, np.zeros(n_features, np.int64)
     if (table.columns["missing_key"] != NO_KEY).any():
         grower.arrange_missing = arranging.arrange_missing
     if problem.n_categories:
@@ -116,7 +117,7 @@ def new_grower(
     if problem.criterion.name == "absolute_error":
         grower.entries.needs_all_rows = True
         grower.medians = Medians(
-            target_ranks=np.array([rank_values(targets)[0] for targets in problem.targets]),
+            target_ranks=rank_columns(problem.targets).ranks,
             n_rows=problem.n_rows,
             ranks=np.empty(per_row, np.int32),
             ordered=np.empty(per_row),
