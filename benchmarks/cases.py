@@ -80,8 +80,12 @@ CASES = {
     "extra-binary-100k": Case(EXTRA_CLASSIFIER, datasets.mixed, 100_000, 30, 2),
     "extra-regression-100k": Case(EXTRA_REGRESSOR, datasets.gaussian, 100_000, 20, 0, FIFTY),
     "forest-gaps-100k": Case(FOREST_CLASSIFIER, datasets.gaps, 100_000, 30, 2, FIFTY, SKLEARN),
-    "forest-entropy-100k": Case(FOREST_CLASSIFIER, datasets.mixed, 100_000, 30, 5, TWENTY | {"criterion": "entropy"}, SKLEARN),
-    "forest-absolute-10k": Case(FOREST_REGRESSOR, datasets.mixed, 10_000, 10, 0, TWENTY | {"criterion": "absolute_error"}, SKLEARN),
+    "forest-entropy-100k": Case(
+        FOREST_CLASSIFIER, datasets.mixed, 100_000, 30, 5, TWENTY | {"criterion": "entropy"}, SKLEARN
+    ),
+    "forest-absolute-10k": Case(
+        FOREST_REGRESSOR, datasets.mixed, 10_000, 10, 0, TWENTY | {"criterion": "absolute_error"}, SKLEARN
+    ),
     "forest-sparse-20k": Case(FOREST_CLASSIFIER, datasets.words, 20_000, 20_000, 2, TWENTY, SKLEARN),
     "tree-binary-1k": Case(TREE_CLASSIFIER, datasets.mixed, 1_000, 20, 2, peers=SKLEARN),
     "tree-binary-100k": Case(TREE_CLASSIFIER, datasets.mixed, 100_000, 30, 2, peers=SKLEARN),

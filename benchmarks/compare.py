@@ -87,7 +87,9 @@ def compare(case: Case, n_rounds: int, skipped: list[str]) -> dict[str, Result]:
                     continue
                 result = process.submit(_run_round, case, library).result()
                 first = best.setdefault(library, result)
-                best[library] = first._replace(**{n: min(getattr(first, n), getattr(result, n)) for n in Result._fields[:3]})
+                best[library] = first._replace(
+                    **{n: min(getattr(first, n), getattr(result, n)) for n in Result._fields[:3]}
+                )
     return best
 
 

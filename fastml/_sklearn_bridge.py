@@ -99,6 +99,8 @@ def to_sklearn_tree(tree: Tree, n_classes: list[int], n_categories: NDArray[np.i
 
     shape = (len(n_categories), np.array(n_classes, np.intp), len(n_classes))
     copy = TreeCopy(*shape, n_categories) if _KNOWS_CATEGORIES else TreeCopy(*shape)
-    copy.__setstate__({"max_depth": node_depths(tree).max(), "node_count": len(nodes), "nodes": nodes, "values": values})
+    copy.__setstate__(
+        {"max_depth": node_depths(tree).max(), "node_count": len(nodes), "nodes": nodes, "values": values}
+    )
     copy.has_categorical_splits, copy.needs_float64 = bool(is_categorical.any()), tree.needs_float64
     return copy

@@ -16,7 +16,7 @@ _EXACT_IN_FLOAT32 = 2**24
 
 
 def is_frame(X: Any) -> bool:
-    return is_pandas_dataframe(X) or nw.dependencies.is_into_dataframe(X)
+    return not isinstance(X, np.ndarray) and (is_pandas_dataframe(X) or nw.dependencies.is_into_dataframe(X))
 
 
 def to_numbers(values: NDArray[Any]) -> NDArray[Any]:

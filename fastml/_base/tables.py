@@ -31,7 +31,7 @@ def read_training_table(
         raise ValueError(f"X has shape {X.shape}, but at most {MAX_SIDE} rows and columns are supported.")
     categories = {index: dict(codes) for index, codes in (known or {}).items()}
     if known is None and len(X.shape) == 2:
-        is_declared = resolve_categorical_features(X, declared)
+        is_declared = None if declared is None else resolve_categorical_features(X, declared)
         indices = set() if is_declared is None else set(np.flatnonzero(is_declared).tolist())
         if is_frame(X) and _plain_type(X) is None:
             indices.update(index for index, column in enumerate(columns_of(X)) if column.looks_categorical())
@@ -44,10 +44,13 @@ def read_training_table(
 def read_table(estimator: Any, X: Any, categories: Categories) -> tuple[Matrix, bool]:
     """Return X as an array or canonical CSR array, and whether it has missing values."""
     # scikit-learn's checks cost more than predicting a row does, so the usual cases skip them.
-    is_usual = type(X) is np.ndarray and X.ndim == 2 and X.dtype in _NUMBER_TYPES and X.size > 0
-    if not (is_usual and not categories and _matches_training(estimator, None, X.shape[1])):
+    if not (_is_plain_array(X) and not categories and _matches_training(estimator, None, X.shape[1])):
         X = _convert(estimator, X, categories, "csr", reset=False)
     return X, _has_missing(estimator, X)
+
+
+def _is_plain_array(X: Any) -> bool:
+    return type(X) is np.ndarray and X.ndim == 2 and X.dtype in _NUMBER_TYPES and X.size > 0
 
 
 def _matches_training(estimator: Any, names: list[Any] | None, n_features: int) -> bool:
@@ -71,8 +74,9 @@ def _convert(estimator: Any, X: Any, categories: Categories, sparse_format: str,
         X = to_numbers(X)
     if categories and not isinstance(X, np.ndarray):
         X = np.array(X, dtype=object)
-    dtype = None if categories else _NUMBER_TYPES
-    X = check_array(X, sparse_format, dtype=dtype, ensure_all_finite=False, estimator=estimator, input_name="X")
+    if not _is_plain_array(X):
+        dtype = None if categories else _NUMBER_TYPES
+        X = check_array(X, sparse_format, dtype=dtype, ensure_all_finite=False, estimator=estimator, input_name="X")
     validate_data(estimator, X, reset=reset, skip_check_array=True)
     if scipy.sparse.issparse(X):
         X = scipy.sparse.csc_array(X) if learns else scipy.sparse.csr_array(X)

@@ -15,7 +15,9 @@ Weights = NDArray[np.float64] | None  # None stands for all ones.
 def read_targets(estimator: Any, y: Any, n_rows: int, *, numeric: bool) -> NDArray[Any]:
     """Return y as it was shaped, checked to be finite and as long as X."""
     if y is None:
-        raise ValueError(f"This {type(estimator).__name__} estimator requires y to be passed, but the target y is None.")
+        raise ValueError(
+            f"This {type(estimator).__name__} estimator requires y to be passed, but the target y is None."
+        )
     y = check_array(y, ensure_2d=False, dtype=np.float64 if numeric else None, estimator=estimator, input_name="y")
     if len(y) != n_rows:
         raise ValueError(f"Found input variables with inconsistent numbers of samples: X has {n_rows}, y has {len(y)}.")
@@ -24,7 +26,8 @@ def read_targets(estimator: Any, y: Any, n_rows: int, *, numeric: bool) -> NDArr
 
 def encode_labels(y: NDArray[Any]) -> tuple[NDArray[np.intp], list[NDArray[Any]]]:
     """Return each label's class number, and each output's classes. y has a column per output."""
-    check_classification_targets(y)
+    if y.dtype.kind not in "biu":
+        check_classification_targets(y)
     classes = [np.unique(labels) for labels in y.T]
     return np.array([known.searchsorted(labels) for known, labels in zip(classes, y.T, strict=True)]).T, classes
 

@@ -39,7 +39,10 @@ _PARAMETERS = {
         'in forests, "balanced_subsample" does so within each tree\'s draw.',
     ),
     "ccp_alpha": ("float", "Prune subtrees that lower the impurity by no more than this per extra leaf."),
-    "max_samples": ("int, float or None", "Draws per tree. A float is a share of the total weight; None is one per row."),
+    "max_samples": (
+        "int, float or None",
+        "Draws per tree. A float is a share of the total weight; None is one per row.",
+    ),
     "monotonic_cst": (
         "array-like of shape (n_features,) or None",
         "1 where the prediction may only rise with a feature, -1 where it may only fall, and otherwise 0.\n"

@@ -6,6 +6,7 @@ record that Python fills and kernels receive by reference.
 """
 
 import ctypes
+import functools
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypeAlias, TypeVar, get_args, get_origin
@@ -53,6 +54,8 @@ class RoutineType(types.Integer):
     """Numba's type for the address of a kernel."""
 
 
+_BY_ADDRESS = (StructType, SpanType, RoutineType)
+
 Int32 = Annotated[int, types.int32]
 Bytes = Annotated[NDArray[np.uint8], SpanType(types.uint8)]
 Int32s = Annotated[NDArray[np.int32], SpanType(types.int32)]
@@ -94,6 +97,7 @@ class Struct:
             setattr(self, name, value)
 
     @classmethod
+    @functools.cache
     def dtype(cls) -> np.dtype[Any]:
         return np.dtype(cls.layout)
 
@@ -101,9 +105,10 @@ class Struct:
 
         def __setattr__(self, name, value):
             kind = self.fields[name]
-            setattr(self._memory, name, marshal(value, kind))
-            if isinstance(kind, SpanType | StructType):
+            if type(kind) in _BY_ADDRESS:
                 vars(self)[name] = value  # Keeps what the field points to alive.
+                value = marshal(value, kind)
+            setattr(self._memory, name, value)
 
         def __getattr__(self, name):
             return getattr(self._memory, name)
@@ -122,15 +127,15 @@ def native_type(annotation: Any) -> types.Type:
 
 def marshal(value: Any, kind: types.Type) -> Any:
     """Turn a Python value into the plain numbers that compiled code takes for `kind`."""
-    if isinstance(kind, SpanType):
+    if type(kind) is SpanType:  # Numba's types make `isinstance` slow.
         if value.dtype != kind.dtype or not value.flags.c_contiguous:
             raise TypeError(f"Expected a C-contiguous array of {kind.dtype}, got {value.dtype}.")
         return value.ctypes.data, value.size
-    if isinstance(kind, StructType):
+    if type(kind) is StructType:
         if type(value) is not kind.declaration:
             raise TypeError(f"Expected {kind}, got {type(value).__name__}.")
         return ctypes.addressof(value._memory)  # type: ignore[attr-defined]
-    return value.address if isinstance(kind, RoutineType) else value
+    return value.address if type(kind) is RoutineType else value
 
 
 def _ctype(kind: types.Type) -> Any:

@@ -1,8 +1,8 @@
-"""Sorting and priority queues for kernels."""
+"""Sorting, partitioning and priority queues for kernels."""
 
 from fastml._core.jit import helper, kernel
-from fastml._core.memory import Float64s, Int32s, Struct
-from fastml._core.simd import bit_length, padded
+from fastml._core.memory import Bytes, Float64s, Int32s, Struct
+from fastml._core.simd import LANE_BITS, LANES, bit_length, copy, count_bits, load, padded, store_packed
 
 _MAX_DIGIT_BITS = 11
 
@@ -49,6 +49,27 @@ def radix_sort(sorter: Sorter) -> None:
             sorter.spare_keys[place], sorter.spare_items[place] = key, items[i]
         sorter.keys, sorter.spare_keys = sorter.spare_keys, keys
         sorter.items, sorter.spare_items = sorter.spare_items, items
+
+
+@helper
+def partition(values: Int32s | Float64s, goes_first: Bytes, size: int, spill: Int32s | Float64s) -> int:
+    """Stably move to the front the values whose bit is set, in a byte per vector; return their count.
+
+    Nothing past `size` is written, as another thread may be at work there.
+    """
+    # The front is packed in place, but for the last vector's part: that goes ahead of the spilled rest.
+    n_first, n_whole = 0, size - 1 & -LANES
+    last, last_bits = load(values, n_whole), goes_first[n_whole >> LANE_BITS] & (1 << size - n_whole) - 1
+    store_packed(spill, 0, last, last_bits)
+    spilled = spill[count_bits(last_bits) :]
+    for i in range(0, n_whole, LANES):
+        vector, bits = load(values, i), goes_first[i >> LANE_BITS]
+        store_packed(values, n_first, vector, bits)
+        store_packed(spilled, i - n_first, vector, ~bits)
+        n_first += count_bits(bits)
+    store_packed(spilled, n_whole - n_first, last, ~last_bits)
+    copy(spill, values[n_first:], size - n_first)
+    return n_first + count_bits(last_bits)
 
 
 class Heap(Struct):

@@ -18,7 +18,8 @@ from numpy.typing import DTypeLike, NDArray
 from fastml._core.jit import helper
 from fastml._core.memory import BYTE, INT64, SpanType, element_address, in_region, typing_of
 
-LANES = 8
+LANE_BITS = 3
+LANES = 1 << LANE_BITS
 _CACHE_LINE = 64
 Vector = Any  # The annotation for vectors and masks; they exist only in compiled code.
 
@@ -181,6 +182,26 @@ def with_lane(typing: Any, vector: Any, lane: Any, value: Any) -> Any:
 
 
 @intrinsic
+def gather(typing: Any, span: Any, indices: Any, stride: Any) -> Any:
+    """Return `span[indices[lane] * stride]` as float64."""
+    kind = VectorType(types.float64)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def read(owner: SpanType, data: Any, index: Any) -> Any:
+            address = element_address(context, builder, owner, data, index)
+            pointer = context.get_value_type(owner.element).as_pointer()
+            return in_region(builder, builder.load(builder.bitcast(address, pointer)), owner.name)
+
+        vector = context.get_value_type(VectorType(span.element))(None)
+        for lane in range(LANES):
+            index = builder.mul(builder.sext(read(indices, values[1], INT64(lane)), INT64), values[2])
+            vector = builder.insert_element(vector, read(span, values[0], index), _INT32(lane))
+        return builder.fpext(vector, context.get_value_type(kind))
+
+    return kind(span, indices, types.int64), emit
+
+
+@intrinsic
 def lane_of(typing: Any, vector: Any, lane: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return context.cast(builder, builder.extract_element(*values), vector.element, signature.return_type)
@@ -340,7 +361,9 @@ def _packing_orders(module: Any, words_per_lane: int) -> Any:
     """Return a table of the orders of int32 words that bring a mask's lanes to the front."""
     name, n_lanes = f"fastml.packing_orders.{words_per_lane}", LANES // words_per_lane
     if name not in module.globals:
-        orders = [sorted(range(LANES), key=lambda word: not mask >> word // words_per_lane & 1) for mask in range(2**n_lanes)]
+        orders = [
+            sorted(range(LANES), key=lambda word: not mask >> word // words_per_lane & 1) for mask in range(2**n_lanes)
+        ]
         rows = [ir.VectorType(BYTE, LANES)(order) for order in orders]
         cgutils.global_constant(module, name, ir.ArrayType(rows[0].type, len(rows))(rows))
     return module.globals[name]
@@ -361,8 +384,12 @@ def store_packed(typing: Any, span: Any, index: Any, vector: Any, bits: Any) -> 
             order = builder.zext(order, words_type)
             words, packed = builder.bitcast(lanes, words_type), words_type(None)
             for word in map(_INT32, range(LANES)):  # LLVM turns this into one variable shuffle.
-                packed = builder.insert_element(packed, builder.extract_element(words, builder.extract_element(order, word)), word)
-            address = builder.bitcast(element_address(context, builder, span, data, index, n_lanes), words_type.as_pointer())
+                packed = builder.insert_element(
+                    packed, builder.extract_element(words, builder.extract_element(order, word)), word
+                )
+            address = builder.bitcast(
+                element_address(context, builder, span, data, index, n_lanes), words_type.as_pointer()
+            )
             in_region(builder, builder.store(packed, address, align=1), span.name)
             index = builder.add(index, builder.ctpop(mask))
 

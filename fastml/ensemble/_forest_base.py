@@ -41,7 +41,11 @@ _CONSTRAINTS = TREE_CONSTRAINTS | {
     "n_jobs": [Integral, None],
     "verbose": ["verbose"],
     "warm_start": ["boolean"],
-    "max_samples": [None, Interval(RealNotInt, 0.0, None, closed="neither"), Interval(Integral, 1, None, closed="left")],
+    "max_samples": [
+        None,
+        Interval(RealNotInt, 0.0, None, closed="neither"),
+        Interval(Integral, 1, None, closed="left"),
+    ],
 }
 _OOB_ATTRIBUTES = ("oob_score_", "oob_prediction_", "oob_decision_function_")
 
@@ -217,7 +221,12 @@ class BaseForest(MetaEstimatorMixin, TreeModel):
             raise ValueError("estimators_ is empty.")
         shape = self.n_features_in_, self.n_outputs_, self._class_counts(), self._categories.keys()
         for member in self.estimators_:
-            fits = shape == (member.n_features_in_, member.n_outputs_, member._class_counts(), member._categories.keys())
+            fits = shape == (
+                member.n_features_in_,
+                member.n_outputs_,
+                member._class_counts(),
+                member._categories.keys(),
+            )
             if fits and member._categories is not self._categories:
                 fits = all(codes.items() <= self._categories[i].items() for i, codes in member._categories.items())
             if not fits:

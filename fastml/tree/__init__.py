@@ -7,4 +7,6 @@ from fastml.tree._classes import DecisionTreeClassifier, DecisionTreeRegressor, 
 
 __all__ = ["DecisionTreeClassifier", "DecisionTreeRegressor", "ExtraTreeClassifier", "ExtraTreeRegressor"]
 
-publish(__name__, sklearn.tree, [DecisionTreeClassifier, DecisionTreeRegressor, ExtraTreeClassifier, ExtraTreeRegressor])
+publish(
+    __name__, sklearn.tree, [DecisionTreeClassifier, DecisionTreeRegressor, ExtraTreeClassifier, ExtraTreeRegressor]
+)

@@ -55,7 +55,9 @@ def arrange_categories(grower: Grower) -> None:
             place = 0
             for j in range(0, n_present, LANES):
                 is_earlier = (1 << min(max(i - j, 0), LANES)) - 1  # Breaks ties.
-                place += count_bits(mask_bits(load(means, j) < means[i]) | mask_bits(load(means, j) == means[i]) & is_earlier)
+                place += count_bits(
+                    mask_bits(load(means, j) < means[i]) | mask_bits(load(means, j) == means[i]) & is_earlier
+                )
             grower.category_places[present[i]] = place
     else:
         for i in range(n_present):

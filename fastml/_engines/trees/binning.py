@@ -7,16 +7,16 @@ from fastml._core.memory import invoke
 from fastml._core.simd import (
     LANES,
     Vector,
-    square_root,
-    to_ints,
-    to_singles,
     ints,
     lane_numbers,
     largest,
     load,
     maximum,
     minimum,
+    square_root,
     store,
+    to_ints,
+    to_singles,
     where,
 )
 from fastml._engines.trees.state import MAX_BINS, PAST_ALL_KEYS, Entries, Grower

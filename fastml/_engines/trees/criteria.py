@@ -22,7 +22,9 @@ def _from_sums(name: str, target_power: int, summarize: Kernel, *, has_classes: 
     def find_group_cut(grower: Grower) -> None:
         groups.find_group_cut(grower, has_classes, uses_log)
 
-    return Criterion(name, target_power, summarize, Kernel(find_cut, variant=name), Kernel(find_group_cut, variant=name))
+    return Criterion(
+        name, target_power, summarize, Kernel(find_cut, variant=name), Kernel(find_group_cut, variant=name)
+    )
 
 
 CRITERIA = {

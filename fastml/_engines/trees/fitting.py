@@ -15,15 +15,14 @@ from fastml._engines.trees.finishing import finish_trees
 from fastml._engines.trees.growing import grow_best_first, grow_depth_first
 from fastml._engines.trees.problem import Problem
 from fastml._engines.trees.pruning import prune
-from fastml._engines.trees.sampling import Bootstrap, add_rows, balancing_weights
-from fastml._engines.trees.state import LEAF, Branch, Grower, Rules, Table
+from fastml._engines.trees.sampling import Bootstrap, Source, balancing_weights, plant_trees
+from fastml._engines.trees.state import Branch, Grower, Rules, Table
 from fastml._engines.trees.store import Tree
 from fastml._engines.trees.workspace import new_grower, new_sample
 
 _BATCH_ROWS = 1 << 15  # Small trees grow in batches of about this size, to spread Python's cost.
 _CELLS_WORTH_A_THREAD = 1 << 13
 _NO_LIMIT = -1
-_NO_COUNTS, _NO_WEIGHTS = np.empty(0, np.int32), np.empty(0)
 
 
 def fit_trees(
@@ -46,6 +45,8 @@ def fit_trees(
         n_threads = 0
     rows_per_tree = min(problem.n_rows, bootstrap.n_draws) if bootstrap else problem.n_rows
     batch_size = max(1, min(_BATCH_ROWS // problem.n_rows, math.ceil(len(seeds) / (2 * n_threads or 1))))
+    if balances_samples:  # Each tree then has weights of its own.
+        batch_size = 1
     batches = [seeds[start : start + batch_size] for start in range(0, len(seeds), batch_size)]
     shares_one_tree = len(seeds) == 1 and n_threads > 1 and not rules.max_splits
 
@@ -101,18 +102,16 @@ def _plant(
     grower: Grower, problem: Problem, seeds: Sequence[int], bootstrap: Bootstrap | None, balances_samples: bool
 ) -> NDArray[Any]:
     """Fill the grower's sample with each tree's rows; return the root branches."""
-    sample, starts = grower.sample, [0]
-    for seed in seeds:
-        counts, weights = (bootstrap.counts(seed), _NO_WEIGHTS) if bootstrap else (_NO_COUNTS, problem.weights)
+    source = Source(n_rows=problem.n_rows, targets=problem.targets)
+    if bootstrap is None:
+        source.weights = problem.weights
+    else:
+        source.n_draws, source.cumulative, source.guide = bootstrap.n_draws, bootstrap.cumulative, bootstrap.guide
         if balances_samples:
-            weights = balancing_weights(problem.targets.T.astype(np.intp), counts)
-        starts.append(add_rows(sample, starts[-1], counts, weights, problem.targets, problem.n_rows))
+            source.weights = balancing_weights(problem.targets.T.astype(np.intp), bootstrap.counts(seeds[0]))
     roots = np.zeros(len(seeds), Branch.dtype())
-    roots["start"], roots["stop"], roots["parent"], roots["seed"] = starts[:-1], starts[1:], starts[:-1], seeds
-    roots["tree_weight"] = np.add.reduceat(sample.weights[: starts[-1]], starts[:-1])
-    roots["lower"], roots["upper"] = -np.inf, np.inf
-    grower.splits["left"][starts[:-1]] = LEAF
-    grower.constant_in["stop"] = 0
+    roots["seed"] = seeds
+    plant_trees(grower, source, roots, np.empty(problem.n_rows if bootstrap else 0, np.int32))
     return roots
 
 

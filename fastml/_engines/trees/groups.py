@@ -72,7 +72,12 @@ def _keep_lane(grower: Grower, lane: int, budget: int) -> None:
         last_left_key = max(last_left_key, where(bins[row * LANES] <= group.best_cut, keys[row * LANES], 0))
     store(entries.keys, n_rows, ints(PAST_ALL_KEYS))
     entries.size, entries.is_indirect, entries.low, entries.high = n_rows, False, group.lows[lane], group.highs[lane]
-    best.feature, best.luck, best.last_left_key, best.is_loaded = group.features[lane], group.luck[lane], last_left_key, True
+    best.feature, best.luck, best.last_left_key, best.is_loaded = (
+        group.features[lane],
+        group.luck[lane],
+        last_left_key,
+        True,
+    )
     best.bin_width = bin_width_at(last_left_key - entries.low, entries.high - entries.low, budget)
 
 

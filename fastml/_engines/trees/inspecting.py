@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 from fastml._core.jit import kernel
 from fastml._core.memory import Float64s, Int32s, Int64s, Records
 from fastml._core.simd import where
+from fastml._engines.trees.routing import TreeView, goes_left
 from fastml._engines.trees.statistics import node_depths, node_table
 from fastml._engines.trees.store import FEATURE_MASK, StoredNode, Tree
-from fastml._engines.trees.walking import TreeView, goes_left
 
 
 def decision_paths(tree: Tree, leaves: NDArray[np.int64]) -> scipy.sparse.csr_array:

@@ -5,11 +5,9 @@ from fastml._core.memory import Bytes, Int32s
 from fastml._core.simd import (
     LANES,
     Vector,
-    bit_length,
     ints,
     lane_numbers,
     largest,
-    load,
     load_word,
     maximum,
     minimum,
@@ -18,7 +16,7 @@ from fastml._core.simd import (
     where,
     with_lane,
 )
-from fastml._engines.trees.state import PAST_ALL_KEYS, PLANE, Entries, Grower
+from fastml._engines.trees.state import PAST_ALL_KEYS, Grower
 
 
 @kernel
@@ -58,5 +56,3 @@ def note_if_constant(grower: Grower, feature: int, is_constant: bool) -> None:
     node, constant = grower.node, grower.constant_in[feature]
     constant.start, constant.stop = node.start, node.start + node.size * is_constant
     node.has_varied |= not is_constant
-
-

@@ -1,14 +1,15 @@
 """Which rows each tree trains on, and with what weight."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastml._core.jit import kernel
-from fastml._core.memory import Float64s, Int32s
+from fastml._core.jit import helper, kernel
+from fastml._core.memory import Float64s, Int32s, Records, Struct
 from fastml._core.random import random_bits, random_fraction
-from fastml._engines.trees.state import Sample
+from fastml._engines.trees.state import LEAF, Branch, Grower
 
 MAX_DRAWS = 2**31 - 1
 _BOOTSTRAP_STREAM = -(2**41)  # Apart from the draws of the root node, which shares the tree's seed.
@@ -34,8 +35,8 @@ class Bootstrap(NamedTuple):
 
     def counts(self, seed: int) -> NDArray[np.int32]:
         """Return how often the tree with this seed draws each row."""
-        counts = np.zeros(self.n_rows, np.int32)
-        draw_rows(seed, self.n_draws, self.cumulative, self.guide, counts)
+        counts = np.empty(self.n_rows, np.int32)
+        count_draws(seed, self.n_draws, self.cumulative, self.guide, counts)
         return counts
 
 
@@ -48,8 +49,26 @@ def balancing_weights(labels: NDArray[Any], weights: NDArray[Any] | None) -> NDA
     return factors
 
 
+class Source(Struct):
+    """What samples are drawn from. Spans that don't apply are empty."""
+
+    n_rows: int
+    targets: Float64s
+    weights: Float64s  # Factors on the counts.
+    n_draws: int  # Zero takes every row once.
+    cumulative: Float64s
+    guide: Int32s
+
+
 @kernel
-def draw_rows(seed: int, n_draws: int, cumulative: Float64s, guide: Int32s, counts: Int32s) -> None:
+def count_draws(seed: int, n_draws: int, cumulative: Float64s, guide: Int32s, counts: Int32s) -> None:
+    _draw_rows(seed, n_draws, cumulative, guide, counts)
+
+
+@helper
+def _draw_rows(seed: int, n_draws: int, cumulative: Float64s, guide: Int32s, counts: Int32s) -> None:
+    for row in range(len(counts)):
+        counts[row] = 0
     stream = random_bits(seed, _BOOTSTRAP_STREAM)
     for draw in range(n_draws):
         point = random_fraction(stream, draw) * len(counts)
@@ -62,14 +81,23 @@ def draw_rows(seed: int, n_draws: int, cumulative: Float64s, guide: Int32s, coun
 
 
 @kernel
-def add_rows(sample: Sample, start: int, counts: Int32s, weights: Float64s, targets: Float64s, n_rows: int) -> int:
-    """Append the rows drawn, weighing count times weight; either span may be empty. Return the end."""
-    stop = start
-    for row in range(n_rows):
-        count = counts[row] if len(counts) else 1
-        sample.rows[stop], sample.weights[stop] = row, count * weights[row] if len(weights) else float(count)
-        stop += count > 0
-    for output in range(sample.n_outputs):
-        for i in range(start, stop):
-            sample.targets[output * sample.pitch + i] = targets[output * n_rows + sample.rows[i]]
-    return stop
+def plant_trees(grower: Grower, source: Source, roots: Records[Branch], counts: Int32s) -> None:
+    """Fill the grower's sample with the rows for each root's seed, and complete the roots."""
+    sample, stop = grower.sample, 0
+    for tree in range(len(roots)):
+        root, tree_weight = roots[tree], 0.0
+        root.start = root.parent = stop
+        if source.n_draws:
+            _draw_rows(root.seed, source.n_draws, source.cumulative, source.guide, counts)
+        for row in range(source.n_rows):
+            count = counts[row] if source.n_draws else 1
+            weight = count * source.weights[row] if len(source.weights) else float(count)
+            sample.rows[stop], sample.weights[stop], tree_weight = row, weight, tree_weight + weight
+            stop += count > 0
+        for output in range(sample.n_outputs):
+            for i in range(root.start, stop):
+                sample.targets[output * sample.pitch + i] = source.targets[output * source.n_rows + sample.rows[i]]
+        root.stop, root.tree_weight, root.lower, root.upper = stop, tree_weight, -math.inf, math.inf
+        grower.splits[root.start].left = LEAF
+    for feature in range(len(grower.constant_in)):
+        grower.constant_in[feature].stop = 0

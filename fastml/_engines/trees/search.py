@@ -7,7 +7,16 @@ from fastml._core.memory import invoke
 from fastml._core.random import advance, below
 from fastml._core.simd import LANES, ints, load, prefetch, sum_of, where
 from fastml._engines.trees.arranging import MISSING_LEFT, MISSING_RIGHT, count_category_orders
-from fastml._engines.trees.binning import FEW_ROWS, UNLIMITED, bin_at_key, bin_budget, bin_width_at, bin_keys, last_key_left_of, limit_cuts
+from fastml._engines.trees.binning import (
+    FEW_ROWS,
+    UNLIMITED,
+    bin_at_key,
+    bin_budget,
+    bin_keys,
+    bin_width_at,
+    last_key_left_of,
+    limit_cuts,
+)
 from fastml._engines.trees.keys import note_if_constant
 from fastml._engines.trees.state import Entries, Grower
 

@@ -1,26 +1,24 @@
 """Splitting one node: stopping rules, the search, and dividing its rows."""
 
 from fastml._core.jit import helper, kernel
-from fastml._core.memory import Float64s, Int32s, invoke
+from fastml._core.memory import invoke
+from fastml._core.ordering import partition
 from fastml._core.simd import (
+    LANE_BITS,
     LANES,
-    copy,
     count_bits,
-    store_packed,
     ints,
     load,
     lowest_bit,
     mask_bits,
     minimum,
     smallest,
-    sum_of,
     where,
 )
 from fastml._engines.trees.arranging import MISSING_LEFT
 from fastml._engines.trees.search import arrange_keys, find_best_split, refine_best_cut
 from fastml._engines.trees.state import LEAF, PAST_ALL_KEYS, Branch, Entries, Grower
 from fastml._engines.trees.summaries import SMALLEST
-
 
 
 @kernel
@@ -55,7 +53,7 @@ def split_node(grower: Grower, branch: Branch) -> None:
     if not is_found or best.gain + node.tolerance < rules.min_gain_fraction * branch.tree_weight:
         return
 
-    n_left, first_right_key = _measure_cut(entries, best.last_left_key)
+    n_left, first_right_key = _mark_left_rows(grower)
     branch.middle, rows = branch.start + n_left, grower.sample.rows[branch.start :]
     split = grower.splits[branch.middle]
     split.left, split.right, split.feature = LEAF, LEAF, best.feature
@@ -90,14 +88,15 @@ def boundary_between(left_value: float, right_value: float, lower: float, upper:
 
 
 @helper
-def _measure_cut(entries: Entries, last_left_key: int) -> tuple[int, int]:
-    """Return how many keys go left, and the smallest that goes right."""
-    n_left, first_right = ints(0), ints(PAST_ALL_KEYS)
+def _mark_left_rows(grower: Grower) -> tuple[int, int]:
+    """Fill `goes_left`; return how many rows do, and the smallest key that doesn't."""
+    entries, last_left_key, n_left, first_right = grower.entries, grower.best.last_left_key, 0, ints(PAST_ALL_KEYS)
     for i in range(0, entries.size, LANES):
         keys = load(entries.keys, i)
-        n_left -= where(keys <= last_left_key, ints(-1), 0)
+        bits = grower.goes_left[i >> LANE_BITS] = mask_bits(keys <= last_left_key)
+        n_left += count_bits(bits)
         first_right = minimum(first_right, where(keys > last_left_key, keys, PAST_ALL_KEYS))
-    return sum_of(n_left), smallest(first_right)
+    return n_left, smallest(first_right)
 
 
 @helper
@@ -113,25 +112,7 @@ def _position_of(entries: Entries, key: int) -> int:
 def _partition(grower: Grower) -> None:
     """Move the left rows to the front. Both sides keep their order, so table reads go forward."""
     sample, start, size = grower.sample, grower.node.start, grower.node.size
-    keys, last_left_key = grower.entries.keys, grower.best.last_left_key
-    _divide(sample.rows[start:], keys, last_left_key, size, grower.entries.spare)
+    partition(sample.rows[start:], grower.goes_left, size, grower.entries.spare)
     for plane in range(1 + sample.n_outputs):
         values = sample.targets[(plane - 1) * sample.pitch :] if plane else sample.weights
-        _divide(values[start:], keys, last_left_key, size, grower.spill)
-
-
-@helper
-def _divide(values: Int32s | Float64s, keys: Int32s, last_left_key: int, size: int, spill: Int32s | Float64s) -> None:
-    """Partition one array. Nothing past `size` is written, as another thread may be at work there."""
-    # Left rows are packed in place, but for the last vector's: those go in front of the spilled ones.
-    n_left, n_whole = 0, size - 1 & -LANES
-    last, last_goes_left = load(values, n_whole), mask_bits(load(keys, n_whole) <= last_left_key)
-    store_packed(spill, 0, last, last_goes_left)
-    spilled = spill[count_bits(last_goes_left) :]
-    for i in range(0, n_whole, LANES):
-        vector, goes_left = load(values, i), mask_bits(load(keys, i) <= last_left_key)
-        store_packed(values, n_left, vector, goes_left)
-        store_packed(spilled, i - n_left, vector, ~goes_left)
-        n_left += count_bits(goes_left)
-    store_packed(spilled, n_whole - n_left, last, ~last_goes_left)
-    copy(spill, values[n_left:], size - n_left)
+        partition(values[start:], grower.goes_left, size, grower.spill)

@@ -240,6 +240,7 @@ class Grower(Struct):
     histogram: Float64s  # All zero between uses.
     carried: Float64s
     gains: Float64s
+    goes_left: Bytes  # A bit per row.
     spill: Float64s
     row_positions: Int32s  # For sparse input: each row's position in the node, or -1.
     n_stamps: int

@@ -97,6 +97,7 @@ def new_grower(
         histogram=padded(n_planes * PLANE * LANES * (1 if has_classes else 2), np.float64),
         carried=padded((n_planes + 1) * LANES, np.float64),
         gains=padded(PLANE * LANES, np.float64),
+        goes_left=np.empty(pitch // LANES, np.uint8),
         spill=np.empty(pitch + 2 * LANES),
         sorter=new_sorter(n_entries),
         heap=new_heap(rules.max_splits),

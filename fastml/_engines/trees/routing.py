@@ -1,0 +1,88 @@
+"""What the ways of taking rows to their leaves share: the job, the decisions, and the output."""
+
+from fastml._core.jit import helper
+from fastml._core.memory import Bytes, Float32s, Float64s, Int32s, Int64s, Records, Struct
+from fastml._core.simd import add_pair, where
+from fastml._engines.trees.category_sets import contains
+from fastml._engines.trees.store import BOX_BITS, HAS_LARGE_SET, IS_CATEGORICAL, MISSING_GOES_LEFT, StoredNode, unbox
+
+Cells = Float32s | Float64s
+
+
+class TreeView(Struct):
+    nodes: Records[StoredNode]
+    values: Float64s
+    categories: Int32s
+
+
+class Walk(Struct):
+    """Some rows and some trees. Results go to `sums` or to `leaves`, whichever is set."""
+
+    trees: Records[TreeView]
+    first_tree: int
+    stop_tree: int
+    first_row: int
+    stop_row: int
+    n_parts: int  # Threads share out the rows.
+    in_bag: Bytes  # If set, per row and tree: whether to leave the pair out.
+    sums: Float64s
+    width: int
+    leaves: Int64s
+
+    float32s: Float32s  # Dense input, in one of these two.
+    float64s: Float64s
+    row_stride: int
+    column_stride: int
+    rows_per_pass: int  # How many rows go through a tree before the next tree's turn.
+    tests: int  # Which kinds of decision can arise.
+    lanes: Int64s  # Work space per part, as are the next two, which are unset for few rows.
+    lists: Int32s
+    bits: Bytes
+
+    row_starts: Int64s  # Sparse input, as CSR.
+    stored_features: Int32s
+    stored_values: Float64s
+    dense_rows: Float64s  # Per part, a row of zeros.
+
+
+@helper
+def rows_of_part(walk: Walk, part: int) -> tuple[int, int]:
+    n_rows = walk.stop_row - walk.first_row
+    return walk.first_row + n_rows * part // walk.n_parts, walk.first_row + n_rows * (part + 1) // walk.n_parts
+
+
+@helper
+def is_wanted(walk: Walk, row: int, tree: int) -> bool:
+    return not (len(walk.in_bag) and walk.in_bag[row * len(walk.trees) + tree])
+
+
+@helper
+def goes_left(tree: TreeView, node: StoredNode, value: float) -> bool:
+    """Decide any split. Never true at a leaf."""
+    missing_goes_left = node.test & MISSING_GOES_LEFT != 0
+    if node.test & HAS_LARGE_SET:
+        category = int(where(value == value, value, -1.0))
+        return missing_goes_left != contains(tree.categories, unbox(node.threshold), category)
+    is_categorical = node.test & IS_CATEGORICAL != 0
+    category = int(where(is_categorical & (value < BOX_BITS), value, BOX_BITS))
+    is_member = unbox(node.threshold) >> category & 1 != 0
+    return where(is_categorical, missing_goes_left != is_member, number_goes_left(node, value))
+
+
+@helper
+def number_goes_left(node: StoredNode, value: float) -> bool:
+    return (value <= node.threshold) | (value != value) & (node.test & MISSING_GOES_LEFT != 0)
+
+
+@helper
+def record(walk: Walk, row: int, tree: int, leaf: int) -> None:
+    if len(walk.leaves):
+        walk.leaves[row * len(walk.trees) + tree] = leaf
+        return
+    values = walk.trees[tree].values[unbox(walk.trees[tree].nodes[leaf].threshold) * walk.width :]
+    sums, column = walk.sums[row * walk.width :], walk.width & 1
+    if column:
+        sums[0] += values[0]
+    while column < walk.width:
+        add_pair(sums, column, values[column], values[column + 1])
+        column += 2

@@ -1,0 +1,7 @@
+from hypothesis import HealthCheck, settings
+
+# No deadline: the first example of a test may have to compile kernels.
+settings.register_profile(
+    "fastml", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("fastml")

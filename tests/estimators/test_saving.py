@@ -1,0 +1,61 @@
+import gzip
+import io
+import pickle
+
+import numpy as np
+import pytest
+import sklearn.ensemble
+from numpy.testing import assert_allclose, assert_array_equal
+
+from fastml._base.estimator import STATE_VERSION
+from fastml.tree import DecisionTreeRegressor
+from tests.saved.make import FOLDER, describe, examples
+from tests.support import FORESTS, table, target_for
+
+pytestmark = pytest.mark.filterwarnings("ignore:Some inputs do not have OOB")
+
+
+class PublicNamesOnly(pickle.Unpickler):
+    def find_class(self, module, name):
+        assert module in ("fastml.tree", "fastml.ensemble") or module.startswith("numpy")
+        return super().find_class(module, name)
+
+
+def test_a_round_trip_loses_nothing_and_names_no_private_module():
+    for model, X in examples():
+        before, loaded = describe(model, X), PublicNamesOnly(io.BytesIO(pickle.dumps(model))).load()
+        for name, fact in describe(loaded, X).items():
+            assert_array_equal(fact, before[name], err_msg=name)
+
+
+@pytest.mark.parametrize("version", range(1, STATE_VERSION + 1))
+def test_models_saved_in_each_format_still_open(version):
+    with gzip.open(FOLDER / f"version_{version}.pickle.gz") as file:
+        saved = pickle.load(file)
+    assert len(saved) >= 16
+    for model, X, before in saved:
+        after = describe(model, X)
+        for name, fact in before.items():
+            (assert_allclose if np.asarray(fact).dtype == float else assert_array_equal)(
+                after[name], fact, err_msg=name
+            )
+
+
+def test_a_newer_format_is_refused():
+    with pytest.raises(ValueError, match="newer fastml"):
+        DecisionTreeRegressor().__setstate__({"version": STATE_VERSION + 1, "state": {}})
+
+
+@pytest.mark.parametrize("kind", FORESTS)
+@pytest.mark.parametrize("min_samples_leaf", [1, 5])
+def test_a_pickle_is_under_a_quarter_of_scikit_learns(kind, min_samples_leaf):
+    X, signal = table(5000)
+    ours, theirs = (
+        len(
+            pickle.dumps(
+                each(5, min_samples_leaf=min_samples_leaf, random_state=0).fit(X, target_for(kind(), signal, 2))
+            )
+        )
+        for each in (kind, getattr(sklearn.ensemble, kind.__name__))
+    )
+    assert ours < theirs / 4
