@@ -13,7 +13,7 @@ from sklearn.utils.validation import _check_categorical_features as resolve_cate
 from sklearn.utils.validation import _check_sample_weight as check_sample_weight
 
 from fastml._engines.trees.statistics import family, node_depths, node_table
-from fastml._engines.trees.store import FEATURE_MASK, IS_CATEGORICAL, MISSING_GOES_LEFT, Tree
+from fastml._engines.trees.store import FEATURE_MASK, IS_CATEGORICAL, MISSING_GOES_LEFT, Tree, float32_thresholds
 
 __all__ = [
     "Interval",
@@ -86,7 +86,7 @@ def to_sklearn_tree(tree: Tree, n_classes: list[int], n_categories: NDArray[np.i
         ("left_child", sklearn.tree._tree.TREE_LEAF, left),
         ("right_child", sklearn.tree._tree.TREE_LEAF, right),
         ("feature", sklearn.tree._tree.TREE_UNDEFINED, tests & FEATURE_MASK),
-        ("threshold", sklearn.tree._tree.TREE_UNDEFINED, tree.nodes["threshold"][inner]),
+        ("threshold", sklearn.tree._tree.TREE_UNDEFINED, float32_thresholds(tree)[inner]),
         ("missing_go_to_left", False, tests & MISSING_GOES_LEFT != 0),
         *([("split_kind", -1, is_categorical)] if _KNOWS_CATEGORIES else []),
     ):

@@ -57,16 +57,17 @@ class ArrayColumn:
 class PandasColumn(ArrayColumn):
     def looks_categorical(self) -> bool:
         dtype = self.values.dtype
-        if dtype == object:
+        if isinstance(dtype, np.dtype) and dtype.kind == "O":
             return any(isinstance(value, str | bytes) for value in self.values.to_numpy())
         return dtype.kind in "OUS" and "decimal" not in dtype.name
 
     def numbers(self) -> NDArray[Any]:
         dtype = self.values.dtype
-        if isinstance(dtype, np.dtype) or dtype.kind == "O":
+        if isinstance(dtype, np.dtype) or dtype.kind == "O" or dtype.name.startswith(("date32", "date64")):
             return super().numbers()
         if dtype.kind in "Mm":
-            return to_numbers(self.values.to_numpy(f"{dtype.kind}8[us]", na_value=np.timedelta64("NaT", "us")))
+            resolution = np.dtype(f"{dtype.kind}8[us]")
+            return to_numbers(self.values.to_numpy(resolution, na_value=resolution.type("NaT", "us")))
         return self.values.to_numpy(np.float64, na_value=np.nan)
 
     def factorize(self) -> tuple[NDArray[Any], list[Any]]:

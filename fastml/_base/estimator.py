@@ -26,21 +26,21 @@ class Estimator(BaseEstimator):
 
     def _keep_parameters(self, arguments: dict[str, Any]) -> None:
         """Store a constructor's `locals()`."""
-        vars(self).update((name, value) for name, value in arguments.items() if name not in ("self", "__class__"))
+        self.__dict__.update((name, value) for name, value in arguments.items() if name not in ("self", "__class__"))
 
     @contextlib.contextmanager
     def _refitting(self) -> Iterator[Self]:
         """Yield a shallow copy to fit, and take over its state only if that succeeds."""
         draft = object.__new__(type(self))
-        vars(draft).update(vars(self), _cache=Cache())
+        draft.__dict__.update(vars(self), _cache=Cache())
         yield draft
-        self.__dict__ = vars(draft)
+        self.__dict__ = draft.__dict__
 
     def _plain_state(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_cache"}
 
     def _restore(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _cache=Cache())
+        self.__dict__.update(state, _cache=Cache())
 
     def __getstate__(self) -> dict[str, Any]:
         return {"version": STATE_VERSION, "state": self._plain_state()}

@@ -75,8 +75,8 @@ def _convert(estimator: Any, X: Any, categories: Categories, sparse_format: str,
     if categories and not isinstance(X, np.ndarray):
         X = np.array(X, dtype=object)
     if not _is_plain_array(X):
-        dtype = None if categories else _NUMBER_TYPES
-        X = check_array(X, sparse_format, dtype=dtype, ensure_all_finite=False, estimator=estimator, input_name="X")
+        types = None if categories else _NUMBER_TYPES
+        X = check_array(X, sparse_format, dtype=types, ensure_all_finite=False, estimator=estimator, input_name="X")
     validate_data(estimator, X, reset=reset, skip_check_array=True)
     if scipy.sparse.issparse(X):
         X = scipy.sparse.csc_array(X) if learns else scipy.sparse.csr_array(X)

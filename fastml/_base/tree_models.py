@@ -88,6 +88,10 @@ class TreeModel(MultiOutputMixin, Estimator, metaclass=ABCMeta):
     def _class_counts(self) -> list[int]:
         return []
 
+    def _draws_rows(self) -> bool:
+        """Whether weights are the odds in a bootstrap, and not factors in the criterion."""
+        return False
+
     def _accept_targets(self, y: NDArray[Any]) -> NDArray[Any]:
         y = y.reshape(len(y), -1)
         self.n_outputs_ = y.shape[1]
@@ -108,7 +112,7 @@ class TreeModel(MultiOutputMixin, Estimator, metaclass=ABCMeta):
         problem = Problem(
             kept_X,
             y,
-            weights,
+            None if self._draws_rows() else weights,
             criterion=_CRITERION_ALIASES.get(self.criterion, self.criterion),
             n_classes=self._class_counts(),
             n_categories=self._category_counts(),

@@ -9,7 +9,7 @@ import ctypes
 import functools
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypeAlias, TypeVar, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypeVar, get_args, get_origin
 
 import numba
 import numpy as np
@@ -69,7 +69,10 @@ Record = TypeVar("Record")
 
 
 if TYPE_CHECKING:
-    Records: TypeAlias = Any  # Kernels see structs in it, and Python sees an array.
+    from typing_extensions import TypeAliasType
+
+    # Kernels see structs in it, and Python sees an array.
+    Records = TypeAliasType("Records", Any, type_params=(Record,))
 else:
 
     class Records(Generic[Record]):
@@ -103,14 +106,14 @@ class Struct:
 
     if not TYPE_CHECKING:
 
-        def __setattr__(self, name, value):
+        def __setattr__(self, name: str, value: Any) -> None:
             kind = self.fields[name]
             if type(kind) in _BY_ADDRESS:
                 vars(self)[name] = value  # Keeps what the field points to alive.
                 value = marshal(value, kind)
             setattr(self._memory, name, value)
 
-        def __getattr__(self, name):
+        def __getattr__(self, name: str) -> Any:
             return getattr(self._memory, name)
 
 

@@ -241,7 +241,9 @@ def add_pair(typing: Any, span: Any, index: Any, first: Any, second: Any) -> Any
         pair = ir.VectorType(values[2].type, 2)(None)
         for lane in range(2):
             pair = builder.insert_element(pair, values[2 + lane], _INT32(lane))
-        address = builder.bitcast(element_address(context, builder, span, *values[:2], count=2), pair.type.as_pointer())
+        address = builder.bitcast(
+            element_address(context, builder, span, values[0], values[1], 2), pair.type.as_pointer()
+        )
         total = builder.fadd(in_region(builder, builder.load(address, align=1), span.name), pair)
         in_region(builder, builder.store(total, address, align=1), span.name)
 

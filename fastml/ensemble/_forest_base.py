@@ -88,7 +88,7 @@ class BaseForest(MetaEstimatorMixin, TreeModel):
             )
         if not self.bootstrap and self.oob_score:
             raise ValueError("Out of bag estimation only available if bootstrap=True")
-        kept = list(getattr(self, "estimators_", [])) if self.warm_start else []
+        kept = getattr(self, "estimators_", []) if self.warm_start else []
         if self.n_estimators < len(kept):
             raise ValueError(
                 f"n_estimators={self.n_estimators} must be larger or equal to "
@@ -101,7 +101,7 @@ class BaseForest(MetaEstimatorMixin, TreeModel):
             draft._add_members(kept, training)
             if len(kept) < self.n_estimators:
                 for name in _OOB_ATTRIBUTES:
-                    vars(draft).pop(name, None)
+                    draft.__dict__.pop(name, None)
             if self.oob_score and not hasattr(draft, "oob_score_"):
                 draft._score_out_of_bag(training)
         return self
@@ -125,7 +125,7 @@ class BaseForest(MetaEstimatorMixin, TreeModel):
         return bool(self.n_outputs_ == other.n_outputs_)
 
     def _add_members(self, kept: list[Any], training: Training) -> None:
-        self.estimator_, self.estimators_ = self.estimator, kept
+        self.estimator_, self.estimators_ = self.estimator, list(kept)
         # Each tree gets the seed that it would have had without a warm start.
         seeds = check_random_state(self.random_state).randint(MAX_SEED, size=self.n_estimators)[len(kept) :].tolist()
         if not seeds:
@@ -161,6 +161,9 @@ class BaseForest(MetaEstimatorMixin, TreeModel):
         vars(template).update({name: getattr(self, name) for name in inherited})
         template.max_features_ = self._resolve_max_features()
         return template
+
+    def _draws_rows(self) -> bool:
+        return self.bootstrap
 
     def _balances_samples(self) -> bool:
         return False

@@ -2,13 +2,13 @@
 
 import warnings
 
-import matplotlib.figure
 import numpy as np
 import pandas as pd
 import pytest
 import shap
 import sklearn.ensemble
 import sklearn.tree
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from numpy.testing import assert_allclose
 from sklearn.inspection import partial_dependence
 from sklearn.model_selection import GridSearchCV
@@ -23,7 +23,7 @@ from tests.support import every_estimator, output, small, table, target_for
 
 def drawn(model):
     return [
-        box.get_text() for box in sklearn.tree.plot_tree(model, ax=matplotlib.figure.Figure().subplots(), filled=True)
+        box.get_text() for box in sklearn.tree.plot_tree(model, ax=FigureCanvasAgg().figure.subplots(), filled=True)
     ]
 
 
@@ -44,6 +44,16 @@ def test_shap_values_add_up_to_the_prediction(kind):
     assert_allclose(
         explainer.shap_values(X[:30]).sum(axis=1) + explainer.expected_value, output(model, X[:30]), atol=1e-9
     )
+
+
+@every_estimator
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_shap_routes_halfway_decimals_as_the_model_does(kind, dtype):
+    X, signal = table(400)
+    X = X.round(1).astype(dtype)
+    model = small(kind).fit(X[:100], target_for(kind(), signal)[:100])
+    explainer = shap.TreeExplainer(model)
+    assert_allclose(explainer.shap_values(X).sum(axis=1) + explainer.expected_value, output(model, X), atol=1e-9)
 
 
 def test_partial_dependence_by_recursion_matches_scikit_learns():

@@ -29,7 +29,7 @@ def test_a_tree_equals_scikit_learns_where_no_splits_tie(criterion, rule):
     ours, theirs = (
         getattr(module, name)(criterion=criterion, random_state=0, **rule) for module in (fastml.tree, sklearn.tree)
     )
-    y, weights = target_for(ours, np.exp(signal / 2)), np.random.default_rng(0).lognormal(0, 0.5, 2000)
+    y, weights = target_for(ours, signal - signal.min()), np.random.default_rng(0).lognormal(0, 0.5, 2000)
     for model in (ours, theirs):
         model.fit(X, y, weights)
     assert_allclose(output(ours, X), output(theirs, X))

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s, Int32s, Records
 from fastml._core.random import random_fraction
-from fastml._core.simd import copy, where
+from fastml._core.simd import bits_to_float, copy, float_to_bits, where
 from fastml._engines.trees import store
 from fastml._engines.trees.category_sets import collect_categories
 from fastml._engines.trees.problem import Problem
 from fastml._engines.trees.splitting import boundary_between, summarize
 from fastml._engines.trees.state import LEAF, Branch, Draft, Grower, Range
-from fastml._engines.trees.store import FEATURE_MASK, IS_CATEGORICAL, MISSING_GOES_LEFT, Tree
+from fastml._engines.trees.store import FEATURE_MASK, IS_CATEGORICAL, MISSING_GOES_LEFT, ROUNDED_BIT, Tree
 
 
 def finish_trees(grower: Grower, problem: Problem, roots: NDArray[Any]) -> list[Tree]:
@@ -132,8 +132,8 @@ def _place_thresholds(draft: Draft, lows: Float64s, highs: Float64s, is_random: 
             threshold = _midpoint(low, high)
             if is_random:
                 share = random_fraction(draft.roots[tree].seed, draft.node_starts[tree] - index - 2**40)
-                anywhere = low * (1 - share) + high * share
-                if low <= anywhere < high and _survives_float32(low, anywhere, high):
+                anywhere = bits_to_float(float_to_bits(low * (1 - share) + high * share) & ~ROUNDED_BIT)
+                if low <= anywhere < high:
                     threshold = anywhere
             node.threshold = threshold
             needs_float64[tree] |= not (node.test & IS_CATEGORICAL or _survives_float32(low, threshold, high))
@@ -143,13 +143,15 @@ def _place_thresholds(draft: Draft, lows: Float64s, highs: Float64s, is_random: 
 def _midpoint(low: float, high: float) -> float:
     middle = low / 2 + high / 2
     # A value halfway goes left in any unit, however its conversion and this sum were rounded.
-    nudged = middle + max(abs(low), abs(high)) * 2.0**-50
+    nudged = bits_to_float(float_to_bits(middle + max(abs(low), abs(high)) * 2.0**-50) | ROUNDED_BIT)
     is_exact = (np.float32(low) == low) & (np.float32(high) == high)
     return nudged if nudged < high and not is_exact else where(middle < high, middle, low)
 
 
 @helper
 def _survives_float32(low: float, threshold: float, high: float) -> bool:
+    if float_to_bits(threshold) & ROUNDED_BIT:  # As `store.float32_thresholds` will move it.
+        threshold = max(threshold, np.float64(np.float32(threshold)))
     return bool((np.float32(low) <= threshold) & (threshold < np.float32(high)))
 
 

@@ -58,8 +58,12 @@ def unpack_tree(packed: dict[str, Any]) -> Tree:
         nodes=nodes,
         counts=counts,
         categories=_unpack(packed["categories"], np.int32),
-        **{name: _unpack(packed[name], np.float64) for name in ("values", "weights", "impurities")},
-        **{name: packed[name] for name in ("criterion", "n_outputs", "needs_float64")},
+        values=_unpack(packed["values"], np.float64),
+        weights=_unpack(packed["weights"], np.float64),
+        impurities=_unpack(packed["impurities"], np.float64),
+        criterion=packed["criterion"],
+        n_outputs=packed["n_outputs"],
+        needs_float64=packed["needs_float64"],
     )
 
 

@@ -20,6 +20,7 @@ IS_CATEGORICAL = 1 << 29
 HAS_LARGE_SET = 1 << 28
 FEATURE_MASK = HAS_LARGE_SET - 1
 BOX_BITS = 48
+ROUNDED_BIT = 1  # Set in the mantissa of a threshold halfway between values that float32 would round.
 _QUIET_NAN = 0x7FF8 << 48
 _INDEX_MASK = 2**BOX_BITS - 1
 
@@ -79,3 +80,12 @@ class Tree:
     @property
     def describes_inner_nodes(self) -> bool:
         return len(self.counts) == len(self.nodes)
+
+
+def float32_thresholds(tree: Tree) -> NDArray[np.float64]:
+    """Return thresholds for tools that round X to float32, under which a halfway value still goes left."""
+    thresholds = tree.nodes["threshold"].copy()
+    if not tree.needs_float64:
+        is_rounded = (thresholds.view(np.int64) & ROUNDED_BIT != 0) & ~np.isnan(thresholds)
+        thresholds[is_rounded] = np.maximum(thresholds[is_rounded], thresholds[is_rounded].astype(np.float32))
+    return thresholds
