@@ -57,13 +57,13 @@ class ArrayColumn:
 class PandasColumn(ArrayColumn):
     def looks_categorical(self) -> bool:
         dtype = self.values.dtype
-        if isinstance(dtype, np.dtype) and dtype.kind == "O":
-            return any(isinstance(value, str | bytes) for value in self.values.to_numpy())
-        return dtype.kind in "OUS" and "decimal" not in dtype.name
+        return dtype.kind in "OUS" and (
+            dtype.name.startswith(("category", "dictionary")) or _has_words(self.values.array)
+        )
 
     def numbers(self) -> NDArray[Any]:
         dtype = self.values.dtype
-        if isinstance(dtype, np.dtype) or dtype.kind == "O" or dtype.name.startswith(("date32", "date64")):
+        if isinstance(dtype, np.dtype) or dtype.kind in "OUS" or dtype.name.startswith(("date32", "date64")):
             return super().numbers()
         if dtype.kind in "Mm":
             resolution = np.dtype(f"{dtype.kind}8[us]")
@@ -79,14 +79,21 @@ class FrameColumn(ArrayColumn):
     """A column of polars, or of any other library that narwhals knows."""
 
     def looks_categorical(self) -> bool:
-        return self.values.dtype in (nw.String, nw.Categorical, nw.Enum, nw.Binary)
+        dtype = self.values.dtype
+        return dtype in (nw.Categorical, nw.Enum) or (
+            dtype in (nw.String, nw.Binary, nw.Object) and _has_words(self.values)
+        )
 
     def numbers(self) -> NDArray[Any]:
         is_awkward = self.values.dtype in (nw.Boolean, nw.Decimal)
         return ArrayColumn((self.values.cast(nw.Float64) if is_awkward else self.values).to_numpy()).numbers()
 
     def factorize(self) -> tuple[NDArray[Any], list[Any]]:
-        values = self.values.cast(nw.String) if self.values.dtype in (nw.Categorical, nw.Enum) else self.values
+        values = self.values
+        if not values.implementation.is_polars() or values.dtype == nw.Object:
+            return ArrayColumn(np.fromiter(values.to_list(), object)).factorize()
+        if values.dtype in (nw.Categorical, nw.Enum):
+            values = values.cast(nw.String)
         distinct = values.drop_nulls().unique().to_list()
         if not distinct:
             return np.full(len(values), -1), []
@@ -145,6 +152,16 @@ def _is_missing(value: Any) -> bool:
     # NaN and NaT differ from themselves; pandas.NA answers any comparison with itself.
     equal = value == value
     return value is None or not isinstance(equal, bool | np.bool_) or not equal
+
+
+def _has_words(values: Iterable[Any]) -> bool:
+    """Text in which every value is a number counts as numbers, as it does in scikit-learn."""
+    try:
+        for value in values:
+            _to_number(value)
+    except (TypeError, ValueError):
+        return True
+    return False
 
 
 def _to_number(value: Any) -> float:

@@ -43,15 +43,16 @@ class Estimator(BaseEstimator):
         self.__dict__.update(state, _cache=Cache())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, "state": self._plain_state()}
+        return self._plain_state() | {"_format": STATE_VERSION}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        if saved["version"] > STATE_VERSION:
+        state = dict(saved)
+        if state.pop("_format") > STATE_VERSION:
             raise ValueError(
-                f"This model was saved in format {saved['version']} by a newer fastml; "
+                f"This model was saved in format {saved['_format']} by a newer fastml; "
                 f"this one reads formats up to {STATE_VERSION}."
             )
-        self._restore(dict(saved["state"]))
+        self._restore(state)
 
 
 def publish(package: str, counterpart: ModuleType, classes: list[type]) -> None:

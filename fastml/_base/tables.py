@@ -36,7 +36,7 @@ def read_training_table(
         if is_frame(X) and _plain_type(X) is None:
             indices.update(index for index, column in enumerate(columns_of(X)) if column.looks_categorical())
         categories = {index: {} for index in sorted(indices)}
-    matrix = _convert(estimator, X, categories, "csc", reset=known is None)
+    matrix = _convert(estimator, X, categories, is_training=True, reset=known is None)
     _has_missing(estimator, matrix)
     return matrix, categories
 
@@ -45,7 +45,7 @@ def read_table(estimator: Any, X: Any, categories: Categories) -> tuple[Matrix, 
     """Return X as an array or canonical CSR array, and whether it has missing values."""
     # scikit-learn's checks cost more than predicting a row does, so the usual cases skip them.
     if not (_is_plain_array(X) and not categories and _matches_training(estimator, None, X.shape[1])):
-        X = _convert(estimator, X, categories, "csr", reset=False)
+        X = _convert(estimator, X, categories, is_training=False, reset=False)
     return X, _has_missing(estimator, X)
 
 
@@ -59,13 +59,13 @@ def _matches_training(estimator: Any, names: list[Any] | None, n_features: int) 
     return same_names and n_features == estimator.n_features_in_
 
 
-def _convert(estimator: Any, X: Any, categories: Categories, sparse_format: str, *, reset: bool) -> Matrix:
-    learns = sparse_format == "csc"
+def _convert(estimator: Any, X: Any, categories: Categories, *, is_training: bool, reset: bool) -> Matrix:
+    sparse_format = "csc" if is_training else "csr"
     if is_frame(X) and min(X.shape) > 0:
         if reset or not _matches_training(estimator, np.asarray(X.columns).tolist(), X.shape[1]):
             validate_data(estimator, X, reset=reset, skip_check_array=True)
         dtype = None if categories else _plain_type(X)
-        return to_matrix(columns_of(X), categories, learns) if dtype is None else X.to_numpy(dtype)
+        return to_matrix(columns_of(X), categories, is_training) if dtype is None else X.to_numpy(dtype)
     if scipy.sparse.issparse(X):
         if categories:
             raise NotImplementedError("Categorical features not supported with sparse inputs")
@@ -79,11 +79,11 @@ def _convert(estimator: Any, X: Any, categories: Categories, sparse_format: str,
         X = check_array(X, sparse_format, dtype=types, ensure_all_finite=False, estimator=estimator, input_name="X")
     validate_data(estimator, X, reset=reset, skip_check_array=True)
     if scipy.sparse.issparse(X):
-        X = scipy.sparse.csc_array(X) if learns else scipy.sparse.csr_array(X)
+        X = scipy.sparse.csc_array(X) if is_training else scipy.sparse.csr_array(X)
         if not X.has_canonical_format:
             X = X.copy()
             X.sum_duplicates()
-    return to_matrix(columns_of(X), categories, learns) if categories else X
+    return to_matrix(columns_of(X), categories, is_training) if categories else X
 
 
 def _plain_type(frame: Any) -> np.dtype[Any] | None:

@@ -50,8 +50,9 @@ _PARAMETERS = {
     ),
     "categorical_features": (
         'array-like of int, str or bool, "from_dtype" or None',
-        "Numeric columns to treat as categories, by index, name or mask. A data frame's string and\n"
-        "category columns always are. Categories match by value, and an unseen one counts as missing.",
+        "Numeric columns to treat as categories, by index, name or mask. A data frame's category\n"
+        "columns, and text that isn't all numbers, always are. "
+        " Categories match by value, and an unseen one counts as missing.",
     ),
 }
 _MEASURES = "The impurity that splits reduce."

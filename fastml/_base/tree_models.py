@@ -51,12 +51,13 @@ REGRESSOR_CRITERIA = [StrOptions({"squared_error", "friedman_mse", "absolute_err
 
 
 class Training(NamedTuple):
-    """A fit's input. Rows of weight zero are left out of all but `X`."""
+    """A fit's input: first as given, then without the rows that end up with weight zero."""
 
     X: Matrix
-    problem: Problem
     y: NDArray[Any]  # Values or class numbers, a column per output.
-    weights: Weights
+    sample_weight: Weights
+    problem: Problem
+    weights: Weights  # With class weights applied.
     kept_rows: NDArray[np.intp] | None  # None if all are.
 
 
@@ -100,25 +101,29 @@ class TreeModel(MultiOutputMixin, Estimator, metaclass=ABCMeta):
     def _read_training(self, X: Any, y: Any, sample_weight: Any, known: Categories | None = None) -> Training:
         X, self._categories = read_training_table(self, X, self.categorical_features, known)
         self.is_categorical_ = self._category_counts() >= 0 if self._categories else None
-        y, weights = self._read_targets(y, read_weights(sample_weight, X), X.shape[0])
-        kept_X, kept_rows = X, None
+        sample_weight = read_weights(sample_weight, X)
+        y, weights = self._read_targets(y, sample_weight, X.shape[0])
+        with np.errstate(over="ignore"):
+            if weights is not None and not np.isfinite(weights.sum()):
+                raise ValueError("The weights, with any class_weight applied, are too large to add up.")
+        kept_X, kept_y, kept_rows = X, y, None
         if weights is not None and not weights.all():
             kept_rows = np.flatnonzero(weights)
             if not len(kept_rows):
                 raise ValueError("Every row has weight zero once class_weight is applied.")
-            kept_X, y, weights = X[kept_rows], y[kept_rows], weights[kept_rows]
+            kept_X, kept_y, weights = X[kept_rows], y[kept_rows], weights[kept_rows]
         if self.criterion == "poisson":
-            self._check_poisson_targets(y)
+            self._check_poisson_targets(kept_y)
         problem = Problem(
             kept_X,
-            y,
+            kept_y,
             None if self._draws_rows() else weights,
             criterion=_CRITERION_ALIASES.get(self.criterion, self.criterion),
             n_classes=self._class_counts(),
             n_categories=self._category_counts(),
             directions=self._read_directions(),
         )
-        return Training(X, problem, y, weights, kept_rows)
+        return Training(X, y, sample_weight, problem, weights, kept_rows)
 
     @staticmethod
     def _check_poisson_targets(y: NDArray[Any]) -> None:

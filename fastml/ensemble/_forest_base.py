@@ -53,6 +53,7 @@ _OOB_ATTRIBUTES = ("oob_score_", "oob_prediction_", "oob_decision_function_")
 class BaseForest(MetaEstimatorMixin, TreeModel):
     """Base of the forests."""
 
+    estimator_params = ("criterion", *TREE_CONSTRAINTS)
     _member_class: ClassVar[Any]
     _default_metric: ClassVar[Any]
     n_estimators: int
@@ -88,7 +89,7 @@ class BaseForest(MetaEstimatorMixin, TreeModel):
             )
         if not self.bootstrap and self.oob_score:
             raise ValueError("Out of bag estimation only available if bootstrap=True")
-        kept = getattr(self, "estimators_", []) if self.warm_start else []
+        kept = list(getattr(self, "estimators_", [])) if self.warm_start else []
         if self.n_estimators < len(kept):
             raise ValueError(
                 f"n_estimators={self.n_estimators} must be larger or equal to "
@@ -157,7 +158,7 @@ class BaseForest(MetaEstimatorMixin, TreeModel):
 
     def _member_template(self) -> Any:
         template = self.estimator
-        inherited = (*TREE_CONSTRAINTS, "criterion", "n_features_in_", "n_outputs_", "is_categorical_", "_categories")
+        inherited = (*self.estimator_params, "n_features_in_", "n_outputs_", "is_categorical_", "_categories")
         vars(template).update({name: getattr(self, name) for name in inherited})
         template.max_features_ = self._resolve_max_features()
         return template
@@ -195,17 +196,18 @@ class BaseForest(MetaEstimatorMixin, TreeModel):
     def _score_out_of_bag(self, training: Training) -> None:
         draws = _draw_counts(self.estimators_)
         means = out_of_bag_means(self._fitted_trees(), draws, training.X, bool(self._categories), self._n_threads())
-        scored = means if training.kept_rows is None else means[training.kept_rows]
-        has_estimate = ~np.isnan(scored[:, 0])
-        if not has_estimate.all():
+        is_scored = ~np.isnan(means[:, 0])
+        if not is_scored.all():
             warnings.warn(
                 "Some inputs do not have OOB scores, because every tree drew them. They are left out of oob_score_.",
                 stacklevel=4,
             )
         self._keep_out_of_bag(means)
         self.oob_score_ = np.nan
-        if has_estimate.any():
-            y, predicted = training.y[has_estimate], self._decide(scored[has_estimate])
+        if training.sample_weight is not None:
+            is_scored &= training.sample_weight > 0
+        if is_scored.any():
+            y, predicted = training.y[is_scored], self._decide(means[is_scored])
             metric = self.oob_score if callable(self.oob_score) else self._default_metric
             self.oob_score_ = metric(y[:, 0], predicted[:, 0]) if self.n_outputs_ == 1 else metric(y, predicted)
 
@@ -217,19 +219,16 @@ class BaseForest(MetaEstimatorMixin, TreeModel):
         return means
 
     def _fitted_trees(self) -> list[Tree]:
-        return [member._tree for member in self.estimators_]
+        try:
+            return [member._tree for member in self.estimators_]
+        except AttributeError as error:
+            raise TypeError("estimators_ may hold only fitted fastml trees.") from error
 
     def _check_trees(self) -> None:
-        if not self.estimators_:
+        if not len(self.estimators_):
             raise ValueError("estimators_ is empty.")
-        shape = self.n_features_in_, self.n_outputs_, self._class_counts(), self._categories.keys()
         for member in self.estimators_:
-            fits = shape == (
-                member.n_features_in_,
-                member.n_outputs_,
-                member._class_counts(),
-                member._categories.keys(),
-            )
+            fits = _shape_of(member) == _shape_of(self)
             if fits and member._categories is not self._categories:
                 fits = all(codes.items() <= self._categories[i].items() for i, codes in member._categories.items())
             if not fits:
@@ -301,6 +300,10 @@ class ForestRegressor(TreeRegressor, BaseForest):
         self.oob_prediction_ = means if self.n_outputs_ > 1 else means[:, 0]
 
 
+def _shape_of(model: TreeModel) -> tuple[Any, ...]:
+    return model.n_features_in_, model.n_outputs_, model._class_counts(), model._categories.keys()
+
+
 def _bootstrap_of(sampling: dict[str, Any]) -> Bootstrap | None:
     return sampling["n_draws"] and Bootstrap.over(sampling["n_rows"], sampling["n_draws"], sampling["weights"])
 
@@ -309,6 +312,8 @@ def _draw_counts(members: list[Any]) -> Iterator[NDArray[np.int32]]:
     """Yield how often each member drew each row of its table, up to the last row of positive weight."""
     sampling: Any = None
     for member in members:
+        if not hasattr(member, "_sampling"):
+            raise ValueError("estimators_ holds a tree that no forest grew, so the rows that it saw are unknown.")
         if member._sampling is not sampling:
             sampling = member._sampling
             bootstrap, kept_rows = _bootstrap_of(sampling), sampling["kept_rows"]

@@ -103,3 +103,29 @@ def test_a_forest_finds_the_only_cut_that_the_leaf_size_allows():
     X[:300] = 0
     model = RandomForestRegressor(1, min_samples_leaf=1001, bootstrap=False).fit(X, X[:, 0])
     assert_array_equal(model[0].tree_.n_node_samples, [2002, 1001, 1001])
+
+
+@every_estimator
+def test_ties_do_not_depend_on_the_order_of_searching(kind):
+    """Each column with gaps ties with its flag, and dense tables search the flags first."""
+    random = np.random.default_rng(2)
+    is_missing = random.random((3000, 12)) < 0.3
+    X = np.c_[np.where(is_missing, np.nan, random.normal(size=is_missing.shape)), is_missing]
+    y = target_for(kind(), is_missing @ random.normal(size=12) + 0.1 * random.normal(size=3000))
+    assert_same_trees(small(kind).fit(X, y), small(kind).fit(scipy.sparse.csr_array(X), y))
+
+
+@pytest.mark.parametrize("level", [1e3, 1e6, 1e10])
+def test_poisson_sees_small_changes_in_a_large_target(level):
+    X, _ = table(2000)
+    model = DecisionTreeRegressor(criterion="poisson", max_depth=6).fit(X, level + X[:, 0])
+    assert model.score(X, level + X[:, 0]) > 0.99
+
+
+@pytest.mark.parametrize("criterion", ["gini", "entropy"])
+def test_one_heavy_row_does_not_hide_the_others(criterion):
+    X, _ = table(3000)
+    weights = np.where(X[:, 3] == X[:, 3].max(), 1e13, 1)
+    model = DecisionTreeClassifier(criterion=criterion).fit(X, X[:, 0] > 0, weights)
+    assert model.get_depth() <= 3
+    assert model.score(X, X[:, 0] > 0) == 1

@@ -156,3 +156,16 @@ def test_a_huge_sparse_table_stays_sparse():
 def test_verbose_reports_progress(capsys):
     RandomForestRegressor(6, verbose=1).fit(*table(50))
     assert "6 of 6 trees" in capsys.readouterr().err
+
+
+def test_a_class_of_weight_zero_still_counts_in_the_out_of_bag_score():
+    X, y = np.arange(100.0)[:, None], np.arange(100) < 30
+    assert (
+        RandomForestClassifier(40, class_weight={0: 1, 1: 0}, oob_score=True, random_state=0).fit(X, y).oob_score_
+        == 0.7
+    )
+
+
+def test_weights_that_overflow_are_refused():
+    with pytest.raises(ValueError, match="too large"):
+        RandomForestClassifier(class_weight="balanced").fit([[0], [1]], [[0] * 4, [1] * 4], [1, 1e-100])

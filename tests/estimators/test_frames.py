@@ -6,6 +6,7 @@ import decimal
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -125,3 +126,15 @@ def test_mismatched_frames_are_refused():
         model.predict(frame.assign(b=["x", "y"]))
     with pytest.raises(ValueError, match="infinity"):
         model.predict(frame.assign(b=np.inf))
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_text_that_is_all_numbers_is_numeric(library):
+    model = DecisionTreeRegressor().fit(library.DataFrame({"c": ["1.5", "10", None, "9"]}), [1, 2, 3, 4])
+    assert model.is_categorical_ is None
+    assert_array_equal(model.predict(library.DataFrame({"c": ["11", "0", None]})), [2, 1, 3])
+
+
+def test_arrow_dictionaries_match_by_value():
+    frame = pd.DataFrame({"c": pd.Categorical(NUMBERS)})
+    assert_array_equal(DecisionTreeRegressor().fit(frame, range(4)).predict(pa.Table.from_pandas(frame)), range(4))

@@ -95,3 +95,14 @@ def test_an_outlying_target_does_not_blur_the_rest():
     X, y = table(500)
     y[7] = 1e15
     assert_array_equal(DecisionTreeRegressor().fit(X, y).predict(X), y)
+
+
+@pytest.mark.parametrize("criterion", ["squared_error", "absolute_error"])
+@pytest.mark.parametrize("categorical", [None, [1, 4]])
+@pytest.mark.parametrize(("scale", "offset"), [(0.1, 0), (1e-9, 0), (0.1, 1e4)])
+def test_rounding_in_the_target_does_not_break_ties(criterion, categorical, scale, offset):
+    X, signal = table(500)
+    model = DecisionTreeRegressor(
+        criterion=criterion, categorical_features=categorical, min_samples_leaf=2, random_state=0
+    )
+    assert_array_equal(model.fit(X, signal.round()).apply(X), model.fit(X, signal.round() * scale + offset).apply(X))

@@ -43,7 +43,7 @@ def test_models_saved_in_each_format_still_open(version):
 
 def test_a_newer_format_is_refused():
     with pytest.raises(ValueError, match="newer fastml"):
-        DecisionTreeRegressor().__setstate__({"version": STATE_VERSION + 1, "state": {}})
+        DecisionTreeRegressor().__setstate__({"_format": STATE_VERSION + 1})
 
 
 @pytest.mark.parametrize("kind", FORESTS)

@@ -35,8 +35,8 @@ def summarize_absolute_error(grower: Grower) -> None:
             medians.ranks[stretch + order[rank]], medians.ordered[stretch + rank] = rank, deviation
             impurity += weights[order[rank]] * abs(deviation)
         node.values[output] = median
-    node.value = node.origin = node.values[0]
-    node.impurity, node.tolerance = impurity, TIE * impurity
+    node.value = node.values[0]
+    node.impurity, node.tolerance = impurity, node.tie * impurity
 
 
 @kernel
@@ -74,7 +74,7 @@ def _subtract_errors(grower: Grower, output: int) -> None:
     node, entries, medians = grower.node, grower.entries, grower.medians
     weights, ranks = grower.sample.weights[node.start :], medians.ranks[output * grower.sample.pitch :]
     ordered = medians.ordered[output * grower.sample.pitch :][: node.size]
-    left, right = medians.left[: 2 * node.size + 2], medians.whole[: 2 * node.size + 2]
+    left, right = medians.left[: 2 * node.size + 2], medians.right[: 2 * node.size + 2]
     total = _fill_fenwick_trees(grower, ranks, ordered)
     direction = grower.table.columns[entries.feature].direction
     moved, left_weight, left_total = 0, 0.0, 0.0
@@ -99,15 +99,15 @@ def _subtract_errors(grower: Grower, output: int) -> None:
         medians.gains[cut] -= _least_error(left, ordered, left_weight, left_total)
         medians.gains[cut] -= _least_error(right, ordered, right_weight, total - left_total)
         if direction:
-            left_value = _median(left, ordered, left_weight) + node.origin
-            if not keeps_direction(node, direction, left_value, _median(right, ordered, right_weight) + node.origin):
+            left_value = _median(left, ordered, left_weight) + node.value
+            if not keeps_direction(node, direction, left_value, _median(right, ordered, right_weight) + node.value):
                 medians.gains[cut] = -math.inf
 
 
 @helper
 def _fill_fenwick_trees(grower: Grower, ranks: Int32s, ordered: Float64s) -> float:
     """Put all rows on the right, in linear time; return their weighted sum."""
-    size, left, right = grower.node.size, grower.medians.left, grower.medians.whole
+    size, left, right = grower.node.size, grower.medians.left, grower.medians.right
     weights, total = grower.sample.weights[grower.node.start :], 0.0
     for row in range(size):
         slot, amount = ranks[row] + 1, weights[row] * ordered[ranks[row]]

@@ -10,6 +10,7 @@ from fastml._engines.trees.state import PLANE, Grower
 
 MISSING_RIGHT, MISSING_LEFT = 0, 1
 _MAX_CATEGORY_ORDERS = 8
+_ROUNDER = 1.5 * 2**24  # Adding it drops the last bits of a mean, so that equal means compare equal.
 _FEW_CATEGORIES = 96  # Up to here, comparing all pairs is the fastest way to order them.
 
 
@@ -46,8 +47,8 @@ def arrange_categories(grower: Grower) -> None:
     present, n_present = entries.spare, _sum_by_category(grower)
     for i in range(n_present):
         category = present[i]
-        mean = sums[2 * category + 1] / sums[2 * category]
-        means[i] = random_fraction(entries.luck, i) if grower.rules.is_random else mean
+        mean = sums[2 * category + 1] / (sums[2 * category] * grower.node.spread) + _ROUNDER
+        means[i] = random_fraction(grower.draws[entries.draw].luck, i) if grower.rules.is_random else mean
         sums[2 * category] = sums[2 * category + 1] = 0.0
     if n_present <= _FEW_CATEGORIES:
         store(means, n_present, floats(math.inf))
@@ -73,7 +74,7 @@ def arrange_categories(grower: Grower) -> None:
 def _sum_by_category(grower: Grower) -> int:
     """Sum the weights and one plane per category. List those present in `spare`; return their count."""
     node, entries, sample, sums = grower.node, grower.entries, grower.sample, grower.category_sums
-    choice = (entries.arrangement + below(node.n_planes, entries.luck)) % node.n_planes
+    choice = (entries.arrangement + below(node.n_planes, grower.draws[entries.draw].luck)) % node.n_planes
     weights, n_present = sample.weights[node.start :], 0
     if node.has_classes:
         amounts = grower.spill

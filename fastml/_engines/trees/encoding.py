@@ -77,7 +77,7 @@ def _keys_of(block: NDArray[Any], columns: NDArray[Any], by_value: bool) -> NDAr
 
 
 def add_row_copy(table: Table, n_rows: int, n_threads: int) -> None:
-    """Also lay a dense table out by row, if it is too large for scattered reads to hit the cache."""
+    """Also lay a dense table out by row, for the scattered reads of small nodes."""
     widths = table.columns["width"]
     table.columns["row_offset"] = widths.cumsum() - widths
     table.row_width = int(widths.sum()) + _WORD - int(widths[-1])

@@ -22,6 +22,7 @@ from fastml._engines.trees.workspace import new_grower, new_sample
 
 _BATCH_ROWS = 1 << 15  # Small trees grow in batches of about this size, to spread Python's cost.
 _CELLS_WORTH_A_THREAD = 1 << 13
+_MAX_SHARED_LEVELS = 24  # A node that is still large by then heads a chain, which threads cannot share.
 _NO_LIMIT = -1
 
 
@@ -139,7 +140,10 @@ def _grow_together(
 
     largest = max(roots["stop"][0] // (2 * n_threads), 1024)
     branches = roots
-    while (is_large := branches["stop"] - branches["start"] > largest).any():
+    for _ in range(_MAX_SHARED_LEVELS):
+        is_large = branches["stop"] - branches["start"] > largest
+        if not is_large.any():
+            break
         children = map_tasks(split_once, list(branches[is_large]), n_threads, cancellation)
         branches = np.concatenate([branches[~is_large], *children])
     map_tasks(grow_subtree, list(branches[np.argsort(branches["start"] - branches["stop"])]), n_threads, cancellation)

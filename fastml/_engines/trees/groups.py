@@ -31,7 +31,7 @@ from fastml._core.simd import (
 )
 from fastml._engines.trees.binning import FEW_ROWS, bin_scales, bin_width_at, coarse_bins
 from fastml._engines.trees.keys import note_if_constant
-from fastml._engines.trees.scoring import add_to_cell, start_scan, take_gains
+from fastml._engines.trees.scoring import add_to_cell, gain_to_beat, start_scan, take_gains
 from fastml._engines.trees.state import PAST_ALL_KEYS, PLANE, Grower
 
 _HALF = LANES // 2
@@ -44,13 +44,13 @@ def search_group(grower: Grower, budget: int) -> None:
     group = grower.group
     _load_keys(grower)
     for lane in range(group.size):
-        feature, low, high = group.features[lane], group.lows[lane], group.highs[lane]
-        note_if_constant(grower, feature, low == high)
-        if high == grower.table.columns[feature].missing_key and low < high:
-            group.single_features[group.n_single], group.single_luck[group.n_single] = feature, group.luck[lane]
+        draw, low, high = grower.draws[group.draws[lane]], group.lows[lane], group.highs[lane]
+        note_if_constant(grower, draw.feature, low == high)
+        if high == grower.table.columns[draw.feature].missing_key and low < high:
+            group.single_draws[group.n_single] = group.draws[lane]
             group.n_single += 1
             high = group.highs[lane] = low
-        group.cuts[lane] = low + below(high - low, group.luck[lane])
+        group.cuts[lane] = low + below(high - low, draw.luck)
     last_bins = _bin_keys(grower, budget)
     group.n_bins = largest(last_bins) + 1
     if group.n_bins == 1:
@@ -72,12 +72,7 @@ def _keep_lane(grower: Grower, lane: int, budget: int) -> None:
         last_left_key = max(last_left_key, where(bins[row * LANES] <= group.best_cut, keys[row * LANES], 0))
     store(entries.keys, n_rows, ints(PAST_ALL_KEYS))
     entries.size, entries.is_indirect, entries.low, entries.high = n_rows, False, group.lows[lane], group.highs[lane]
-    best.feature, best.luck, best.last_left_key, best.is_loaded = (
-        group.features[lane],
-        group.luck[lane],
-        last_left_key,
-        True,
-    )
+    best.draw, best.last_left_key, best.is_loaded = group.draws[lane], last_left_key, True
     best.bin_width = bin_width_at(last_left_key - entries.low, entries.high - entries.low, budget)
 
 
@@ -87,7 +82,7 @@ def _load_keys(grower: Grower) -> None:
     group, table, rows = grower.group, grower.table, grower.sample.rows[grower.node.start :]
     store(group.masks, 0, ints(0))
     for lane in range(group.size):
-        column = table.columns[group.features[lane]]
+        column = table.columns[grower.draws[group.draws[lane]].feature]
         group.offsets[lane], group.masks[lane] = column.row_offset, (1 << 8 * column.width) - 1
     offsets, masks = load(group.offsets, 0), load(group.masks, 0)
     low, high, is_full = ints(PAST_ALL_KEYS), ints(0), group.size > _HALF
@@ -157,7 +152,7 @@ def _limit_cuts(grower: Grower, last_bins: Vector) -> None:
 
 @helper
 def find_group_cut(grower: Grower, has_classes: bool, uses_log: bool) -> None:
-    """Set `best_lane` and `best_cut` if any cut beats the best so far by more than a tie."""
+    """Set `best_lane` and `best_cut` if any cut beats the best so far."""
     group, node = grower.group, grower.node
     if group.n_bins == 2 and node.n_planes <= 2:
         for plane in range(node.n_planes):
@@ -177,7 +172,7 @@ def find_group_cut(grower: Grower, has_classes: bool, uses_log: bool) -> None:
         store(grower.gains, cut * LANES, gains)
         top = maximum(gains, top)
     top_gain = largest(top)
-    if top_gain > grower.best.gain + node.tolerance:
+    if top_gain > gain_to_beat(grower, group.draws[0]):
         lane, cut = lowest_bit(mask_bits(top >= top_gain - node.tolerance)), 0
         while grower.gains[cut * LANES + lane] < top_gain - node.tolerance:
             cut += 1

@@ -19,7 +19,7 @@ from fastml._core.simd import (
     to_floats,
     where,
 )
-from fastml._engines.trees.scoring import add_to_cell, start_scan, take_gains
+from fastml._engines.trees.scoring import add_to_cell, gain_to_beat, start_scan, take_gains
 from fastml._engines.trees.state import MAX_BINS, PLANE, Grower
 
 _MAX_MASKED_PLANES = 6  # With more, a masked pass per plane costs more than scattering.
@@ -50,9 +50,9 @@ def find_cut(grower: Grower, has_classes: bool, uses_log: bool) -> None:
 
 @helper
 def keep_best_cut(grower: Grower, gains: Float64s, first_bin: int, top_gain: float) -> None:
-    """Take the first cut that ties with `top_gain`, if that beats the best so far by more than a tie."""
+    """Take the first cut that ties with `top_gain`, if that beats the best so far."""
     tolerance = grower.node.tolerance
-    if top_gain > grower.best.gain + tolerance:
+    if top_gain > gain_to_beat(grower, grower.entries.draw):
         i = tied = 0
         while not tied:
             tied = mask_bits(load(gains, i) >= top_gain - tolerance)

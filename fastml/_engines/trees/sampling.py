@@ -45,7 +45,8 @@ def balancing_weights(labels: NDArray[Any], weights: NDArray[Any] | None) -> NDA
     factors = np.ones(len(labels))
     for column in labels.T:
         totals = np.bincount(column, weights)
-        factors *= (totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, 1))[column]
+        with np.errstate(over="ignore"):  # Callers check the result.
+            factors *= (totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, 1))[column]
     return factors
 
 

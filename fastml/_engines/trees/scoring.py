@@ -2,11 +2,13 @@
 
 With `s` for a plane's sum on one side and `w` for that side's weight, a side scores
 
-    sum(s * s) / w          for squared error and Gini impurity
-    sum(s * log(s / w))     for Poisson deviance and entropy
+    s * s / w                              for Gini impurity, and squared error
+    s * log(s / w)                         for entropy
+    m * half_deviance(1 + s / m)           for Poisson, with m = w * the node's mean
 
-and a cut gains its two sides' scores less the whole node's. The flags that these helpers take are
-constants in each kernel, so the branches on them compile away.
+summed over planes, and a cut gains its two sides' scores less the whole node's. Regression targets
+are centred, which makes the node's score zero. The flags that these helpers take are constants in
+each kernel, so the branches on them compile away.
 """
 
 import math
@@ -20,8 +22,6 @@ from fastml._core.simd import (
     floats,
     lane_of,
     load,
-    log,
-    maximum,
     minimum,
     running_sum,
     store,
@@ -29,7 +29,7 @@ from fastml._core.simd import (
     where,
 )
 from fastml._engines.trees.state import PLANE, Grower, Node
-from fastml._engines.trees.summaries import SMALLEST, TIE, x_log_x
+from fastml._engines.trees.summaries import TIE, half_deviance, x_log_x
 
 
 @helper
@@ -38,6 +38,13 @@ def add_to_cell(histogram: Float64s, cell: int, weight: float, amount: float, ha
         histogram[cell] += weight
     else:
         add_pair(histogram, 2 * cell, weight, amount)
+
+
+@helper
+def gain_to_beat(grower: Grower, draw: int) -> float:
+    """A tie goes to the feature drawn first, in whatever order features are searched."""
+    tolerance = grower.node.tolerance
+    return grower.best.gain + where(draw < grower.best.draw, -tolerance, tolerance)
 
 
 @helper
@@ -53,39 +60,64 @@ def take_gains(grower: Grower, cell: int, slack: Vector, is_group: bool, has_cla
     The cells are consecutive bins of one feature, or the same bin of a group's features. A cut gains
     minus infinity if its `slack` is negative, or if the weight, Poisson or monotonic rules forbid it.
     """
-    node, histogram = grower.node, grower.histogram
-    left = right = weights = left_sum = right_sum = left_score = right_score = floats(0)
-    for plane in range(node.n_planes):
-        index = plane * PLANE * (LANES if is_group else 1) + cell
-        if has_classes:
-            sums = _take(histogram, index)
-        else:
-            weights, sums = unzip(_take(histogram, 2 * index), _take(histogram, 2 * index + LANES))
-        left = _carry(grower.carried, plane, sums, is_group)
-        right = floats(node.totals[plane]) - left
-        left_sum, right_sum = left_sum + left, right_sum + right
-        left_score += x_log_x(left) if uses_log else left * left
-        right_score += x_log_x(right) if uses_log else right * right
-        if uses_log and not has_classes:  # Poisson regression cannot predict zero.
-            left_score = where(minimum(left, right) > TIE * node.totals[plane], left_score, -math.inf)
+    node, stride = grower.node, PLANE * (LANES if is_group else 1)
     if has_classes:
-        left_weight = left_sum * (1 / grower.sample.n_outputs)
+        gains, left_weight, left = _take_class_gains(grower, cell, stride, is_group, uses_log)
     else:
-        left_weight = _carry(grower.carried, node.n_planes, weights, is_group)
+        gains, left_weight, left = _take_value_gains(grower, cell, stride, is_group, uses_log)
     right_weight = floats(node.weight) - left_weight
-    if uses_log:
-        left_score -= left_sum * log(maximum(left_weight, floats(SMALLEST)))
-        right_score -= right_sum * log(maximum(right_weight, floats(SMALLEST)))
-        gains = left_score + right_score - node.score
-    elif has_classes:
-        gains = (left_score * right_weight + right_score * left_weight) / (left_weight * right_weight) - node.score
-    else:  # Centred targets sum to zero, so both sides have the same squared sum.
-        gains = left_score * node.weight / (left_weight * right_weight)
     direction = 0 if is_group else grower.table.columns[grower.entries.feature].direction
     if direction:
-        left_value, right_value = left / left_weight + node.origin, right / right_weight + node.origin
+        origin, right = 0.0 if has_classes else node.value, floats(node.totals[node.n_planes - 1]) - left
+        left_value, right_value = left / left_weight + origin, right / right_weight + origin
         gains = where(keeps_direction(node, direction, left_value, right_value), gains, -math.inf)
     return where(minimum(minimum(left_weight, right_weight) - node.min_weight, slack) >= 0, gains, -math.inf)
+
+
+@helper
+def _take_class_gains(grower: Grower, cell: int, stride: int, is_group: bool, uses_log: bool) -> tuple[Vector, ...]:
+    """Return the gains, the weights on the left, and the last plane's sums there."""
+    node = grower.node
+    left = left_sum = left_score = right_score = floats(0)
+    for plane in range(node.n_planes):
+        left = _carry(grower.carried, plane, _take(grower.histogram, plane * stride + cell), is_group)
+        right = floats(node.totals[plane]) - left
+        left_sum += left
+        left_score += x_log_x(left) if uses_log else left * left
+        right_score += x_log_x(right) if uses_log else right * right
+    left_weight = left_sum * (1 / grower.sample.n_outputs)
+    right_weight = floats(node.weight) - left_weight
+    if uses_log:
+        score = left_score + right_score - (x_log_x(left_weight) + x_log_x(right_weight)) * grower.sample.n_outputs
+    else:
+        score = (left_score * right_weight + right_score * left_weight) / (left_weight * right_weight)
+    return score - node.score, left_weight, left
+
+
+@helper
+def _take_value_gains(grower: Grower, cell: int, stride: int, is_group: bool, uses_log: bool) -> tuple[Vector, ...]:
+    """As `_take_class_gains`. The sum on the right is minus the sum on the left."""
+    node, histogram = grower.node, grower.histogram
+    left = left_weight = right_weight = score = floats(0)
+    for plane in range(node.n_planes):
+        index = 2 * (plane * stride + cell)
+        weights, sums = unzip(_take(histogram, index), _take(histogram, index + LANES))
+        if plane == 0:
+            left_weight = _carry(grower.carried, node.n_planes, weights, is_group)
+            right_weight = floats(node.weight) - left_weight
+        left = _carry(grower.carried, plane, sums, is_group)
+        if uses_log:
+            on_left, on_right = left_weight * node.values[plane], right_weight * node.values[plane]
+            score += on_left * half_deviance(left / on_left + 1.0) + on_right * half_deviance(
+                floats(1) - left / on_right
+            )
+            # Poisson regression cannot predict zero.
+            score = where(
+                minimum(on_left + left, on_right - left) > TIE * node.weight * node.values[plane], score, -math.inf
+            )
+        else:
+            score += left * left
+    return score if uses_log else score * node.weight / (left_weight * right_weight), left_weight, left
 
 
 @helper

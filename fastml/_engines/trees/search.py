@@ -18,6 +18,7 @@ from fastml._engines.trees.binning import (
     limit_cuts,
 )
 from fastml._engines.trees.keys import note_if_constant
+from fastml._engines.trees.scoring import gain_to_beat
 from fastml._engines.trees.state import Entries, Grower
 
 _FINE_ENOUGH = 4  # A coarse cut is refined while more rows than this lie in the bins beside it.
@@ -28,7 +29,7 @@ def try_cuts(grower: Grower, low: int, high: int, budget: int) -> None:
     """Search the loaded keys between `low` and `high`, and update `grower.best`."""
     entries, best = grower.entries, grower.best
     if grower.rules.is_random:
-        bin_at_key(entries, low + below(high - low, entries.luck))
+        bin_at_key(entries, low + below(high - low, grower.draws[entries.draw].luck))
     else:
         bin_keys(grower, low, high, budget)
     limit_cuts(grower)
@@ -36,8 +37,8 @@ def try_cuts(grower: Grower, low: int, high: int, budget: int) -> None:
         entries.best_cut = -1
         invoke(grower.find_cut, grower)
         if entries.best_cut >= 0:
-            best.feature, best.arrangement = entries.feature, entries.arrangement
-            best.luck, best.last_left_key = entries.luck, last_key_left_of(entries, entries.best_cut)
+            best.draw, best.arrangement = entries.draw, entries.arrangement
+            best.last_left_key = last_key_left_of(entries, entries.best_cut)
             best.bin_width = bin_width_at(best.last_left_key - low, high - low, budget)
 
 
@@ -49,36 +50,54 @@ def search_features(grower: Grower, budget: int) -> None:
         node.size <= FEW_ROWS or budget < UNLIMITED or grower.rules.is_random
     )
     state, n_drawn, n_wanted, node.has_varied = node.seed, 0, grower.rules.max_features, False
-    while n_drawn < n_wanted and grower.best.gain < node.impurity - node.tolerance:
+    while n_drawn < n_wanted and _could_win(grower, n_drawn):
         group.size = group.n_single = 0
         while n_drawn < n_wanted and group.size + group.n_single < LANES:
-            state = advance(state)
-            place = n_drawn + below(len(order) - n_drawn, state)
-            feature, state = order[place], advance(state)
-            order[place], grower.drawn[n_drawn] = order[n_drawn], place
+            draw, state = grower.draws[n_drawn], advance(state)
+            draw.place = n_drawn + below(len(order) - n_drawn, state)
+            draw.luck = state = advance(state)
+            draw.feature, order[draw.place] = order[draw.place], order[n_drawn]
+            _enlist(grower, n_drawn, uses_groups)
             n_drawn += 1
-            constant, column = grower.constant_in[feature], grower.table.columns[feature]
-            may_vary = (constant.start > node.start) | (node.start + node.size > constant.stop)
-            if node.stamp and grower.stored_in[feature] != node.stamp:
-                continue
-            if len(grower.stored_in):
-                prefetch(grower.table.stored_rows, column.start)
-            if uses_groups and not column.is_categorical | (column.direction != 0):
-                group.features[group.size], group.luck[group.size] = feature, state
-                group.size += may_vary
-            else:
-                group.single_features[group.n_single], group.single_luck[group.n_single] = feature, state
-                group.n_single += may_vary
         if group.size:
             invoke(grower.search_group, grower, budget)
         for i in range(group.n_single):
-            if grower.best.gain < node.impurity - node.tolerance and not grower.cancellation.requested:
-                grower.entries.feature, grower.entries.luck = group.single_features[i], group.single_luck[i]
+            if _could_win(grower, group.single_draws[i]):
+                select_draw(grower, group.single_draws[i])
                 _search_feature(grower, budget)
         n_wanted += (n_drawn == n_wanted) & (n_wanted < len(order)) & (not node.has_varied)
     # Undo the shuffle, so that a node's draws don't depend on which nodes came before it.
     for i in range(n_drawn):
-        order[grower.drawn[i]] = grower.drawn[i]
+        order[grower.draws[i].place] = grower.draws[i].place
+
+
+@helper
+def _could_win(grower: Grower, draw: int) -> bool:
+    """No cut gains more than the node's whole impurity."""
+    return gain_to_beat(grower, draw) < grower.node.impurity and not grower.cancellation.requested
+
+
+@helper
+def _enlist(grower: Grower, draw: int, uses_groups: bool) -> None:
+    """Queue a feature for the group or for a search of its own, unless it is known to be constant."""
+    node, group, feature = grower.node, grower.group, grower.draws[draw].feature
+    if node.stamp and grower.stored_in[feature] != node.stamp:
+        return
+    constant, column = grower.constant_in[feature], grower.table.columns[feature]
+    may_vary = (constant.start > node.start) | (node.start + node.size > constant.stop)
+    if uses_groups and not column.is_categorical | (column.direction != 0):
+        group.draws[group.size] = draw
+        group.size += may_vary
+    else:
+        if len(grower.stored_in):
+            prefetch(grower.table.stored_rows, column.start)
+        group.single_draws[group.n_single] = draw
+        group.n_single += may_vary
+
+
+@helper
+def select_draw(grower: Grower, draw: int) -> None:
+    grower.entries.draw, grower.entries.feature = draw, grower.draws[draw].feature
 
 
 @helper
@@ -95,7 +114,7 @@ def _search_feature(grower: Grower, budget: int) -> None:
     elif entries.high == column.missing_key:
         stop = MISSING_LEFT + 1
         if grower.rules.is_random:
-            first = below(2, advance(entries.luck))
+            first = below(2, advance(grower.draws[entries.draw].luck))
             stop = first + 1
     for arrangement in range(first, stop):
         if arrangement > first:
@@ -141,7 +160,7 @@ def _count_between(entries: Entries, low: int, high: int) -> int:
 def find_best_split(grower: Grower) -> bool:
     """Fill `grower.best` for the summarised node; return whether any split is allowed."""
     best, budget = grower.best, bin_budget(grower.node.size, grower.rules.is_exact or grower.rules.is_random)
-    best.gain = -math.inf
+    best.gain, best.draw = -math.inf, 0
     while True:
         search_features(grower, budget)
         if best.gain > -math.inf or budget == UNLIMITED or not grower.node.has_varied:

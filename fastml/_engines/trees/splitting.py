@@ -16,7 +16,7 @@ from fastml._core.simd import (
     where,
 )
 from fastml._engines.trees.arranging import MISSING_LEFT
-from fastml._engines.trees.search import arrange_keys, find_best_split, refine_best_cut
+from fastml._engines.trees.search import arrange_keys, find_best_split, refine_best_cut, select_draw
 from fastml._engines.trees.state import LEAF, PAST_ALL_KEYS, Branch, Entries, Grower
 from fastml._engines.trees.summaries import SMALLEST
 
@@ -31,16 +31,16 @@ def split_node(grower: Grower, branch: Branch) -> None:
     summarize(grower, branch.start, branch.stop)
     node.seed, node.lower, node.upper = branch.seed, branch.lower, branch.upper
     node.min_weight = max(rules.min_weight_fraction * branch.tree_weight, SMALLEST)
-    if node.impurity == 0 or node.weight < 2 * node.min_weight:
+    if node.impurity <= node.tolerance or node.weight < 2 * node.min_weight:
         return
 
     is_sparse = len(grower.row_positions) > 0
     if is_sparse:
         invoke(grower.index_rows, grower, True)
     is_found, has_missing = find_best_split(grower), False
-    column = grower.table.columns[best.feature]
+    column = grower.table.columns[grower.draws[best.draw].feature]
     if is_found:
-        entries.feature, entries.luck = best.feature, best.luck
+        select_draw(grower, best.draw)
         if not best.is_loaded:
             needed_all_rows, entries.needs_all_rows = entries.needs_all_rows, True
             invoke(grower.load_keys, grower)
@@ -56,7 +56,7 @@ def split_node(grower: Grower, branch: Branch) -> None:
     n_left, first_right_key = _mark_left_rows(grower)
     branch.middle, rows = branch.start + n_left, grower.sample.rows[branch.start :]
     split = grower.splits[branch.middle]
-    split.left, split.right, split.feature = LEAF, LEAF, best.feature
+    split.left, split.right, split.feature = LEAF, LEAF, entries.feature
     split.low_row = rows[_position_of(entries, best.last_left_key)]
     split.high_row = rows[_position_of(entries, first_right_key)]
     if not has_missing:

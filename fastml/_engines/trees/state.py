@@ -113,21 +113,30 @@ class Node(Struct):
     upper: float
     values: Float64s  # What the node would predict.
     value: float  # The part of that which monotonic constraints apply to.
-    score: float  # See `scoring`.
-    origin: float  # What was subtracted from the first output in `amounts`.
+    tie: float  # For values: `tolerance` as a share of `impurity`.
+    spread: float  # The scale of the planes' means.
+    score: float  # For classes: see `scoring`.
     has_varied: bool  # Whether any feature tried has had two values.
     has_classes: bool
     n_planes: int
     totals: Float64s  # Per plane.
-    amounts: Float64s  # Per output and row: weight times target.
+    amounts: Float64s  # Per output and row: weight times the target less its mean.
     cells: Int32s  # Per output and row: where the plane of the row's class starts.
+
+
+class Draw(Struct):
+    """A feature drawn for the current node. Draws are referred to by their number."""
+
+    feature: Int32
+    place: Int32  # Where it was in `Grower.feature_order`.
+    luck: int  # A random state of its own.
 
 
 class Entries(Struct):
     """One feature in the current node. `keys` and `bins` are padded with values above the rest."""
 
     feature: int
-    luck: int  # The feature's random state in this node.
+    draw: int
     arrangement: int  # Which way missing values or categories were put in order.
     size: int
     keys: Int32s
@@ -153,11 +162,9 @@ class Group(Struct):
     """Up to `LANES` numeric features in the current node, a lane each: `Entries`, side by side."""
 
     size: int
-    features: Int32s
-    luck: Int64s
+    draws: Int32s
     n_single: int  # Features drawn with these that must be searched one by one.
-    single_features: Int32s
-    single_luck: Int64s
+    single_draws: Int32s
     offsets: Int32s  # Per lane, as are the next four.
     masks: Int32s
     lows: Int32s
@@ -177,8 +184,7 @@ class Candidate(Struct):
     """The best split so far."""
 
     gain: float
-    feature: int
-    luck: int
+    draw: int
     arrangement: int
     last_left_key: int
     is_loaded: bool  # Whether `Entries` still holds its keys, one per row and unarranged.
@@ -197,7 +203,7 @@ class Medians(Struct):
     n_rows: int
     ranks: Int32s  # Per output and row, within the node.
     ordered: Float64s  # Per output, the node's targets less their median, ascending.
-    whole: Float64s  # Fenwick trees of (weight, weighted target) pairs, over ranks.
+    right: Float64s  # Fenwick trees of (weight, weighted target) pairs, over ranks.
     left: Float64s
     by_bin: Int32s
     gains: Float64s
@@ -232,7 +238,7 @@ class Grower(Struct):
     branches: Records[Branch]
     feature_order: Int32s
     constant_in: Records[Range]  # Per feature, rows on which it is known to be constant.
-    drawn: Int32s
+    draws: Records[Draw]
     class_starts: Int32s  # Per output, where its classes start in `Node.values`.
     class_cells: Int32s
     class_weights: Float64s

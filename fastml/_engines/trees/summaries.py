@@ -7,7 +7,9 @@ from fastml._core.memory import Float64s
 from fastml._core.simd import LANES, Vector, floats, lane_numbers, load, log, maximum, store, sum_of, to_ints, where
 from fastml._engines.trees.state import PLANE, Grower
 
-TIE = 1e-12  # Gains are tied within this share of the terms that they are computed from.
+TIE = 1e-12  # Gains are tied within this share of the node's impurity, plus what rounding adds.
+_ROUNDING = 2.0**-50
+_WIDEST_TIE = 1e-6
 SMALLEST = 1e-300
 
 
@@ -19,10 +21,16 @@ def x_log_x(values: Vector) -> Vector:
 
 
 @helper
+def half_deviance(ratios: Vector) -> Vector:
+    """Return the Poisson loss of values at these ratios to the prediction, per unit of that."""
+    return x_log_x(ratios) - (ratios - 1.0)
+
+
+@helper
 def summarize_values(grower: Grower) -> None:
     """Centre the targets on the node's own mean, so that their origin costs no digits."""
     node, sample = grower.node, grower.sample
-    weights, size, impurity = sample.weights[node.start :], node.size, 0.0
+    weights, size, impurity, magnitude = sample.weights[node.start :], node.size, 0.0, 0.0
     for output in range(sample.n_outputs):
         targets = sample.targets[output * sample.pitch + node.start :]
         # Deviations from one of the targets are exactly zero in a pure node.
@@ -39,10 +47,12 @@ def summarize_values(grower: Grower) -> None:
             store(node.amounts, output * sample.pitch + i, amounts)
             squares += amounts * deviations
         node.values[output], node.totals[output] = pivot + mean_offset, 0.0
+        magnitude = max(magnitude, abs(pivot))
         impurity += sum_of(squares)
-    node.n_planes, node.score = sample.n_outputs, 0.0
-    node.value = node.origin = node.values[0]
-    node.impurity, node.tolerance = impurity, TIE * impurity
+    node.n_planes, node.value, node.spread = sample.n_outputs, node.values[0], math.sqrt(impurity / node.weight)
+    # Decimal targets far from zero were rounded on the way in, which must not decide between cuts.
+    node.tie = TIE + min(_ROUNDING * magnitude / max(node.spread, SMALLEST), _WIDEST_TIE)
+    node.impurity, node.tolerance = impurity, node.tie * impurity
 
 
 @kernel
@@ -55,22 +65,15 @@ def summarize_poisson(grower: Grower) -> None:
     """The impurity is half the Poisson deviance."""
     summarize_values(grower)
     node, sample = grower.node, grower.sample
-    weights, deviance, magnitude = sample.weights[node.start :], floats(0), 0.0
+    weights, deviance = sample.weights[node.start :], floats(0)
     for output in range(sample.n_outputs):
-        targets, total = sample.targets[output * sample.pitch + node.start :], floats(0)
-        mean = max(node.values[output], SMALLEST)
+        targets, mean = sample.targets[output * sample.pitch + node.start :], max(node.values[output], SMALLEST)
         for i in range(0, node.size, LANES):
-            is_live = lane_numbers() < node.size - i
-            amounts = where(is_live, load(weights, i) * load(targets, i), 0)
-            store(node.amounts, output * sample.pitch + i, amounts)
-            total += amounts
-            deviance += where(is_live, x_log_x(load(targets, i) / mean) * load(weights, i) * mean, 0)
-        node.totals[output] = sum_of(total)
-        node.score += sum_of(total) * math.log(mean)
-        magnitude += sum_of(total)
-    node.origin, node.tolerance = 0.0, TIE * magnitude
+            losses = half_deviance(load(targets, i) / mean) * load(weights, i) * mean
+            deviance += where(lane_numbers() < node.size - i, losses, 0)
     if node.impurity > 0:
         node.impurity = max(sum_of(deviance), SMALLEST)
+    node.tolerance = node.tie * node.impurity
 
 
 @helper
@@ -103,7 +106,8 @@ def _summarize_classes(grower: Grower, uses_entropy: bool) -> None:
             for i in range(node.size):
                 cells[i] = grower.class_cells[int(labels[i])]
         node.weight, node.value = weight, values[len(values) - 1]
-    node.n_planes, node.impurity, node.tolerance = n_planes, impurity, TIE * node.weight
+    node.n_planes, node.impurity, node.spread = n_planes, impurity, 1.0
+    node.tolerance = TIE * impurity + _ROUNDING * node.weight
     node.score = -impurity if uses_entropy else sample.n_outputs * node.weight - impurity
 
 

@@ -17,6 +17,7 @@ from fastml._engines.trees.state import (
     PLANE,
     Branch,
     Candidate,
+    Draw,
     Entries,
     Group,
     Grower,
@@ -30,7 +31,7 @@ from fastml._engines.trees.state import (
 )
 
 _MAX_GROUP_ROWS = 8192
-_GROUP_LANES = ("features", "single_features", "offsets", "masks", "lows", "highs", "cuts")
+_GROUP_LANES = ("draws", "single_draws", "offsets", "masks", "lows", "highs", "cuts")
 
 
 def new_sample(problem: Problem, capacity: int) -> tuple[Sample, NDArray[Any]]:
@@ -82,14 +83,13 @@ def new_grower(
             bins=padded(group_rows * LANES, np.int32),
             counts=padded(MAX_BINS * LANES, np.int32),
             **{name: np.zeros(LANES, np.int32) for name in _GROUP_LANES},
-            **{name: np.zeros(LANES, np.int64) for name in ("luck", "single_luck")},
             **{name: np.zeros(LANES) for name in ("first_cuts", "stop_cuts")},
         ),
         best=Candidate(),
         branches=np.empty(pitch + 2 * rules.max_splits, Branch.dtype()),
         feature_order=np.arange(n_features, dtype=np.int32),
         constant_in=np.zeros(n_features, Range.dtype()),
-        drawn=np.empty(n_features, np.int32),
+        draws=np.empty(n_features, Draw.dtype()),
         class_starts=np.cumsum([0, *problem.n_classes], dtype=np.int32),
         class_cells=np.empty(most_classes, np.int32),
         class_weights=np.zeros(most_classes * LANES),
@@ -122,7 +122,7 @@ def new_grower(
             n_rows=problem.n_rows,
             ranks=np.empty(per_row, np.int32),
             ordered=np.empty(per_row),
-            whole=np.empty(2 * pitch),
+            right=np.empty(2 * pitch),
             left=np.empty(2 * pitch),
             by_bin=np.empty(pitch, np.int32),
             gains=padded(n_entries, np.float64),
