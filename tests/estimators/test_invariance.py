@@ -100,9 +100,10 @@ def test_an_outlying_target_does_not_blur_the_rest():
 @pytest.mark.parametrize("criterion", ["squared_error", "absolute_error"])
 @pytest.mark.parametrize("categorical", [None, [1, 4]])
 @pytest.mark.parametrize(("scale", "offset"), [(0.1, 0), (1e-9, 0), (0.1, 1e4)])
-def test_rounding_in_the_target_does_not_break_ties(criterion, categorical, scale, offset):
+@pytest.mark.parametrize("options", [{}, {"max_leaf_nodes": 60}, {"monotonic_cst": [1, 0, 1, 0, 0, 0]}])
+def test_rounding_in_the_target_does_not_break_ties(criterion, categorical, scale, offset, options):
     X, signal = table(500)
     model = DecisionTreeRegressor(
-        criterion=criterion, categorical_features=categorical, min_samples_leaf=2, random_state=0
+        criterion=criterion, categorical_features=categorical, min_samples_leaf=2, random_state=0, **options
     )
     assert_array_equal(model.fit(X, signal.round()).apply(X), model.fit(X, signal.round() * scale + offset).apply(X))

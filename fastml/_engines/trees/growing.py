@@ -4,7 +4,10 @@ from fastml._core.jit import helper, kernel
 from fastml._core.memory import Records, invoke
 from fastml._core.ordering import heap_pop, heap_push
 from fastml._core.random import random_bits
+from fastml._core.simd import bits_to_float, float_to_bits, where
 from fastml._engines.trees.state import LEAF, Branch, Grower
+
+_DROPPED = 1 << 24  # Steps of the mantissa.
 
 
 @kernel
@@ -47,7 +50,9 @@ def grow_best_first(grower: Grower, roots: Records[Branch], n_roots: int) -> Non
 def _queue_if_splittable(grower: Grower, branch: Branch, slot: int) -> None:
     invoke(grower.split_node, grower, branch)
     if branch.middle != LEAF:
-        heap_push(grower.heap, -grower.best.gain, slot)
+        # Rounded, so that equal gains stay equal in any unit of the target.
+        gain = where(grower.best.gain > grower.node.tolerance, grower.best.gain, 0.0)
+        heap_push(grower.heap, -bits_to_float(float_to_bits(gain) + _DROPPED // 2 & -_DROPPED), slot)
 
 
 @helper

@@ -143,4 +143,5 @@ def _carry(carried: Float64s, slot: int, cells: Vector, is_group: bool) -> Vecto
 def keeps_direction(node: Node, direction: int, left_value: Vector, right_value: Vector) -> Vector:
     """Whether the children's values obey a monotonic constraint and the node's bounds."""
     lesser, greater = (left_value, right_value) if direction > 0 else (right_value, left_value)
-    return (lesser >= node.lower) & (lesser <= greater) & (greater <= node.upper)
+    slack = node.tie * node.spread  # For rounding. Values are clipped to the bounds in the end.
+    return (lesser >= node.lower - slack) & (lesser <= greater + slack) & (greater <= node.upper + slack)

@@ -113,7 +113,7 @@ class Node(Struct):
     upper: float
     values: Float64s  # What the node would predict.
     value: float  # The part of that which monotonic constraints apply to.
-    tie: float  # For values: `tolerance` as a share of `impurity`.
+    tie: float  # The relative difference below which rounding could decide.
     spread: float  # The scale of the planes' means.
     score: float  # For classes: see `scoring`.
     has_varied: bool  # Whether any feature tried has had two values.

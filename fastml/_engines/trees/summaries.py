@@ -106,7 +106,7 @@ def _summarize_classes(grower: Grower, uses_entropy: bool) -> None:
             for i in range(node.size):
                 cells[i] = grower.class_cells[int(labels[i])]
         node.weight, node.value = weight, values[len(values) - 1]
-    node.n_planes, node.impurity, node.spread = n_planes, impurity, 1.0
+    node.n_planes, node.impurity, node.spread, node.tie = n_planes, impurity, 1.0, TIE
     node.tolerance = TIE * impurity + _ROUNDING * node.weight
     node.score = -impurity if uses_entropy else sample.n_outputs * node.weight - impurity
 
