@@ -7,10 +7,12 @@ from fastml._core.memory import invoke
 from fastml._core.simd import (
     LANES,
     Vector,
+    count_bits,
     ints,
     lane_numbers,
     largest,
     load,
+    mask_bits,
     maximum,
     minimum,
     square_root,
@@ -129,21 +131,23 @@ def limit_cuts(grower: Grower) -> None:
             found = maximum(found, where(load(entries.keys, i) == zero_key, load(entries.bins, i), 0))
         entries.zero_bin = largest(found)
     if minimum_rows > 1:
-        counts = entries.spare
-        for i in range(0, entries.n_bins, LANES):
-            store(counts, i, ints(0))
-        for i in range(entries.size):
-            counts[entries.bins[i]] += 1
-        if entries.n_zeros:
-            counts[entries.zero_bin] += entries.n_zeros - 1
-        n_left, n_right = counts[first], counts[last]
-        while n_left < minimum_rows:
-            first += 1
-            n_left += counts[first]
-        while n_right < minimum_rows:
-            last -= 1
-            n_right += counts[last]
+        first, last = _bin_reaching(entries, minimum_rows, 1), _bin_reaching(entries, minimum_rows, -1)
     entries.first_cut, entries.stop_cut = first, last
+
+
+@helper
+def _bin_reaching(entries: Entries, n_wanted: int, direction: int) -> int:
+    """Bisect for the bin that holds the `n_wanted`-th row from the bottom (1) or the top (-1)."""
+    low, high, origin = 0, entries.n_bins - 1, 0 if direction > 0 else entries.n_bins - 1
+    while low < high:
+        middle, i = (low + high) >> 1, 0
+        count = entries.n_zeros - 1 if entries.n_zeros and (entries.zero_bin - origin) * direction <= middle else 0
+        while i < entries.size and count < n_wanted:
+            bins = load(entries.bins, i)
+            is_inside = bins <= middle if direction > 0 else bins >= origin - middle
+            count, i = count + count_bits(mask_bits(is_inside & (lane_numbers() < entries.size - i))), i + LANES
+        low, high = (low, middle) if count >= n_wanted else (middle + 1, high)
+    return origin + low * direction
 
 
 @helper

@@ -14,6 +14,7 @@ from fastml._core.threads import Cancellation, map_tasks
 from fastml._engines.trees.ranking import rank_columns, rank_values, spread_by_value
 from fastml._engines.trees.state import NO_KEY, Column, Table
 
+_ROW_SHARE = 32  # A node with less than one in this many rows reads the copy by row.
 _WORD = 4  # Keys are read and written four bytes at a time, so their buffers end in spare bytes.
 _LONG_COLUMN = 1 << 13
 _CELLS_PER_BLOCK = 1 << 16
@@ -55,7 +56,7 @@ def _contiguous_columns(X: NDArray[Any], features: slice) -> NDArray[Any]:
     if block.strides[1] == block.itemsize or len(block) == 1:
         return block
     # NumPy transposes a row at a time, which is fast only while the piece stays in the cache.
-    result, step = np.empty(block.shape, block.dtype), 256
+    result, step = np.empty(block.shape, block.dtype), max(256, (1 << 18) // X[0].nbytes)
     for start in range(0, len(X), step):
         result[:, start : start + step] = block[:, start : start + step]
     return result
@@ -82,7 +83,7 @@ def add_row_copy(table: Table, n_rows: int, n_threads: int) -> None:
     table.columns["row_offset"] = widths.cumsum() - widths
     table.row_width = int(widths.sum()) + _WORD - int(widths[-1])
     table.by_row = np.empty(n_rows * table.row_width, np.uint8)
-    table.by_row_below = n_rows // 32
+    table.by_row_below = n_rows // _ROW_SHARE
     step = max(64, (1 << 22) // table.row_width)
     map_tasks(
         lambda start: _copy_by_row(table, len(widths), start, min(start + step, n_rows)),
