@@ -1,8 +1,10 @@
 """Sorting, partitioning and priority queues for kernels."""
 
+from fastml._core.bits import bit_length, count_bits
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Bytes, Float64s, Int32s, Struct
-from fastml._core.simd import LANE_BITS, LANES, bit_length, copy, count_bits, load, padded, store_packed
+from fastml._core.simd import LANE_BITS, LANES, load, padded, store_packed
+from fastml._core.spans import copy
 
 _MAX_DIGIT_BITS = 11
 

@@ -4,8 +4,8 @@ Draw `index` of stream `seed` is a pure function of the two, and any draw can se
 each task, down to each tree node, owns its numbers whichever thread runs it, and in whatever order.
 """
 
+from fastml._core.bits import shift_right, wrapping_add, wrapping_multiply
 from fastml._core.jit import helper
-from fastml._core.simd import shift_right, wrapping_add, wrapping_multiply
 
 # The generator's constants, as signed integers.
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64

@@ -23,7 +23,7 @@ LANES = 1 << LANE_BITS
 _CACHE_LINE = 64
 Vector = Any  # The annotation for vectors and masks; they exist only in compiled code.
 
-_INT32, _FALSE = ir.IntType(32), ir.IntType(1)(0)
+_INT32 = ir.IntType(32)
 
 
 def padded(length: int, dtype: DTypeLike) -> NDArray[Any]:
@@ -143,32 +143,6 @@ def store(typing: Any, span: Any, index: Any, vector: Any) -> Any:
         in_region(builder, builder.store(values[2], address, align=1), span.name)
 
     return types.none(span, types.int64, VectorType(span.element)), emit
-
-
-def _word_address(context: Any, builder: Any, span: SpanType, data: Any, offset: Any) -> Any:
-    return builder.bitcast(element_address(context, builder, span, data, offset, 4), _INT32.as_pointer())
-
-
-@intrinsic
-def store_word(typing: Any, data: Any, offset: Any, word: Any) -> Any:
-    """Write an int32 at any offset of a span of bytes."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address = _word_address(context, builder, data, values[0], values[1])
-        in_region(builder, builder.store(values[2], address, align=1), data.name)
-
-    return types.none(data, types.int64, types.int32), emit
-
-
-@intrinsic
-def load_word(typing: Any, data: Any, offset: Any) -> Any:
-    """Read an int32 at any offset of a span of bytes."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address = _word_address(context, builder, data, values[0], values[1])
-        return in_region(builder, builder.load(address, align=1), data.name)
-
-    return types.int32(data, types.int64), emit
 
 
 @intrinsic
@@ -354,11 +328,6 @@ def mask_bits(typing: Any, mask: Any) -> Any:
     return types.int64(mask), emit
 
 
-@intrinsic
-def count_bits(typing: Any, bits: Any) -> Any:
-    return types.int64(types.int64), lambda context, builder, _, values: builder.ctpop(values[0])
-
-
 def _packing_orders(module: Any, words_per_lane: int) -> Any:
     """Return a table of the orders of int32 words that bring a mask's lanes to the front."""
     name, n_lanes = f"fastml.packing_orders.{words_per_lane}", LANES // words_per_lane
@@ -398,35 +367,6 @@ def store_packed(typing: Any, span: Any, index: Any, vector: Any, bits: Any) -> 
     return types.none(span, types.int64, VectorType(span.element), types.int64), emit
 
 
-@intrinsic
-def lowest_bit(typing: Any, bits: Any) -> Any:
-    """Return the position of the lowest set bit."""
-    return types.int64(types.int64), lambda context, builder, _, values: builder.cttz(values[0], _FALSE)
-
-
-@intrinsic
-def bit_length(typing: Any, number: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.sub(INT64(64), builder.ctlz(values[0], _FALSE))
-
-    return types.int64(types.int64), emit
-
-
-def _on_raw_bits(instruction: str) -> Any:
-    @intrinsic
-    def operate(typing: Any, left: Any, right: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return getattr(builder, instruction)(*values)
-
-        return types.int64(types.int64, types.int64), emit
-
-    return operate
-
-
-# For hashing: int64 arithmetic whose overflow is defined, and a shift that ignores the sign.
-wrapping_add, wrapping_multiply, shift_right = map(_on_raw_bits, ("add", "mul", "lshr"))
-
-
 def _reinterpreter(element: types.Type) -> Any:
     @intrinsic
     def reinterpret(typing: Any, value: Any) -> Any:
@@ -441,50 +381,3 @@ def _reinterpreter(element: types.Type) -> Any:
 
 
 float_to_bits, bits_to_float = _reinterpreter(types.int64), _reinterpreter(types.float64)
-
-
-@intrinsic
-def prefetch(typing: Any, span: Any, index: Any) -> Any:
-    """Start loading `span[index]` into the cache. Any index is safe."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        offset = builder.mul(values[1], INT64(span.dtype.itemsize))
-        address = builder.gep(builder.extract_value(values[0], 0), [offset])
-        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])
-
-    return types.none(span, types.int64), emit
-
-
-_SQRT_HALF_BITS = int(np.sqrt(0.5).view(np.int64))
-_ONE_BITS = int(np.float64(1).view(np.int64))
-_TWO_52_BITS = int(np.float64(2**52).view(np.int64))
-
-
-@helper
-def log(values: Vector) -> Vector:
-    """Return the natural logarithm of positive, normal floats, to a few units in the last place."""
-    # values = 2**exponent * mantissa, with the mantissa between sqrt(1/2) and sqrt(2).
-    bits = float_to_bits(values) + (_ONE_BITS - _SQRT_HALF_BITS)
-    exponent = bits_to_float((bits >> 52) & 0x7FF | _TWO_52_BITS) - (2.0**52 + 1023)
-    mantissa = bits_to_float((bits & (2**52 - 1)) + _SQRT_HALF_BITS)
-    # log(m) = 2 atanh(z) with z = (m - 1) / (m + 1); |z| < 0.172, so ten terms suffice.
-    z = (mantissa - 1.0) / (mantissa + 1.0)
-    series = floats(2 / 19)
-    for term in range(8, -1, -1):
-        series = series * (z * z) + 2 / (2 * term + 1)
-    return exponent * 0.6931471805599453 + z * series
-
-
-@intrinsic
-def copy(typing: Any, source: Any, destination: Any, count: Any) -> Any:
-    """Copy exactly `count` elements between spans that don't overlap."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        for span in values[:2]:
-            element_address(context, builder, source, span, values[2], count=0)  # For its bounds check.
-        origin, target = (builder.extract_value(span, 0) for span in values[:2])
-        cgutils.raw_memcpy(builder, target, origin, values[2], source.dtype.itemsize)
-
-    return types.none(source, source, types.int64), emit

@@ -13,6 +13,7 @@ from fastml._core.memory import Bytes, Float32s, Float64s, Int32s, Int64s
 from fastml._core.ordering import Heap, heap_pop, heap_push, new_heap, new_sorter, partition, radix_sort
 from fastml._core.random import advance, below, random_bits, random_fraction
 from fastml._core.simd import LANES, load, store
+from fastml._core.vector_math import log
 from tests.support import run_python
 
 pytestmark = pytest.mark.usefixtures("without_disk_cache")
@@ -49,7 +50,7 @@ def test_vector_operations(a, b):
 @kernel
 def logarithms(values: Float64s) -> None:
     for i in range(0, len(values), LANES):
-        store(values, i, simd.log(load(values, i)))
+        store(values, i, log(load(values, i)))
 
 
 def test_log():

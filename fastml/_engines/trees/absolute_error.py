@@ -2,9 +2,10 @@
 
 import math
 
+from fastml._core.bits import bit_length
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s, Int32s, invoke
-from fastml._core.simd import bit_length, where
+from fastml._core.simd import where
 from fastml._engines.trees.histogram import keep_best_cut
 from fastml._engines.trees.scoring import keeps_direction
 from fastml._engines.trees.state import Grower

@@ -2,10 +2,11 @@
 
 import math
 
+from fastml._core.bits import count_bits
 from fastml._core.jit import helper, kernel
 from fastml._core.ordering import heap_pop, heap_push
 from fastml._core.random import below, random_fraction
-from fastml._core.simd import LANES, add_pair, count_bits, floats, ints, largest, load, mask_bits, maximum, store, where
+from fastml._core.simd import LANES, add_pair, floats, ints, largest, load, mask_bits, maximum, store, where
 from fastml._engines.trees.state import PLANE, Grower
 
 MISSING_RIGHT, MISSING_LEFT = 0, 1

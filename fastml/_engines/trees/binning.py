@@ -2,12 +2,12 @@
 
 import math
 
+from fastml._core.bits import count_bits
 from fastml._core.jit import helper
 from fastml._core.memory import invoke
 from fastml._core.simd import (
     LANES,
     Vector,
-    count_bits,
     ints,
     lane_numbers,
     largest,
@@ -23,8 +23,7 @@ from fastml._core.simd import (
 )
 from fastml._engines.trees.state import MAX_BINS, PAST_ALL_KEYS, Entries, Grower
 
-UNLIMITED = PAST_ALL_KEYS
-_BIN_FACTOR = 2.0
+UNLIMITED = PAST_ALL_KEYS  # As a budget of bins.
 FEW_ROWS = 32  # Up to here, comparing all pairs is the fastest way to rank keys.
 
 
@@ -33,11 +32,12 @@ def bin_budget(n_rows: int, is_exact: bool) -> int:
     """Return the even number of bins that a feature may use; keys spread wider than that share bins."""
     if is_exact or n_rows <= FEW_ROWS:
         return UNLIMITED
-    return min(2 * int(_BIN_FACTOR * math.sqrt(n_rows)), MAX_BINS)
+    return min(2 * int(2 * math.sqrt(n_rows)), MAX_BINS)
 
 
 @helper
 def bin_scales(spreads: Vector, budget: int) -> Vector:
+    """Return the factors under which `coarse_bins` takes just under half the budget to reach the middle."""
     return to_singles(ints(1)) * ((budget / 2 - 0.01) ** 2 * 2) / to_singles(spreads | 1)
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fastml._core.jit import kernel
 from fastml._core.memory import Bytes, Int32s, Records
-from fastml._core.simd import load_word, store_word
+from fastml._core.spans import load_word, store_word
 from fastml._core.threads import Cancellation, map_tasks
 from fastml._engines.trees.ranking import rank_columns, rank_values, spread_by_value
 from fastml._engines.trees.state import NO_KEY, Column, Table

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s, Int32s, Records
 from fastml._core.random import random_fraction
-from fastml._core.simd import bits_to_float, copy, float_to_bits, where
+from fastml._core.simd import bits_to_float, float_to_bits, where
+from fastml._core.spans import copy
 from fastml._engines.trees import store
 from fastml._engines.trees.category_sets import collect_categories
 from fastml._engines.trees.problem import Problem

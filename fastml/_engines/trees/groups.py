@@ -6,6 +6,7 @@ node's time goes into what each feature costs regardless of rows, and here eight
 
 import math
 
+from fastml._core.bits import lowest_bit
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import invoke
 from fastml._core.random import below
@@ -17,18 +18,16 @@ from fastml._core.simd import (
     lane_of,
     largest,
     load,
-    load_word,
-    lowest_bit,
     mask_bits,
     maximum,
     minimum,
-    prefetch,
     store,
     to_floats,
     where,
     with_lane,
     zip_lanes,
 )
+from fastml._core.spans import load_word, prefetch
 from fastml._engines.trees.binning import FEW_ROWS, bin_scales, bin_width_at, coarse_bins
 from fastml._engines.trees.keys import note_if_constant
 from fastml._engines.trees.scoring import add_to_cell, gain_to_beat, start_scan, take_gains

@@ -2,6 +2,7 @@
 
 import math
 
+from fastml._core.bits import lowest_bit
 from fastml._core.jit import helper
 from fastml._core.memory import Float64s
 from fastml._core.simd import (
@@ -10,7 +11,6 @@ from fastml._core.simd import (
     lane_numbers,
     largest,
     load,
-    lowest_bit,
     mask_bits,
     maximum,
     minimum,

@@ -8,7 +8,6 @@ from fastml._core.simd import (
     ints,
     lane_numbers,
     largest,
-    load_word,
     maximum,
     minimum,
     smallest,
@@ -16,6 +15,7 @@ from fastml._core.simd import (
     where,
     with_lane,
 )
+from fastml._core.spans import load_word
 from fastml._engines.trees.state import PAST_ALL_KEYS, Grower
 
 

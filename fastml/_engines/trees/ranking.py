@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fastml._core.bits import bit_length, shift_right, wrapping_multiply
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s, Int32s, Int64s
 from fastml._core.random import random_bits
-from fastml._core.simd import bit_length, float_to_bits, shift_right, where, wrapping_multiply
+from fastml._core.simd import float_to_bits, where
 
 MAX_KEY = 2**30
 _FEW_VALUES = 4096  # Up to here, hashing finds a column's distinct values faster than sorting.

@@ -15,19 +15,7 @@ import math
 
 from fastml._core.jit import helper
 from fastml._core.memory import Float64s
-from fastml._core.simd import (
-    LANES,
-    Vector,
-    add_pair,
-    floats,
-    lane_of,
-    load,
-    minimum,
-    running_sum,
-    store,
-    unzip,
-    where,
-)
+from fastml._core.simd import LANES, Vector, add_pair, floats, lane_of, load, minimum, running_sum, store, unzip, where
 from fastml._engines.trees.state import PLANE, Grower, Node
 from fastml._engines.trees.summaries import TIE, half_deviance, x_log_x
 

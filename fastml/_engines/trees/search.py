@@ -5,7 +5,8 @@ import math
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import invoke
 from fastml._core.random import advance, below
-from fastml._core.simd import LANES, ints, load, prefetch, sum_of, where
+from fastml._core.simd import LANES, ints, load, sum_of, where
+from fastml._core.spans import prefetch
 from fastml._engines.trees.arranging import MISSING_LEFT, MISSING_RIGHT, count_category_orders
 from fastml._engines.trees.binning import (
     FEW_ROWS,

@@ -1,7 +1,8 @@
 """Fetching one feature's keys for the rows of a node, from a sparse table."""
 
+from fastml._core.bits import bit_length
 from fastml._core.jit import helper, kernel
-from fastml._core.simd import LANES, bit_length, ints, largest, load, maximum, minimum, smallest, store, where
+from fastml._core.simd import LANES, ints, largest, load, maximum, minimum, smallest, store, where
 from fastml._engines.trees.state import PAST_ALL_KEYS, PLANE, Entries, Grower
 
 ABSENT = -1

@@ -1,20 +1,10 @@
 """Splitting one node: stopping rules, the search, and dividing its rows."""
 
+from fastml._core.bits import count_bits, lowest_bit
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import invoke
 from fastml._core.ordering import partition
-from fastml._core.simd import (
-    LANE_BITS,
-    LANES,
-    count_bits,
-    ints,
-    load,
-    lowest_bit,
-    mask_bits,
-    minimum,
-    smallest,
-    where,
-)
+from fastml._core.simd import LANE_BITS, LANES, ints, load, mask_bits, minimum, smallest, where
 from fastml._engines.trees.arranging import MISSING_LEFT
 from fastml._engines.trees.search import arrange_keys, find_best_split, refine_best_cut, select_draw
 from fastml._engines.trees.state import LEAF, PAST_ALL_KEYS, Branch, Entries, Grower
@@ -38,15 +28,8 @@ def split_node(grower: Grower, branch: Branch) -> None:
     if is_sparse:
         invoke(grower.index_rows, grower, True)
     is_found, has_missing = find_best_split(grower), False
-    column = grower.table.columns[grower.draws[best.draw].feature]
     if is_found:
-        select_draw(grower, best.draw)
-        if not best.is_loaded:
-            needed_all_rows, entries.needs_all_rows = entries.needs_all_rows, True
-            invoke(grower.load_keys, grower)
-            entries.needs_all_rows = needed_all_rows
-        has_missing = entries.high == column.missing_key
-        arrange_keys(grower, best.arrangement)
+        has_missing = _load_best_feature(grower)
         refine_best_cut(grower)
     if is_sparse:
         invoke(grower.index_rows, grower, False)
@@ -55,7 +38,7 @@ def split_node(grower: Grower, branch: Branch) -> None:
 
     n_left, first_right_key = _mark_left_rows(grower)
     branch.middle, rows = branch.start + n_left, grower.sample.rows[branch.start :]
-    split = grower.splits[branch.middle]
+    split, column = grower.splits[branch.middle], grower.table.columns[entries.feature]
     split.left, split.right, split.feature = LEAF, LEAF, entries.feature
     split.low_row = rows[_position_of(entries, best.last_left_key)]
     split.high_row = rows[_position_of(entries, first_right_key)]
@@ -85,6 +68,20 @@ def summarize(grower: Grower, start: int, stop: int) -> None:
 def boundary_between(left_value: float, right_value: float, lower: float, upper: float) -> float:
     """Return the value that neither side of a monotonic split may cross."""
     return min(max(left_value / 2 + right_value / 2, lower), upper)
+
+
+@helper
+def _load_best_feature(grower: Grower) -> bool:
+    """Get one key per row, arranged as for the best cut. Return whether any is missing."""
+    entries, best = grower.entries, grower.best
+    select_draw(grower, best.draw)
+    if not best.is_loaded:
+        needed_all_rows, entries.needs_all_rows = entries.needs_all_rows, True
+        invoke(grower.load_keys, grower)
+        entries.needs_all_rows = needed_all_rows
+    has_missing = entries.high == grower.table.columns[entries.feature].missing_key
+    arrange_keys(grower, best.arrangement)
+    return has_missing
 
 
 @helper

@@ -4,7 +4,8 @@ import math
 
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s
-from fastml._core.simd import LANES, Vector, floats, lane_numbers, load, log, maximum, store, sum_of, to_ints, where
+from fastml._core.simd import LANES, Vector, floats, lane_numbers, load, maximum, store, sum_of, to_ints, where
+from fastml._core.vector_math import log
 from fastml._engines.trees.state import PLANE, Grower
 
 TIE = 1e-12  # Gains are tied within this share of the node's impurity, plus what rounding adds.

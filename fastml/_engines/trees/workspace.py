@@ -30,7 +30,7 @@ from fastml._engines.trees.state import (
     Table,
 )
 
-_MAX_GROUP_ROWS = 8192
+_MAX_GROUP_ROWS = 8192  # Beyond this, a group's keys and bins outgrow the cache.
 _GROUP_LANES = ("draws", "single_draws", "offsets", "masks", "lows", "highs", "cuts")
 
 
