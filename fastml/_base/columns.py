@@ -71,7 +71,10 @@ class PandasColumn(ArrayColumn):
         return self.values.to_numpy(np.float64, na_value=np.nan)
 
     def factorize(self) -> tuple[NDArray[Any], list[Any]]:
-        indices, distinct = self.values.array.factorize()
+        array = self.values.array
+        if array.dtype.name == "category" and len(array.categories) <= max(len(array), 256):
+            return array.codes, array.categories.tolist()
+        indices, distinct = array.factorize()
         return indices, list(distinct)
 
 

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 import scipy.sparse
 from narwhals.dependencies import is_pandas_dataframe
@@ -62,8 +63,11 @@ def _matches_training(estimator: Any, names: list[Any] | None, n_features: int) 
 def _convert(estimator: Any, X: Any, categories: Categories, *, is_training: bool, reset: bool) -> Matrix:
     sparse_format = "csc" if is_training else "csr"
     if is_frame(X) and min(X.shape) > 0:
-        if reset or not _matches_training(estimator, np.asarray(X.columns).tolist(), X.shape[1]):
+        if reset or not _matches_training(estimator, _names_of(X), X.shape[1]):
             validate_data(estimator, X, reset=reset, skip_check_array=True)
+        # For a few rows, trying a conversion is cheaper than looking at the columns' types.
+        if not categories and len(X) < 16 and is_pandas_dataframe(X) and _is_plain_array(values := X.to_numpy()):
+            return values
         dtype = None if categories else _plain_type(X)
         return to_matrix(columns_of(X), categories, is_training) if dtype is None else X.to_numpy(dtype)
     if scipy.sparse.issparse(X):
@@ -84,6 +88,10 @@ def _convert(estimator: Any, X: Any, categories: Categories, *, is_training: boo
             X = X.copy()
             X.sum_duplicates()
     return to_matrix(columns_of(X), categories, is_training) if categories else X
+
+
+def _names_of(frame: Any) -> list[Any]:
+    return frame.columns.tolist() if is_pandas_dataframe(frame) else nw.from_native(frame).columns
 
 
 def _plain_type(frame: Any) -> np.dtype[Any] | None:

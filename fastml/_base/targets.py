@@ -26,10 +26,22 @@ def read_targets(estimator: Any, y: Any, n_rows: int, *, numeric: bool) -> NDArr
 
 def encode_labels(y: NDArray[Any]) -> tuple[NDArray[np.intp], list[NDArray[Any]]]:
     """Return each label's class number, and each output's classes. y has a column per output."""
-    if y.dtype.kind not in "biu":
+    if y.dtype.kind == "f":
         check_classification_targets(y)
-    classes = [np.unique(labels) for labels in y.T]
-    return np.array([known.searchsorted(labels) for known, labels in zip(classes, y.T, strict=True)]).T, classes
+    labels, classes = zip(*map(_encode_column, y.T), strict=True)
+    return np.array(labels).T, list(classes)
+
+
+def _encode_column(labels: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[Any]]:
+    if labels.dtype.kind != "O":
+        classes = np.unique(labels)
+        return classes.searchsorted(labels), classes
+    # Sorting Python objects is slow, so only the distinct ones are.
+    distinct = set(labels)
+    if not all(isinstance(label, str) for label in distinct):
+        raise ValueError("Unknown label type: y holds Python objects, and not all of them are strings.")
+    numbers = {label: number for number, label in enumerate(sorted(distinct))}
+    return np.fromiter(map(numbers.get, labels), np.intp, len(labels)), np.array(list(numbers), object)
 
 
 def read_weights(sample_weight: Any, X: Any) -> Weights:

@@ -4,10 +4,11 @@ import math
 
 from fastml._core.bits import count_bits
 from fastml._core.jit import helper, kernel
+from fastml._core.memory import Float64s, Int32s
 from fastml._core.ordering import heap_pop, heap_push
 from fastml._core.random import below, random_fraction
 from fastml._core.simd import LANES, add_pair, floats, ints, largest, load, mask_bits, maximum, store, where
-from fastml._engines.trees.state import PLANE, Grower
+from fastml._engines.trees.state import PLANE, Draw, Grower
 
 MISSING_RIGHT, MISSING_LEFT = 0, 1
 _MAX_CATEGORY_ORDERS = 8
@@ -42,52 +43,60 @@ def arrange_missing(grower: Grower) -> None:
 
 
 @kernel
-def arrange_categories(grower: Grower) -> None:
-    """Replace each category by its place in order of mean target. Missing counts as a category."""
-    entries, sums, means = grower.entries, grower.category_sums, grower.spill
-    present, n_present = entries.spare, _sum_by_category(grower)
-    for i in range(n_present):
-        category = present[i]
-        mean = sums[2 * category + 1] / (sums[2 * category] * grower.node.spread) + _ROUNDER
-        means[i] = random_fraction(grower.draws[entries.draw].luck, i) if grower.rules.is_random else mean
+def arrange_categories(grower: Grower, keys: Int32s, stride: int, draw: Draw, arrangement: int) -> None:
+    """Replace each category by its place in order of mean target, and set `grower.n_present`.
+
+    The node's keys are every `stride`-th of `keys`. Missing counts as a category.
+    """
+    node, sums, means, present = grower.node, grower.category_sums, grower.spill, grower.entries.spare
+    plane = arrangement + below(node.n_planes, draw.luck)
+    _sum_by_category(grower, keys, stride, plane - node.n_planes * (plane >= node.n_planes))
+    n_present, column = 0, grower.table.columns[draw.feature]
+    # Find those present by trying all categories or all rows, whichever are fewer.
+    tries_rows = column.n_distinct > max(2 * node.size, _FEW_CATEGORIES)
+    for i in range(node.size if tries_rows else column.top_key + 1):
+        category = keys[i * stride] if tries_rows else i
+        weight, present[n_present] = sums[2 * category], category
+        means[n_present] = sums[2 * category + 1] / (weight * node.spread) + _ROUNDER
         sums[2 * category] = sums[2 * category + 1] = 0.0
-    if n_present <= _FEW_CATEGORIES:
-        store(means, n_present, floats(math.inf))
+        n_present += weight > 0
+    if grower.rules.is_random:
         for i in range(n_present):
-            place = 0
-            for j in range(0, n_present, LANES):
-                is_earlier = (1 << min(max(i - j, 0), LANES)) - 1  # Breaks ties.
-                place += count_bits(
-                    mask_bits(load(means, j) < means[i]) | mask_bits(load(means, j) == means[i]) & is_earlier
-                )
-            grower.category_places[present[i]] = place
+            means[i] = random_fraction(draw.luck, i)
+    _place_in_order(grower, means, present, n_present)
+    for i in range(0, node.size * stride, stride):
+        keys[i] = grower.category_places[keys[i]]
+    grower.n_present = n_present
+
+
+@helper
+def _sum_by_category(grower: Grower, keys: Int32s, stride: int, plane: int) -> None:
+    node, sample = grower.node, grower.sample
+    weights, amounts = sample.weights[node.start :], grower.spill
+    if node.has_classes:
+        for i in range(0, node.size, LANES):
+            amount = floats(0)
+            for output in range(sample.n_outputs):
+                amount += where(load(node.cells, output * sample.pitch + i) == plane * PLANE, load(weights, i), 0)
+            store(amounts, i, amount)
     else:
+        amounts = node.amounts[plane * sample.pitch :]
+    for i in range(node.size):
+        add_pair(grower.category_sums, 2 * keys[i * stride], weights[i], amounts[i])
+
+
+@helper
+def _place_in_order(grower: Grower, means: Float64s, present: Int32s, n_present: int) -> None:
+    if n_present > _FEW_CATEGORIES:
         for i in range(n_present):
             heap_push(grower.category_heap, means[i], present[i])
         for place in range(n_present):
             grower.category_places[heap_pop(grower.category_heap)] = place
-    for i in range(entries.size):
-        entries.keys[i] = grower.category_places[entries.keys[i]]
-    entries.low, entries.high = 0, n_present - 1
-
-
-@helper
-def _sum_by_category(grower: Grower) -> int:
-    """Sum the weights and one plane per category. List those present in `spare`; return their count."""
-    node, entries, sample, sums = grower.node, grower.entries, grower.sample, grower.category_sums
-    choice = (entries.arrangement + below(node.n_planes, grower.draws[entries.draw].luck)) % node.n_planes
-    weights, n_present = sample.weights[node.start :], 0
-    if node.has_classes:
-        amounts = grower.spill
-        for i in range(0, entries.size, LANES):
-            amount = floats(0)
-            for output in range(sample.n_outputs):
-                amount += where(load(node.cells, output * sample.pitch + i) == choice * PLANE, load(weights, i), 0)
-            store(amounts, i, amount)
-    else:
-        amounts = node.amounts[choice * sample.pitch :]
-    for i in range(entries.size):
-        category = entries.spare[n_present] = entries.keys[i]
-        n_present += sums[2 * category] == 0
-        add_pair(sums, 2 * category, weights[i], amounts[i])
-    return n_present
+        return
+    store(means, n_present, floats(math.inf))
+    for i in range(n_present):
+        place = 0
+        for j in range(0, n_present, LANES):
+            others, is_earlier = load(means, j), (1 << min(max(i - j, 0), LANES)) - 1
+            place += count_bits(mask_bits(others < means[i]) | mask_bits(others == means[i]) & is_earlier)
+        grower.category_places[present[i]] = place

@@ -72,6 +72,7 @@ def _keys_of(block: NDArray[Any], columns: NDArray[Any], by_value: bool) -> NDAr
     for index in np.flatnonzero(columns["is_categorical"]):  # Category numbers are keys as they are.
         top_keys[index] = np.fmax.reduce(block[index], initial=-1) + has_missing[index]
         keys[index] = np.nan_to_num(block[index], nan=top_keys[index])
+    columns["n_distinct"], columns["top_key"] = np.diff(starts), top_keys
     columns["width"] = 1 + np.searchsorted([2**8, 2**16, 2**24], top_keys, side="right")
     columns["missing_key"] = np.where(has_missing, top_keys, NO_KEY)
     return keys

@@ -20,7 +20,7 @@ from fastml._engines.trees.state import Branch, Grower, Rules, Table
 from fastml._engines.trees.store import Tree
 from fastml._engines.trees.workspace import new_grower, new_sample
 
-_BATCH_ROWS = 1 << 15  # Small trees grow in batches of about this size, to spread Python's cost.
+_BATCH_ROWS = 1 << 17  # Small trees grow in batches of about this size, to spread Python's cost.
 _CELLS_WORTH_A_THREAD = 1 << 13
 _MAX_SHARED_LEVELS = 24  # A node that is still large by then heads a chain, which threads cannot share.
 _NO_LIMIT = -1
@@ -45,7 +45,7 @@ def fit_trees(
     if len(seeds) * problem.n_rows * rules.max_features < _CELLS_WORTH_A_THREAD:
         n_threads = 0
     rows_per_tree = min(problem.n_rows, bootstrap.n_draws) if bootstrap else problem.n_rows
-    batch_size = max(1, min(_BATCH_ROWS // problem.n_rows, math.ceil(len(seeds) / (2 * n_threads or 1))))
+    batch_size = max(1, min(_BATCH_ROWS // problem.n_rows, math.ceil(len(seeds) / (3 * n_threads or 1))))
     if balances_samples:  # Each tree then has weights of its own.
         batch_size = 1
     batches = [seeds[start : start + batch_size] for start in range(0, len(seeds), batch_size)]

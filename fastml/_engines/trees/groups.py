@@ -1,4 +1,4 @@
-"""Searching `LANES` numeric features of a small node at once, a lane each.
+"""Searching `LANES` features of a small node at once, a lane each.
 
 It tries the same cuts as the search of single features, and breaks ties the same way. But a small
 node's time goes into what each feature costs regardless of rows, and here eight share that.
@@ -45,10 +45,14 @@ def search_group(grower: Grower, budget: int) -> None:
     for lane in range(group.size):
         draw, low, high = grower.draws[group.draws[lane]], group.lows[lane], group.highs[lane]
         note_if_constant(grower, draw.feature, low == high)
-        if high == grower.table.columns[draw.feature].missing_key and low < high:
+        column = grower.table.columns[draw.feature]
+        if high == column.missing_key and low < high:
             group.single_draws[group.n_single] = group.draws[lane]
             group.n_single += 1
             high = group.highs[lane] = low
+        elif column.is_categorical and low < high:
+            invoke(grower.arrange_categories, grower, group.keys[lane:], LANES, draw, 0)
+            low, high = group.lows[lane], group.highs[lane] = 0, grower.n_present - 1
         group.cuts[lane] = low + below(high - low, draw.luck)
     last_bins = _bin_keys(grower, budget)
     group.n_bins = largest(last_bins) + 1
@@ -72,6 +76,7 @@ def _keep_lane(grower: Grower, lane: int, budget: int) -> None:
     store(entries.keys, n_rows, ints(PAST_ALL_KEYS))
     entries.size, entries.is_indirect, entries.low, entries.high = n_rows, False, group.lows[lane], group.highs[lane]
     best.draw, best.last_left_key, best.is_loaded = group.draws[lane], last_left_key, True
+    best.arrangement = 0
     best.bin_width = bin_width_at(last_left_key - entries.low, entries.high - entries.low, budget)
 
 
@@ -85,10 +90,13 @@ def _load_keys(grower: Grower) -> None:
         group.offsets[lane], group.masks[lane] = column.row_offset, (1 << 8 * column.width) - 1
     offsets, masks = load(group.offsets, 0), load(group.masks, 0)
     low, high, is_full = ints(PAST_ALL_KEYS), ints(0), group.size > _HALF
+    # Small tables are in the cache, and so are the rows of small nodes, which their parents read.
+    n_prefetched = grower.node.size - _PREFETCH_ROWS if grower.node.size > 128 and len(table.by_row) > 1 << 20 else 0
     for i in range(grower.node.size):
-        ahead = rows[min(i + _PREFETCH_ROWS, grower.node.size - 1)] * table.row_width
-        prefetch(table.by_row, ahead + lane_of(offsets, 0))
-        prefetch(table.by_row, ahead + lane_of(offsets, 1))
+        if i < n_prefetched:
+            ahead = rows[i + _PREFETCH_ROWS] * table.row_width
+            prefetch(table.by_row, ahead + lane_of(offsets, 0))
+            prefetch(table.by_row, ahead + lane_of(offsets, 1))
         row, words = table.by_row[rows[i] * table.row_width :], ints(0)
         for lane in range(_HALF):
             words = with_lane(words, lane, load_word(row, lane_of(offsets, lane)))
@@ -185,12 +193,10 @@ def _add_rows(grower: Grower, output: int, has_classes: bool) -> None:
         weight, bins = grower.sample.weights[node.start + row], group.bins[row * LANES :]
         amount = 0.0 if has_classes else node.amounts[stretch + row]
         plane = grower.histogram[(node.cells[stretch + row] if has_classes else 2 * output * PLANE) * LANES :]
-        for lane in range(_HALF):
+        for lane in range(LANES):  # Not up to `size`, so that it unrolls.
+            if lane == group.size:
+                break
             add_to_cell(plane, bins[lane] * LANES + lane, weight, amount, has_classes)
-        for pair in range(_HALF, LANES, 2):
-            if group.size > pair:
-                for lane in range(pair, pair + 2):
-                    add_to_cell(plane, bins[lane] * LANES + lane, weight, amount, has_classes)
 
 
 @helper

@@ -86,7 +86,7 @@ def _enlist(grower: Grower, draw: int, uses_groups: bool) -> None:
         return
     constant, column = grower.constant_in[feature], grower.table.columns[feature]
     may_vary = (constant.start > node.start) | (node.start + node.size > constant.stop)
-    if uses_groups and not column.is_categorical | (column.direction != 0):
+    if uses_groups and not (column.direction or (column.is_categorical and count_category_orders(grower) > 1)):
         group.draws[group.size] = draw
         group.size += may_vary
     else:
@@ -130,7 +130,8 @@ def arrange_keys(grower: Grower, arrangement: int) -> None:
     entries = grower.entries
     column, entries.arrangement = grower.table.columns[entries.feature], arrangement
     if column.is_categorical:
-        invoke(grower.arrange_categories, grower)
+        invoke(grower.arrange_categories, grower, entries.keys, 1, grower.draws[entries.draw], arrangement)
+        entries.low, entries.high = 0, grower.n_present - 1
     elif entries.high == column.missing_key:
         invoke(grower.arrange_missing, grower)
 

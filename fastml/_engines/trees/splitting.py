@@ -75,10 +75,11 @@ def _load_best_feature(grower: Grower) -> bool:
     """Get one key per row, arranged as for the best cut. Return whether any is missing."""
     entries, best = grower.entries, grower.best
     select_draw(grower, best.draw)
-    if not best.is_loaded:
-        needed_all_rows, entries.needs_all_rows = entries.needs_all_rows, True
-        invoke(grower.load_keys, grower)
-        entries.needs_all_rows = needed_all_rows
+    if best.is_loaded:
+        return False
+    needed_all_rows, entries.needs_all_rows = entries.needs_all_rows, True
+    invoke(grower.load_keys, grower)
+    entries.needs_all_rows = needed_all_rows
     has_missing = entries.high == grower.table.columns[entries.feature].missing_key
     arrange_keys(grower, best.arrangement)
     return has_missing

@@ -19,7 +19,9 @@ class Column(Struct):
     stop: int
     row_offset: int
     width: Int32  # Bytes per key.
-    missing_key: Int32  # Above all other keys, or NO_KEY.
+    n_distinct: Int32
+    top_key: Int32
+    missing_key: Int32  # The top key, or NO_KEY.
     zero_key: Int32  # Of the entries that a sparse table leaves out.
     direction: Int32  # The monotonic constraint: -1, 0 or 1.
     is_categorical: bool
@@ -159,7 +161,7 @@ class Entries(Struct):
 
 
 class Group(Struct):
-    """Up to `LANES` numeric features in the current node, a lane each: `Entries`, side by side."""
+    """Up to `LANES` features in the current node, a lane each: `Entries`, side by side."""
 
     size: int
     draws: Int32s
@@ -187,7 +189,7 @@ class Candidate(Struct):
     draw: int
     arrangement: int
     last_left_key: int
-    is_loaded: bool  # Whether `Entries` still holds its keys, one per row and unarranged.
+    is_loaded: bool  # Whether `Entries` still holds its keys, one per row and none missing.
     bin_width: int  # In keys, around the cut; 0 if the search was exact.
 
 
@@ -253,6 +255,7 @@ class Grower(Struct):
     stored_in: Int64s  # For sparse input: per feature, the last `Node.stamp` that had an entry for it.
     category_sums: Float64s
     category_places: Int32s
+    n_present: int
     sorter: Sorter
     heap: Heap
     category_heap: Heap

@@ -98,7 +98,7 @@ def new_grower(
         carried=padded((n_planes + 1) * LANES, np.float64),
         gains=padded(PLANE * LANES, np.float64),
         goes_left=np.empty(pitch // LANES, np.uint8),
-        spill=np.empty(pitch + 2 * LANES),
+        spill=np.empty(n_entries + LANES),
         sorter=new_sorter(n_entries),
         heap=new_heap(rules.max_splits),
     )
