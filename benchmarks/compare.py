@@ -6,6 +6,7 @@ rounds; a ratio is the fastest peer's time over fastml's.
 
 import argparse
 import contextlib
+import dataclasses
 import fnmatch
 import functools
 import gc
@@ -23,7 +24,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from benchmarks.cases import CASES, FOREST_CLASSIFIER, FOREST_REGRESSOR, PACKAGES, Case, Data
+from benchmarks.cases import CASES, FOREST_CLASSIFIER, FOREST_REGRESSOR, Case, Data, boosted
+from benchmarks.peers import PACKAGES
 
 _OUT_OF_THE_RUNNING = 2.0  # A peer this many times slower than another sits out the later rounds.
 
@@ -49,7 +51,7 @@ def _prepare(case: Case, library: str) -> None:
 def _run_round(case: Case, library: str) -> Result:
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # Restarts Linux's count of peak memory.
-    resident, model, started = _memory("VmRSS"), case.model(library), time.perf_counter()
+    resident, model, started = _memory("VmRSS"), case.model(_data, library), time.perf_counter()
     model.fit(_data.X, _data.y)
     fit, peak = time.perf_counter() - started, _memory("VmHWM") - resident
     if fit < 0.2:
@@ -59,7 +61,7 @@ def _run_round(case: Case, library: str) -> Result:
         model.set_params(n_jobs=1)
     rows = iter([_data.X_test[i : i + 1] for i in range(200)])
     one_row = statistics.median(timeit.repeat(lambda: model.predict(next(rows)), number=1, repeat=200))
-    return Result(fit, predict, one_row, model.score(_data.X_test, _data.y_test), peak, len(pickle.dumps(model)))
+    return Result(fit, predict, one_row, case.quality(model, _data), peak, len(pickle.dumps(model)))
 
 
 def _best_time(work: Callable[[], Any]) -> float:
@@ -109,20 +111,24 @@ def _row(name: str, results: dict[str, Result]) -> dict[str, Any]:
         "row/sk": sklearn.one_row / ours.one_row,
         "memory": f"{ours.peak_bytes / 1e6:.0f} / {sklearn.peak_bytes / 1e6:.0f}",
         "pickle": f"{ours.pickle_bytes / sklearn.pickle_bytes:.2f}",
-        "scores": " / ".join(f"{result.score:.4f}" for result in results.values()),
+        "quality": " / ".join(f"{result.score:.4f}" for result in results.values()),
     }
 
 
 def _read_table(path: Path, target: str, *_shape: int) -> tuple[Any, Any]:
     table = pd.read_csv(path).sample(frac=1, random_state=0)
-    X = table.drop(columns=target)
-    return X.astype(dict.fromkeys(X.select_dtypes(exclude="number"), "category")), table[target].to_numpy()
+    X, y = table.drop(columns=target), table[target].to_numpy()
+    return X.astype(
+        dict.fromkeys(X.select_dtypes(exclude="number"), "category")
+    ), y if y.dtype.kind == "f" else np.unique(y, return_inverse=True)[1]
 
 
-def _case_from_file(path: Path, target: str) -> Case:
+def _case_from_file(path: Path, target: str, boosts: bool) -> Case:
     X, y = _read_table(path, target)
-    estimator = FOREST_REGRESSOR if y.dtype.kind == "f" else FOREST_CLASSIFIER
-    return Case(estimator, functools.partial(_read_table, path, target), len(X) * 3 // 4, X.shape[1])
+    work, has_classes = (functools.partial(_read_table, path, target), len(X) * 3 // 4, X.shape[1]), y.dtype.kind != "f"
+    if boosts:
+        return dataclasses.replace(boosted(*work, n_classes=has_classes), n_classes=0)
+    return Case(FOREST_CLASSIFIER if has_classes else FOREST_REGRESSOR, *work)
 
 
 def main() -> None:
@@ -131,16 +137,17 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--skip", action="append", default=[], choices=list(PACKAGES)[1:], help="leave a peer out")
     parser.add_argument("--csv", nargs=2, metavar=("FILE", "TARGET"), help="run a default forest on this table instead")
+    parser.add_argument("--boost", action="store_true", help="with --csv: histogram boosting, and not a forest")
     arguments = parser.parse_args()
     cases = {name: case for name, case in CASES.items() if any(fnmatch.fnmatch(name, p) for p in arguments.patterns)}
     if arguments.csv:
         path, target = Path(arguments.csv[0]), arguments.csv[1]
-        cases = {path.name: _case_from_file(path, target)}
+        cases = {path.name: _case_from_file(path, target, arguments.boost)}
     if not cases:
         parser.error(f"no case matches; there are: {', '.join(CASES)}")
 
     print("Ratios are over the fastest peer, or over scikit-learn (/sk). Memory is peak MB, fastml / scikit-learn.")
-    print("Pickle is the size relative to scikit-learn's. Scores are fastml / scikit-learn / other peers.\n")
+    print("Pickle is the size relative to scikit-learn's. Quality is for fastml, then for the case's peers in turn.\n")
     rows = []
     for name, case in cases.items():
         rows.append(_row(name, compare(case, arguments.rounds, arguments.skip)))

@@ -11,7 +11,8 @@ class _OnEachCase:
     timeout, rounds, repeat = 600, 1, (1, 5, 10.0)
 
     def setup(self, name: str) -> None:
-        self.data, self.model = CASES[name].data(), CASES[name].model()
+        self.data = CASES[name].data()
+        self.model = CASES[name].model(self.data)
         CASES[name].warm_up(self.data)
 
 
@@ -38,8 +39,8 @@ class Fitted(_OnEachCase):
     def time_predict_one_row(self, name: str) -> None:
         self.model.predict(self.row)
 
-    def track_score(self, name: str) -> float:
-        return self.model.score(self.data.X_test, self.data.y_test)
+    def track_quality(self, name: str) -> float:
+        return CASES[name].quality(self.model, self.data)
 
 
 class Start:

@@ -12,7 +12,7 @@ def fitted(request: pytest.FixtureRequest) -> tuple[Any, Data]:
     case = CASES[request.param]
     data = case.data()
     case.warm_up(data)
-    return case.model().fit(data.X, data.y), data
+    return case.model(data).fit(data.X, data.y), data
 
 
 @pytest.mark.benchmark(group="fit", min_rounds=3)

@@ -22,6 +22,10 @@ _CONTESTS: list[tuple[Any, Any, str, dict[str, Any]]] = [
     (fastml.ensemble, sklearn.ensemble, "RandomForestRegressor", _FOREST),
     (fastml.ensemble, sklearn.ensemble, "ExtraTreesClassifier", _FOREST),
     (fastml.ensemble, sklearn.ensemble, "ExtraTreesRegressor", _FOREST),
+    (fastml.ensemble, sklearn.ensemble, "HistGradientBoostingClassifier", {}),
+    (fastml.ensemble, sklearn.ensemble, "HistGradientBoostingRegressor", {}),
+    (fastml.ensemble, sklearn.ensemble, "GradientBoostingClassifier", {"n_estimators": 20}),
+    (fastml.ensemble, sklearn.ensemble, "AdaBoostClassifier", {"n_estimators": 20}),
 ]
 
 
@@ -45,17 +49,17 @@ def make_table(n_rows: int, n_columns: int) -> tuple[NDArray[np.float32], NDArra
 def run_demo(n_rows: int) -> None:
     X, signal = make_table(n_rows + n_rows // 2, _N_COLUMNS)
     print(
-        f"{n_rows:,} training rows of {_N_COLUMNS} columns, forests of {_FOREST['n_estimators']} trees, "
+        f"{n_rows:,} training rows of {_N_COLUMNS} columns, 20 trees (Hist: up to 100), "
         f"{thread_count(None)} threads. Times are fastml / scikit-learn, in seconds.\n"
     )
-    print(f"{'':24}{'fit':>14}{'speed-up':>10}{'predict':>16}{'speed-up':>10}{'test score':>16}")
+    print(f"{'':31}{'fit':>14}{'speed-up':>10}{'predict':>16}{'speed-up':>10}{'test score':>16}")
     for ours, theirs, name, parameters in _CONTESTS:
         models = [getattr(module, name)(random_state=0, **parameters) for module in (ours, theirs)]
         y = signal > np.median(signal) if is_classifier(models[0]) else signal
         clone(models[0]).fit(X[:2000], y[:2000]).predict(X)  # Keeps compiling out of the times.
         fit, predict, score = np.transpose([_measure(model, X, y, n_rows) for model in models])
         print(
-            f"{name:24}{fit[0]:6.2f} /{fit[1]:6.2f}{fit[1] / fit[0]:9.1f}x"
+            f"{name:31}{fit[0]:6.2f} /{fit[1]:6.2f}{fit[1] / fit[0]:9.1f}x"
             f"{predict[0]:8.3f} /{predict[1]:6.3f}{predict[1] / predict[0]:9.1f}x{score[0]:8.3f} /{score[1]:6.3f}",
             flush=True,
         )

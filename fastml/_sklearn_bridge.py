@@ -1,33 +1,51 @@
 """The only module that knows scikit-learn's private names and structures."""
 
 import warnings
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import sklearn.tree._tree
 from numpy.typing import NDArray
 from sklearn.base import _fit_context
-from sklearn.utils._param_validation import Interval, RealNotInt, StrOptions
+from sklearn.dummy import DummyClassifier, DummyRegressor
+from sklearn.utils import _safe_indexing as take_rows
+from sklearn.utils._param_validation import HasMethods, Interval, RealNotInt, StrOptions
 from sklearn.utils._sparse import _align_api_if_sparse as as_configured_sparse
+from sklearn.utils.metadata_routing import _raise_for_params as refuse_unrouted
+from sklearn.utils.metadata_routing import _routing_enabled as is_routing_enabled
+from sklearn.utils.metadata_routing import _RoutingNotSupportedMixin as WithoutRouting
 from sklearn.utils.validation import _check_categorical_features as resolve_categorical_features
+from sklearn.utils.validation import _check_method_params as take_parameter_rows
+from sklearn.utils.validation import _check_monotonic_cst as check_monotonic_constraints
 from sklearn.utils.validation import _check_sample_weight as check_sample_weight
 
 from fastml._engines.trees.statistics import family, node_depths, node_table
 from fastml._engines.trees.store import FEATURE_MASK, IS_CATEGORICAL, MISSING_GOES_LEFT, Tree, float32_thresholds
 
 __all__ = [
+    "HasMethods",
     "Interval",
     "RealNotInt",
     "StrOptions",
+    "WithoutRouting",
     "as_configured_sparse",
+    "check_monotonic_constraints",
     "check_sample_weight",
+    "is_routing_enabled",
+    "refuse_unrouted",
     "resolve_categorical_features",
-    "to_sklearn_tree",
-    "validates_parameters",
+    "take_parameter_rows",
+    "take_rows",
 ]
 
 validates_parameters = _fit_context(prefer_skip_nested_validation=True)
+validates_own_parameters = _fit_context(prefer_skip_nested_validation=False)  # Inner estimators then check theirs.
 
+_CATEGORICAL_SPLITS = (
+    "cannot express this tree's categorical splits, so tools that read it would "
+    "show or explain another model. Encode the columns as numbers to use those tools."
+)
 _NODE_DTYPE = sklearn.tree._tree.NODE_DTYPE
 _KNOWS_CATEGORIES = "split_kind" in _NODE_DTYPE.names  # From scikit-learn 1.10.
 
@@ -44,10 +62,7 @@ def _read_only(name: str) -> property:
 def _numeric_only(name: str, getter: property | None = None) -> property:
     def get(self: "TreeCopy") -> Any:
         if self.has_categorical_splits:
-            raise ValueError(
-                f"tree_.{name} cannot express this tree's categorical splits, so tools that read it would "
-                "show or explain another model. Encode the columns as numbers to use those tools."
-            )
+            raise ValueError(f"tree_.{name} {_CATEGORICAL_SPLITS}")
         if self.needs_float64:
             warnings.warn(
                 "This tree splits between values that float32 cannot tell apart. Its thresholds are right, but "
@@ -104,3 +119,48 @@ def to_sklearn_tree(tree: Tree, n_classes: list[int], n_categories: NDArray[np.i
     )
     copy.has_categorical_splits, copy.needs_float64 = bool(is_categorical.any()), tree.needs_float64
     return copy
+
+
+def to_histogram_predictor(tree: Tree) -> SimpleNamespace:
+    """Copy a tree as `nodes` with the leading fields of scikit-learn's, which shap reads by position."""
+    table, nodes, indices = node_table(tree), tree.nodes, np.arange(len(tree.nodes))
+    if (nodes["test"] & IS_CATEGORICAL).any():
+        raise ValueError(f"scikit-learn's node format {_CATEGORICAL_SPLITS}")
+    is_split, weighted = ~tree.is_leaf, table.impurities * table.weights
+    left, right = is_split * (indices + 1), is_split * (indices + nodes["skip"])
+    fields = {
+        "value": table.values[:, 0],
+        "count": table.counts,
+        "feature_idx": nodes["test"] & FEATURE_MASK,
+        "num_threshold": np.where(is_split, nodes["threshold"], 0),
+        "missing_go_to_left": nodes["test"] & MISSING_GOES_LEFT != 0,
+        "left": left,
+        "right": right,
+        "gain": np.where(is_split, weighted - weighted[left] - weighted[right], -1),
+        "depth": node_depths(tree),
+        "is_leaf": ~is_split,
+    }
+    dtype = [(name, field.dtype) for name, field in fields.items()]
+    copy = np.asarray(np.rec.fromarrays(list(fields.values()), dtype))
+    return SimpleNamespace(nodes=copy, get_max_depth=copy["depth"].max, get_n_leaf_nodes=copy["is_leaf"].sum)
+
+
+def constant_regressor(value: float, quantile: float | None) -> DummyRegressor:
+    """Dress up a mean or a quantile as the estimator that shap expects of `init_`."""
+    dummy = DummyRegressor(strategy="mean" if quantile is None else "quantile", quantile=quantile)
+    vars(dummy).update(constant_=np.array([[value]]), n_outputs_=1)
+    return dummy
+
+
+def constant_classifier(shares: NDArray[np.float64]) -> DummyClassifier:
+    dummy, classes = DummyClassifier(strategy="prior"), np.arange(len(shares), dtype=np.float64)
+    vars(dummy).update(class_prior_=shares, classes_=classes, n_classes_=len(shares), n_outputs_=1)
+    vars(dummy).update(sparse_output_=False, _strategy="prior")
+    return dummy
+
+
+def request_automatically(requests: Any, *names: str) -> Any:
+    """From scikit-learn 1.10, pipelines can route these arguments of `fit` without being asked to."""
+    if hasattr(requests.fit, "add_auto_request"):
+        requests.fit.add_auto_request(*names)
+    return requests

@@ -12,16 +12,22 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import is_classifier
 
 import fastml
+from fastml import ensemble
 from fastml.ensemble import ExtraTreesClassifier, ExtraTreesRegressor, RandomForestClassifier, RandomForestRegressor
 from fastml.tree import DecisionTreeClassifier, DecisionTreeRegressor, ExtraTreeClassifier, ExtraTreeRegressor
 
 TREES = [DecisionTreeClassifier, DecisionTreeRegressor, ExtraTreeClassifier, ExtraTreeRegressor]
 FORESTS = [RandomForestClassifier, RandomForestRegressor, ExtraTreesClassifier, ExtraTreesRegressor]
-every_estimator = pytest.mark.parametrize("kind", TREES + FORESTS)
+BOOSTERS = [getattr(ensemble, name) for name in ensemble.__all__ if "GradientBoosting" in name]
+META = [getattr(ensemble, name) for name in ensemble.__all__ if name.startswith(("AdaBoost", "Bagging"))]
+ESTIMATORS = TREES + FORESTS + BOOSTERS + META
+every_tree_and_forest = pytest.mark.parametrize("kind", TREES + FORESTS)
+every_estimator = pytest.mark.parametrize("kind", ESTIMATORS)
 
 
 def small(kind, **parameters):
-    return kind(**{"random_state": 0} | ({"n_estimators": 5} if kind in FORESTS else {}) | parameters)
+    sizes = dict.fromkeys(kind().get_params().keys() & {"n_estimators", "max_iter"}, 5)
+    return kind(**{"random_state": 0} | sizes | parameters)
 
 
 def table(n_rows, n_columns=6, seed=0, missing=0.0):

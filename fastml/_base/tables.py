@@ -112,7 +112,9 @@ def _with_checked_indices(X: Any) -> Any:
 
 
 def _has_missing(estimator: Any, X: Matrix) -> bool:
-    """Whether X may hold NaN. Raises if it holds infinities."""
+    """Whether X may hold NaN. Raises if it holds infinities that the estimator doesn't take."""
+    if estimator._takes_infinities:
+        return True
     values = X if isinstance(X, np.ndarray) else X.data
     if values.dtype.kind != "f" or values.size == 0:
         return False

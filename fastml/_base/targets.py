@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.utils import check_array, compute_sample_weight
+from sklearn.utils import check_array, column_or_1d, compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets
 
 from fastml._sklearn_bridge import check_sample_weight
@@ -24,12 +24,26 @@ def read_targets(estimator: Any, y: Any, n_rows: int, *, numeric: bool) -> NDArr
     return y
 
 
+def read_single_target(estimator: Any, y: Any, n_rows: int, *, numeric: bool) -> NDArray[Any]:
+    y = read_targets(estimator, y, n_rows, numeric=numeric)
+    return y if y.ndim == 1 else column_or_1d(y, warn=True)
+
+
 def encode_labels(y: NDArray[Any]) -> tuple[NDArray[np.intp], list[NDArray[Any]]]:
     """Return each label's class number, and each output's classes. y has a column per output."""
     if y.dtype.kind == "f":
         check_classification_targets(y)
     labels, classes = zip(*map(_encode_column, y.T), strict=True)
     return np.array(labels).T, list(classes)
+
+
+def number_labels(labels: Any, classes: NDArray[Any]) -> NDArray[Any]:
+    """Return each label's place among known classes, in the narrowest type."""
+    places, distinct = _encode_column(np.ravel(labels))
+    numbers = {label: number for number, label in enumerate(classes.tolist())}
+    if unseen := [label for label in distinct.tolist() if label not in numbers]:
+        raise ValueError(f"These labels are not among the model's classes: {unseen[:5]}")
+    return np.array([numbers[label] for label in distinct.tolist()], np.min_scalar_type(len(classes))).take(places)
 
 
 def _encode_column(labels: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[Any]]:
@@ -55,3 +69,15 @@ def listed_class_weights(class_weight: Any, y: NDArray[Any]) -> NDArray[np.float
     if not (np.isfinite(factors).all() and factors.min() >= 0):
         raise ValueError(f"class_weight must be finite and not negative, got {class_weight!r}.")
     return factors
+
+
+def rows_with_weight(weights: Weights) -> NDArray[np.intp] | None:
+    """Return the rows of positive weight, or None if that is all of them."""
+    if weights is None:
+        return None
+    with np.errstate(over="ignore"):
+        if not np.isfinite(weights.sum()):
+            raise ValueError("The weights, with any class_weight applied, are too large to add up.")
+    if not weights.any():
+        raise ValueError("Every row has weight zero once class_weight is applied.")
+    return None if weights.all() else np.flatnonzero(weights)

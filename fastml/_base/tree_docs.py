@@ -1,9 +1,11 @@
-"""The parts of their numpydoc that the tree and forest classes share."""
+"""The parts of their numpydoc that the classes made of trees share."""
 
 import inspect
 import textwrap
 from collections.abc import Callable
 from typing import TypeVar
+
+from sklearn.base import ClassifierMixin, MultiOutputMixin
 
 Class = TypeVar("Class", bound=type)
 
@@ -64,15 +66,17 @@ _REGRESSOR = {
     )
 }
 
-_ATTRIBUTES = """\
+_TREE_ATTRIBUTES = """
 feature_importances_ : ndarray of shape (n_features,)
-    Each feature's share of the impurity decrease.
+    Each feature's share of the gain from all splits.
 is_categorical_ : ndarray of shape (n_features,) or None
-    Which features are categorical; None if none is.
+    Which features are categorical; None if none is."""
+_ATTRIBUTES = """
 n_features_in_ : int
     The number of features seen in `fit`.
 feature_names_in_ : ndarray of shape (n_features,)
-    Their names, if X had names and all were strings.
+    Their names, if X had names and all were strings."""
+_OUTPUT_ATTRIBUTES = """
 n_outputs_ : int
     The number of columns of y."""
 _CLASS_ATTRIBUTES = """
@@ -82,18 +86,21 @@ n_classes_ : int, or one per output
     The number of classes."""
 
 
-def documented(own_attributes: str) -> Callable[[Class], Class]:
+def documented(
+    own_attributes: str, own_parameters: dict[str, tuple[str, str]] | None = None
+) -> Callable[[Class], Class]:
     """Put Parameters and Attributes sections in front of a class docstring's Examples."""
 
     def complete(cls: Class) -> Class:
         parameters = inspect.signature(cls).parameters
-        is_classifier = "class_weight" in parameters
-        known = _PARAMETERS | (_CLASSIFIER if is_classifier else _REGRESSOR)
+        is_classifier = issubclass(cls, ClassifierMixin)
+        known = _PARAMETERS | (_CLASSIFIER if is_classifier else _REGRESSOR) | (own_parameters or {})
         entries = [
             f"{name} : {known[name][0]}, default={parameter.default!r}\n{textwrap.indent(known[name][1], '    ')}"
             for name, parameter in parameters.items()
         ]
-        attributes = f"{own_attributes}\n{_ATTRIBUTES}{_CLASS_ATTRIBUTES if is_classifier else ''}"
+        attributes = own_attributes + _TREE_ATTRIBUTES * ("categorical_features" in parameters) + _ATTRIBUTES
+        attributes += _OUTPUT_ATTRIBUTES * issubclass(cls, MultiOutputMixin) + _CLASS_ATTRIBUTES * is_classifier
         sections = "\n".join(["Parameters", "-" * 10, *entries, "", "Attributes", "-" * 10, attributes])
         cls.__doc__ = inspect.cleandoc(cls.__doc__ or "").replace("Examples\n", f"{sections}\n\nExamples\n")
         return cls

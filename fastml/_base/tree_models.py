@@ -1,31 +1,34 @@
 """What single trees and forests share: reading a fit's input, and predicting."""
 
 import math
-from abc import ABCMeta, abstractmethod
+from abc import abstractmethod
 from numbers import Integral, Real
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted
 
-from fastml._base.columns import Categories, columns_of, to_matrix
-from fastml._base.estimator import Estimator
-from fastml._base.tables import read_table, read_training_table
-from fastml._base.targets import Weights, encode_labels, listed_class_weights, read_targets, read_weights
-from fastml._core.threads import thread_count
-from fastml._engines.trees import inspecting, statistics
-from fastml._engines.trees.predicting import Predictor
+from fastml._base.columns import Categories
+from fastml._base.tables import read_table
+from fastml._base.targets import (
+    Weights,
+    encode_labels,
+    listed_class_weights,
+    read_targets,
+    read_weights,
+    rows_with_weight,
+)
+from fastml._base.tree_backed import TreeBacked, as_shares, count_features, count_rows
+from fastml._engines.trees import inspecting
 from fastml._engines.trees.problem import Matrix, Problem
 from fastml._engines.trees.sampling import balancing_weights
 from fastml._engines.trees.state import MAX_BINS, Rules
 from fastml._engines.trees.store import Tree
 from fastml._sklearn_bridge import Interval, RealNotInt, StrOptions, as_configured_sparse
 
-MAX_SEED = np.iinfo(np.int32).max
 _CRITERION_ALIASES = {"log_loss": "entropy", "friedman_mse": "squared_error"}
 
 TREE_CONSTRAINTS: dict[str, list[Any]] = {
@@ -61,10 +64,9 @@ class Training(NamedTuple):
     kept_rows: NDArray[np.intp] | None  # None if all are.
 
 
-class TreeModel(MultiOutputMixin, Estimator, metaclass=ABCMeta):
+class TreeModel(MultiOutputMixin, TreeBacked):
     """A model that averages one or more trees."""
 
-    _parameter_constraints: ClassVar[dict[str, list[Any]]]
     criterion: str
     max_depth: int | None
     min_samples_split: float
@@ -75,12 +77,6 @@ class TreeModel(MultiOutputMixin, Estimator, metaclass=ABCMeta):
     min_impurity_decrease: float
     ccp_alpha: float
     monotonic_cst: Any
-    categorical_features: Any
-    random_state: Any
-    n_features_in_: int
-
-    @abstractmethod
-    def _fitted_trees(self) -> list[Tree]: ...
 
     @abstractmethod
     def _read_targets(self, y: Any, weights: Weights, n_rows: int) -> tuple[NDArray[Any], Weights]:
@@ -99,18 +95,13 @@ class TreeModel(MultiOutputMixin, Estimator, metaclass=ABCMeta):
         return y
 
     def _read_training(self, X: Any, y: Any, sample_weight: Any, known: Categories | None = None) -> Training:
-        X, self._categories = read_training_table(self, X, self.categorical_features, known)
-        self.is_categorical_ = self._category_counts() >= 0 if self._categories else None
+        return self._training_on(self._read_features(X, known), y, sample_weight)
+
+    def _training_on(self, X: Matrix, y: Any, sample_weight: Any) -> Training:
         sample_weight = read_weights(sample_weight, X)
         y, weights = self._read_targets(y, sample_weight, X.shape[0])
-        with np.errstate(over="ignore"):
-            if weights is not None and not np.isfinite(weights.sum()):
-                raise ValueError("The weights, with any class_weight applied, are too large to add up.")
-        kept_X, kept_y, kept_rows = X, y, None
-        if weights is not None and not weights.all():
-            kept_rows = np.flatnonzero(weights)
-            if not len(kept_rows):
-                raise ValueError("Every row has weight zero once class_weight is applied.")
+        kept_X, kept_y, kept_rows = X, y, rows_with_weight(weights)
+        if weights is not None and kept_rows is not None:
             kept_X, kept_y, weights = X[kept_rows], y[kept_rows], weights[kept_rows]
         if self.criterion == "poisson":
             self._check_poisson_targets(kept_y)
@@ -131,11 +122,6 @@ class TreeModel(MultiOutputMixin, Estimator, metaclass=ABCMeta):
             raise ValueError("Some value(s) of y are negative which is not allowed for Poisson regression.")
         if not y.any(axis=0).all():
             raise ValueError("Sum of y is not positive which is necessary for Poisson regression.")
-
-    def _category_counts(self) -> NDArray[np.intp]:
-        counts = np.full(self.n_features_in_, -1)
-        counts[list(self._categories)] = [len(codes) for codes in self._categories.values()]
-        return counts
 
     def _read_directions(self) -> NDArray[Any]:
         if self.monotonic_cst is None:
@@ -158,46 +144,22 @@ class TreeModel(MultiOutputMixin, Estimator, metaclass=ABCMeta):
         return directions
 
     def _resolve_max_features(self) -> int:
-        wanted, n_features = self.max_features, self.n_features_in_
-        if isinstance(wanted, str):
-            return max(1, int(math.sqrt(n_features) if wanted == "sqrt" else math.log2(n_features)))
-        if wanted is None:
-            return n_features
-        return int(wanted) if isinstance(wanted, Integral) else max(1, int(wanted * n_features))
+        return count_features(self.max_features, self.n_features_in_)
 
     def _rules(self, problem: Problem, *, is_random: bool, is_exact: bool) -> Rules:
-        n_rows = problem.n_rows
-
-        def in_rows(amount: float) -> int:
-            return min(int(amount) if isinstance(amount, Integral) else math.ceil(amount * n_rows), n_rows + 1)
-
+        n_rows, min_leaf = problem.n_rows, count_rows(self.min_samples_leaf, problem.n_rows)
         min_gain = self.min_impurity_decrease * problem.n_outputs
         return Rules(
             max_depth=min(self.max_depth or n_rows, n_rows),
             max_splits=min(self.max_leaf_nodes - 1, n_rows) if self.max_leaf_nodes else 0,
             max_features=min(self._resolve_max_features(), self.n_features_in_),
-            min_samples_split=max(in_rows(self.min_samples_split), 2 * in_rows(self.min_samples_leaf)),
-            min_samples_leaf=in_rows(self.min_samples_leaf),
+            min_samples_split=max(count_rows(self.min_samples_split, n_rows), 2 * min_leaf),
+            min_samples_leaf=min_leaf,
             min_weight_fraction=self.min_weight_fraction_leaf,
             min_gain_fraction=min_gain / max(problem.impurity_unit, math.ulp(0)),
             is_random=is_random,
             is_exact=is_exact or (n_rows <= MAX_BINS and not is_random),
         )
-
-    def _n_threads(self) -> int:
-        return thread_count(vars(self).get("n_jobs"))
-
-    def _predictor(self) -> Predictor:
-        if "_categories" not in vars(self):
-            check_is_fitted(self, "_categories")
-        trees, predictor = self._fitted_trees(), self._cache.get("predictor")
-        if predictor is None or predictor.trees != trees:
-            self._check_trees()
-            predictor = self._cache["predictor"] = Predictor(trees, bool(self._categories))
-        return predictor
-
-    def _check_trees(self) -> None:
-        """Raise if the user has put in trees that don't fit this model."""
 
     def _mean_values(self, X: Any) -> NDArray[np.float64]:
         predictor = self._predictor()
@@ -205,28 +167,12 @@ class TreeModel(MultiOutputMixin, Estimator, metaclass=ABCMeta):
         means /= len(predictor.trees)
         return means
 
-    def _find_leaves(self, X: Any) -> NDArray[np.int64]:
-        return self._predictor().find_leaves(*read_table(self, X, self._categories), self._n_threads())
-
     def _decision_paths(self, X: Any) -> Any:
         pairs = zip(self._predictor().trees, self._find_leaves(X).T, strict=True)
         return as_configured_sparse(scipy.sparse.hstack([inspecting.decision_paths(*pair) for pair in pairs], "csr"))
 
-    @property
-    def feature_importances_(self) -> NDArray[np.float64]:
-        """Each feature's share of the impurity decrease, averaged over the trees."""
-        predictor = self._predictor()
-        if self._cache.get("importances_of") is not predictor:
-            totals = np.zeros(self.n_features_in_)
-            for tree in predictor.trees:
-                totals += statistics.importances(tree, self.n_features_in_)
-            self._cache.update(importances=totals / (totals.sum() or 1.0), importances_of=predictor)
-        return self._cache["importances"].copy()
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.sparse = True
-        return tags
+    def _importances_in(self, tree: Tree) -> NDArray[np.float64]:
+        return as_shares(super()._importances_in(tree))
 
 
 class TreeClassifier(ClassifierMixin, TreeModel):
@@ -297,9 +243,4 @@ class TreeRegressor(RegressorMixin, TreeModel):
 
     def _compute_partial_dependence_recursion(self, grid: Any, target_features: Any) -> NDArray[np.float64]:
         """The hook that `sklearn.inspection.partial_dependence` calls."""
-        trees, features = self._predictor().trees, np.asarray(target_features).tolist()
-        categories = {i: self._categories[each] for i, each in enumerate(features) if each in self._categories}
-        points = np.ascontiguousarray(to_matrix(columns_of(np.asarray(grid)), categories, False), np.float64)
-        grid_columns = np.full(self.n_features_in_, -1, np.int32)
-        grid_columns[features] = range(len(features))
-        return np.mean([inspecting.partial_dependence(tree, points, grid_columns) for tree in trees], axis=0).T
+        return self._partial_dependences(grid, target_features).mean(axis=0)

@@ -56,8 +56,10 @@ class RoutineType(types.Integer):
 
 _BY_ADDRESS = (StructType, SpanType, RoutineType)
 
+Int8 = Annotated[int, types.int8]
 Int32 = Annotated[int, types.int32]
 Bytes = Annotated[NDArray[np.uint8], SpanType(types.uint8)]
+Int8s = Annotated[NDArray[np.int8], SpanType(types.int8)]
 Int32s = Annotated[NDArray[np.int32], SpanType(types.int32)]
 Int64s = Annotated[NDArray[np.int64], SpanType(types.int64)]
 Float32s = Annotated[NDArray[np.float32], SpanType(types.float32)]
@@ -115,6 +117,11 @@ class Struct:
 
         def __getattr__(self, name: str) -> Any:
             return getattr(self._memory, name)
+
+
+def as_records(structs: list[Any]) -> NDArray[Any]:
+    """Copy structs into an array. Keep them alive for as long as the copies' spans are used."""
+    return np.frombuffer(bytearray().join(bytes(each._memory) for each in structs), structs[0].dtype())
 
 
 def native_type(annotation: Any) -> types.Type:

@@ -1,8 +1,9 @@
 """Vectors for kernels, in target-independent LLVM IR.
 
-A vector always has `LANES` lanes, which LLVM spreads over whatever registers the CPU has. Sums
-therefore run in the same order, and give the same bits, on every machine. Vectors take the usual
-operators, with a vector on the left and a vector or scalar on the right; comparisons give masks.
+A vector has `LANES` lanes unless its loader says otherwise, and LLVM spreads them over whatever
+registers the CPU has. Sums therefore run in the same order, and give the same bits, on every machine.
+Vectors take the usual operators, with a vector or a scalar on the other side;
+comparisons give masks. Shuffles, conversions and reductions are for `LANES` lanes only.
 """
 
 import operator
@@ -34,19 +35,19 @@ def padded(length: int, dtype: DTypeLike) -> NDArray[Any]:
 
 
 class VectorType(types.Type):
-    """Numba's type for `LANES` values of one scalar type."""
+    """Numba's type for some values of one scalar type."""
 
-    def __init__(self, element: types.Type) -> None:
-        self.element = element
+    def __init__(self, element: types.Type, n_lanes: int = LANES) -> None:
+        self.element, self.n_lanes = element, n_lanes
         self.is_float = isinstance(element, types.Float)
-        super().__init__(f"Vector[{element}]")
+        super().__init__(f"Vector[{n_lanes} {element}]")
 
 
 @register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: VectorType) -> None:
         lane = manager.lookup(kind.element).get_value_type()
-        super().__init__(manager, kind, ir.VectorType(lane, LANES))
+        super().__init__(manager, kind, ir.VectorType(lane, kind.n_lanes))
 
 
 def _constant_lanes(values: Iterable[int]) -> Any:
@@ -59,28 +60,30 @@ def _broadcast(context: Any, builder: Any, value: Any, kind: types.Type, to: Vec
         return value
     empty = context.get_value_type(to)(None)
     first = builder.insert_element(empty, context.cast(builder, value, kind, to.element), _INT32(0))
-    return builder.shuffle_vector(first, empty, _constant_lanes([0] * LANES))
+    return builder.shuffle_vector(first, empty, _constant_lanes([0] * to.n_lanes))
 
 
 def _define_operator(operations: list[Any], on_floats: str, on_integers: str) -> None:
     compares = not on_floats.isalpha()
 
-    def resolve(left: VectorType, right: types.Type) -> Any:
-        if right == left or isinstance(right, types.Number | types.Boolean):
-            return (VectorType(types.boolean) if compares else left)(left, right)
+    def resolve(left: types.Type, right: types.Type | None = None) -> Any:
+        kind, other = (left, right) if isinstance(left, VectorType) else (right, left)
+        if isinstance(kind, VectorType) and (other == kind or isinstance(other, types.Number | types.Boolean)):
+            return (VectorType(types.boolean, kind.n_lanes) if compares else kind)(left, right)
         return None
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind = signature.args[0]
-        left, right = values[0], _broadcast(context, builder, values[1], signature.args[1], kind)
+        kind = next(each for each in signature.args if isinstance(each, VectorType))
+        left, right = (_broadcast(context, builder, *pair, kind) for pair in zip(values, signature.args, strict=True))
         if compares:
             compare = builder.fcmp_ordered if kind.is_float else builder.icmp_signed
             return compare(on_floats, left, right)
         return getattr(builder, on_floats if kind.is_float else on_integers)(left, right)
 
     for operation in operations:
-        typing_of(operation, VectorType)(resolve)
+        typing_of(operation, types.Type)(resolve)
         lower_builtin(operation, VectorType, types.Any)(emit)
+        lower_builtin(operation, types.Number, VectorType)(emit)
 
 
 _define_operator([operator.add, operator.iadd], "fadd", "add")
@@ -90,7 +93,7 @@ _define_operator([operator.truediv], "fdiv", "undefined")
 _define_operator([operator.and_, operator.iand], "undefined", "and_")
 _define_operator([operator.or_, operator.ior], "undefined", "or_")
 _define_operator([operator.lshift], "undefined", "shl")
-_define_operator([operator.rshift], "undefined", "ashr")
+_define_operator([operator.rshift], "undefined", "lshr")  # Shifts in zeros: AVX2 has no other for int64.
 for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items():
     _define_operator([getattr(operator, _name)], _symbol, _symbol)
 
@@ -110,6 +113,17 @@ def _filled_with(element: types.Type) -> Any:
 
 floats = _filled_with(types.float64)
 ints = _filled_with(types.int32)
+longs = _filled_with(types.int64)
+
+
+@intrinsic
+def pair_of(typing: Any, first: Any, second: Any) -> Any:
+    kind = VectorType(types.unliteral(first), 2)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.insert_element(_broadcast(context, builder, values[0], kind.element, kind), values[1], _INT32(1))
+
+    return kind(kind.element, kind.element), emit
 
 
 @intrinsic
@@ -118,31 +132,39 @@ def lane_numbers(typing: Any) -> Any:
     return VectorType(types.int32)(), lambda *_: _constant_lanes(range(LANES))
 
 
-def _vector_address(context: Any, builder: Any, span: SpanType, values: Any) -> Any:
-    address = element_address(context, builder, span, values[0], values[1], LANES)
-    return builder.bitcast(address, context.get_value_type(VectorType(span.element)).as_pointer())
+def _vector_address(context: Any, builder: Any, span: SpanType, values: Any, kind: VectorType) -> Any:
+    address = element_address(context, builder, span, values[0], values[1], kind.n_lanes)
+    return builder.bitcast(address, context.get_value_type(kind).as_pointer())
 
 
-@intrinsic
-def load(typing: Any, span: Any, index: Any) -> Any:
-    """Return `span[index : index + LANES]`."""
+def _loader(n_lanes: int) -> Any:
+    @intrinsic
+    def load(typing: Any, span: Any, index: Any) -> Any:
+        """Return `span[index : index + n_lanes]`."""
+        kind = VectorType(span.element, n_lanes)
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address = _vector_address(context, builder, span, values)
-        return in_region(builder, builder.load(address, align=1), span.name)
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            address = _vector_address(context, builder, span, values, kind)
+            return in_region(builder, builder.load(address, align=1), span.name)
 
-    return VectorType(span.element)(span, types.int64), emit
+        return kind(span, types.int64), emit
+
+    return load
+
+
+load, load_pair, load_16, load_64 = map(_loader, (LANES, 2, 16, 64))
 
 
 @intrinsic
 def store(typing: Any, span: Any, index: Any, vector: Any) -> Any:
-    """Set `span[index : index + LANES]`."""
+    """Write the lanes from `span[index]` on."""
+    kind = VectorType(span.element, vector.n_lanes)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address = _vector_address(context, builder, span, values)
+        address = _vector_address(context, builder, span, values, kind)
         in_region(builder, builder.store(values[2], address, align=1), span.name)
 
-    return types.none(span, types.int64, VectorType(span.element)), emit
+    return types.none(span, types.int64, kind), emit
 
 
 @intrinsic
@@ -168,8 +190,8 @@ def gather(typing: Any, span: Any, indices: Any, stride: Any) -> Any:
 
         vector = context.get_value_type(VectorType(span.element))(None)
         for lane in range(LANES):
-            index = builder.mul(builder.sext(read(indices, values[1], INT64(lane)), INT64), values[2])
-            vector = builder.insert_element(vector, read(span, values[0], index), _INT32(lane))
+            index = context.cast(builder, read(indices, values[1], INT64(lane)), indices.element, types.int64)
+            vector = builder.insert_element(vector, read(span, values[0], builder.mul(index, values[2])), _INT32(lane))
         return builder.fpext(vector, context.get_value_type(kind))
 
     return kind(span, indices, types.int64), emit
@@ -207,21 +229,10 @@ def square_root(typing: Any, vector: Any) -> Any:
     return vector(vector), emit
 
 
-@intrinsic
-def add_pair(typing: Any, span: Any, index: Any, first: Any, second: Any) -> Any:
+@helper
+def add_pair(span: Any, index: int, first: float, second: float) -> None:
     """Add to `span[index]` and `span[index + 1]` in one instruction."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        pair = ir.VectorType(values[2].type, 2)(None)
-        for lane in range(2):
-            pair = builder.insert_element(pair, values[2 + lane], _INT32(lane))
-        address = builder.bitcast(
-            element_address(context, builder, span, values[0], values[1], 2), pair.type.as_pointer()
-        )
-        total = builder.fadd(in_region(builder, builder.load(address, align=1), span.name), pair)
-        in_region(builder, builder.store(total, address, align=1), span.name)
-
-    return types.none(span, types.int64, span.element, span.element), emit
+    store(span, index, load_pair(span, index) + pair_of(first, second))
 
 
 def _shuffler(sources: list[int]) -> Any:
@@ -265,6 +276,11 @@ def minimum(left: Vector, right: Vector) -> Vector:
 @helper
 def maximum(left: Vector, right: Vector) -> Vector:
     return where(left > right, left, right)
+
+
+@helper
+def absolute(values: Vector) -> Vector:
+    return bits_to_float(float_to_bits(values) & (2**63 - 1))
 
 
 def _reduction(combine: Callable[[Any, bool, Any, Any], Any]) -> Any:
@@ -323,7 +339,7 @@ def mask_bits(typing: Any, mask: Any) -> Any:
     """Return a mask as an integer, with lane 0 in the lowest bit."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.zext(builder.bitcast(values[0], ir.IntType(LANES)), INT64)
+        return builder.zext(builder.bitcast(values[0], ir.IntType(mask.n_lanes)), INT64)
 
     return types.int64(mask), emit
 
@@ -370,7 +386,7 @@ def store_packed(typing: Any, span: Any, index: Any, vector: Any, bits: Any) -> 
 def _reinterpreter(element: types.Type) -> Any:
     @intrinsic
     def reinterpret(typing: Any, value: Any) -> Any:
-        kind = VectorType(element) if isinstance(value, VectorType) else element
+        kind = VectorType(element, value.n_lanes) if isinstance(value, VectorType) else element
 
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             return builder.bitcast(values[0], context.get_value_type(kind))

@@ -1,13 +1,41 @@
 """Functions of vectors for which LLVM would call a scalar library lane by lane."""
 
+import math
+
 import numpy as np
 
 from fastml._core.jit import helper
-from fastml._core.simd import Vector, bits_to_float, float_to_bits, floats
+from fastml._core.simd import Vector, bits_to_float, float_to_bits, floats, maximum, minimum
 
 _SQRT_HALF_BITS = int(np.sqrt(0.5).view(np.int64))
 _ONE_BITS = int(np.float64(1).view(np.int64))
 _TWO_52_BITS = int(np.float64(2**52).view(np.int64))
+_INVERSE_FACTORIALS = tuple(1 / math.factorial(power) for power in range(14))
+
+# Adding this to a float below 2**51 rounds it to an integer, which then stands in the sum's low bits.
+ROUNDER = 1.5 * 2**52
+ROUNDER_BITS = int(np.float64(ROUNDER).view(np.int64))
+
+
+@helper
+def small_int_to_float(numbers: Vector) -> Vector:
+    """Convert int64 below 2**51, for which AVX2 has no instruction."""
+    return bits_to_float(numbers + ROUNDER_BITS) - ROUNDER
+
+
+@helper
+def exp(values: Vector) -> Vector:
+    """Return e to the power of values clipped to ±600, so that sums of results stay finite."""
+    values = minimum(maximum(values, floats(-600.0)), floats(600.0))
+    rounded = values * 1.4426950408889634 + ROUNDER
+    exponent = rounded - ROUNDER
+    # log(2) in two parts, of which the first gives an exact product.
+    rest = values - exponent * 0.6931471803691238 - exponent * 1.9082149292705877e-10
+    even, odd = floats(_INVERSE_FACTORIALS[12]), floats(_INVERSE_FACTORIALS[13])
+    for power in range(10, -1, -2):
+        even = even * (rest * rest) + _INVERSE_FACTORIALS[power]
+        odd = odd * (rest * rest) + _INVERSE_FACTORIALS[power + 1]
+    return bits_to_float(float_to_bits(even + odd * rest) + (float_to_bits(rounded) << 52))
 
 
 @helper

@@ -1,19 +1,32 @@
-"""Forests of decision trees."""
+"""Forests, boosting and bagging."""
 
 import sklearn.ensemble
 
 from fastml._base.estimator import publish
+from fastml.ensemble._adaboost import AdaBoostClassifier, AdaBoostRegressor
+from fastml.ensemble._bagging import BaggingClassifier, BaggingRegressor
 from fastml.ensemble._forest import (
     ExtraTreesClassifier,
     ExtraTreesRegressor,
     RandomForestClassifier,
     RandomForestRegressor,
 )
+from fastml.ensemble._gradient_boosting import GradientBoostingClassifier, GradientBoostingRegressor
+from fastml.ensemble._hist_boosting import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
-__all__ = ["ExtraTreesClassifier", "ExtraTreesRegressor", "RandomForestClassifier", "RandomForestRegressor"]
+__all__ = [
+    "AdaBoostClassifier",
+    "AdaBoostRegressor",
+    "BaggingClassifier",
+    "BaggingRegressor",
+    "ExtraTreesClassifier",
+    "ExtraTreesRegressor",
+    "GradientBoostingClassifier",
+    "GradientBoostingRegressor",
+    "HistGradientBoostingClassifier",
+    "HistGradientBoostingRegressor",
+    "RandomForestClassifier",
+    "RandomForestRegressor",
+]
 
-publish(
-    __name__,
-    sklearn.ensemble,
-    [ExtraTreesClassifier, ExtraTreesRegressor, RandomForestClassifier, RandomForestRegressor],
-)
+publish(__name__, sklearn.ensemble, [globals()[name] for name in __all__])

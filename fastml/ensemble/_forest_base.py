@@ -16,11 +16,10 @@ from sklearn.exceptions import DataConversionWarning
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import check_random_state
 
-from fastml._base.estimator import Cache
 from fastml._base.targets import Weights
+from fastml._base.tree_backed import MAX_SEED, trees_of
 from fastml._base.tree_models import (
     CLASSIFIER_CRITERIA,
-    MAX_SEED,
     REGRESSOR_CRITERIA,
     TREE_CONSTRAINTS,
     Training,
@@ -30,9 +29,12 @@ from fastml._base.tree_models import (
 )
 from fastml._engines.trees.fitting import fit_trees
 from fastml._engines.trees.out_of_bag import out_of_bag_means
-from fastml._engines.trees.sampling import MAX_DRAWS, Bootstrap, balancing_weights
+from fastml._engines.trees.predicting import Predictor
+from fastml._engines.trees.sampling import balancing_weights
 from fastml._engines.trees.store import Tree
 from fastml._sklearn_bridge import Interval, RealNotInt, StrOptions, validates_parameters
+from fastml.ensemble._members import MemberSequence
+from fastml.ensemble._sampling import OOB_ATTRIBUTES, bootstrap_of, count_draws, draw_counts, rows_drawn, rows_to_score
 
 _CONSTRAINTS = TREE_CONSTRAINTS | {
     "n_estimators": [Interval(Integral, 1, None, closed="left")],
@@ -47,10 +49,9 @@ _CONSTRAINTS = TREE_CONSTRAINTS | {
         Interval(Integral, 1, None, closed="left"),
     ],
 }
-_OOB_ATTRIBUTES = ("oob_score_", "oob_prediction_", "oob_decision_function_")
 
 
-class BaseForest(MetaEstimatorMixin, TreeModel):
+class BaseForest(MemberSequence, MetaEstimatorMixin, TreeModel):
     """Base of the forests."""
 
     estimator_params = ("criterion", *TREE_CONSTRAINTS)
@@ -101,7 +102,7 @@ class BaseForest(MetaEstimatorMixin, TreeModel):
                 raise ValueError("warm_start needs y to have the same outputs and classes as in the earlier fit.")
             draft._add_members(kept, training)
             if len(kept) < self.n_estimators:
-                for name in _OOB_ATTRIBUTES:
+                for name in OOB_ATTRIBUTES:
                     draft.__dict__.pop(name, None)
             if self.oob_score and not hasattr(draft, "oob_score_"):
                 draft._score_out_of_bag(training)
@@ -135,7 +136,7 @@ class BaseForest(MetaEstimatorMixin, TreeModel):
         problem = training.problem
         sampling = {
             "n_rows": problem.n_rows,
-            "n_draws": self._count_draws(training) if self.bootstrap else None,
+            "n_draws": count_draws(self.max_samples, problem.n_rows, training.weights) if self.bootstrap else None,
             "weights": training.weights.copy() if self.bootstrap and training.weights is not None else None,
             "kept_rows": training.kept_rows,
         }
@@ -144,17 +145,14 @@ class BaseForest(MetaEstimatorMixin, TreeModel):
             self._rules(problem, is_random=self.estimator_.splitter == "random", is_exact=False),
             seeds,
             n_threads=self._n_threads(),
-            bootstrap=_bootstrap_of(sampling),
+            bootstrap=bootstrap_of(sampling),
             balances_samples=self._balances_samples(),
             ccp_alpha=self.ccp_alpha,
             report=_progress_reporter(len(seeds)) if self.verbose else None,
         )
-        # Members are filled in directly: constructing and checking each costs more than a small tree.
-        shared = vars(self._member_template()) | {"_sampling": sampling}
+        template = self._member_template()
         for seed, tree in zip(seeds, trees, strict=True):
-            member = object.__new__(self._member_class)
-            vars(member).update(shared, random_state=seed, _tree=tree, _cache=Cache())
-            self.estimators_.append(member)
+            self.estimators_.append(template._with_tree(tree, random_state=seed, _sampling=sampling))
 
     def _member_template(self) -> Any:
         template = self.estimator
@@ -169,43 +167,22 @@ class BaseForest(MetaEstimatorMixin, TreeModel):
     def _balances_samples(self) -> bool:
         return False
 
-    def _count_draws(self, training: Training) -> int:
-        n_rows, wanted = training.problem.n_rows, self.max_samples
-        if wanted is None:
-            return n_rows
-        n_draws = wanted
-        if not isinstance(wanted, Integral):
-            total = n_rows if training.weights is None else training.weights.sum()
-            n_draws = max(wanted * total, 1)
-            if n_draws < max(10, n_rows ** (1 / 3)):
-                warnings.warn(
-                    f"max_samples={wanted} of a total weight of {total} is a low number of draws ({int(n_draws)}). "
-                    "Pass max_samples as an integer instead.",
-                    stacklevel=5,
-                )
-        if n_draws > MAX_DRAWS:
-            raise ValueError(f"max_samples={wanted} asks for {n_draws:.3g} draws per tree; the most is {MAX_DRAWS}.")
-        return int(n_draws)
-
     @property
     def estimators_samples_(self) -> list[NDArray[np.int32]]:
         """The rows that each tree drew."""
         self._predictor()
-        return [np.arange(len(counts), dtype=np.int32).repeat(counts) for counts in _draw_counts(self.estimators_)]
+        return list(map(rows_drawn, self._draw_counts()))
+
+    def _draw_counts(self) -> Iterator[NDArray[np.int32]]:
+        if not all(hasattr(member, "_sampling") for member in self.estimators_):
+            raise ValueError("estimators_ holds a tree that no forest grew, so the rows that it saw are unknown.")
+        return draw_counts((member._sampling, member.random_state) for member in self.estimators_)
 
     def _score_out_of_bag(self, training: Training) -> None:
-        draws = _draw_counts(self.estimators_)
-        means = out_of_bag_means(self._fitted_trees(), draws, training.X, bool(self._categories), self._n_threads())
-        is_scored = ~np.isnan(means[:, 0])
-        if not is_scored.all():
-            warnings.warn(
-                "Some inputs do not have OOB scores, because every tree drew them. They are left out of oob_score_.",
-                stacklevel=4,
-            )
+        trees, draws = self._fitted_trees(), self._draw_counts()
+        means = out_of_bag_means(trees, draws, training.X, self._category_counts(), self._n_threads())
         self._keep_out_of_bag(means)
-        self.oob_score_ = np.nan
-        if training.sample_weight is not None:
-            is_scored &= training.sample_weight > 0
+        self.oob_score_, is_scored = np.nan, rows_to_score(means, training.sample_weight)
         if is_scored.any():
             y, predicted = training.y[is_scored], self._decide(means[is_scored])
             metric = self.oob_score if callable(self.oob_score) else self._default_metric
@@ -219,20 +196,11 @@ class BaseForest(MetaEstimatorMixin, TreeModel):
         return means
 
     def _fitted_trees(self) -> list[Tree]:
-        try:
-            return [member._tree for member in self.estimators_]
-        except AttributeError as error:
-            raise TypeError("estimators_ may hold only fitted fastml trees.") from error
+        return trees_of(self.estimators_)
 
-    def _check_trees(self) -> None:
-        if not len(self.estimators_):
-            raise ValueError("estimators_ is empty.")
-        for member in self.estimators_:
-            fits = _shape_of(member) == _shape_of(self)
-            if fits and member._categories is not self._categories:
-                fits = all(codes.items() <= self._categories[i].items() for i, codes in member._categories.items())
-            if not fits:
-                raise ValueError("estimators_ holds a tree with other features, categories or classes than the forest.")
+    def _new_predictor(self) -> Predictor:
+        self._check_members(self.estimators_, self.n_outputs_, self._class_counts())
+        return super()._new_predictor()
 
     def apply(self, X: Any) -> NDArray[np.int64]:
         """Return the node number of each row's leaf in each tree, of shape (n_samples, n_estimators)."""
@@ -241,15 +209,6 @@ class BaseForest(MetaEstimatorMixin, TreeModel):
     def decision_path(self, X: Any) -> tuple[Any, NDArray[np.intp]]:
         """Return a sparse matrix that marks the nodes each row passes, and where each tree's columns start."""
         return self._decision_paths(X), np.cumsum([0, *(len(tree.nodes) for tree in self._fitted_trees())])
-
-    def __len__(self) -> int:
-        return len(self.estimators_)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.estimators_[index]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.estimators_)
 
 
 class ForestClassifier(TreeClassifier, BaseForest):
@@ -298,27 +257,6 @@ class ForestRegressor(TreeRegressor, BaseForest):
 
     def _keep_out_of_bag(self, means: NDArray[np.float64]) -> None:
         self.oob_prediction_ = means if self.n_outputs_ > 1 else means[:, 0]
-
-
-def _shape_of(model: TreeModel) -> tuple[Any, ...]:
-    return model.n_features_in_, model.n_outputs_, model._class_counts(), model._categories.keys()
-
-
-def _bootstrap_of(sampling: dict[str, Any]) -> Bootstrap | None:
-    return sampling["n_draws"] and Bootstrap.over(sampling["n_rows"], sampling["n_draws"], sampling["weights"])
-
-
-def _draw_counts(members: list[Any]) -> Iterator[NDArray[np.int32]]:
-    """Yield how often each member drew each row of its table, up to the last row of positive weight."""
-    sampling: Any = None
-    for member in members:
-        if not hasattr(member, "_sampling"):
-            raise ValueError("estimators_ holds a tree that no forest grew, so the rows that it saw are unknown.")
-        if member._sampling is not sampling:
-            sampling = member._sampling
-            bootstrap, kept_rows = _bootstrap_of(sampling), sampling["kept_rows"]
-        counts = bootstrap.counts(member.random_state) if bootstrap else np.ones(sampling["n_rows"], np.int32)
-        yield counts if kept_rows is None else np.bincount(kept_rows, counts).astype(np.int32)
 
 
 def _progress_reporter(n_trees: int) -> Callable[[int], None]:

@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 from sklearn.base import clone
 from sklearn.utils import Bunch, check_random_state, metadata_routing
 
-from fastml._base.tree_models import MAX_SEED, TreeModel
+from fastml._base.estimator import Cache
+from fastml._base.tree_backed import MAX_SEED
+from fastml._base.tree_models import TreeModel
 from fastml._engines.trees import pruning
 from fastml._engines.trees.fitting import fit_trees
 from fastml._engines.trees.packing import pack_tree, unpack_tree
@@ -57,6 +59,12 @@ class BaseDecisionTree(TreeModel):
             (draft._tree,) = fit_trees(problem, rules, [seed], n_threads=self._n_threads(), ccp_alpha=self.ccp_alpha)
             draft.max_features_ = draft._resolve_max_features()
         return self
+
+    def _with_tree(self, tree: Tree, **attributes: Any) -> Self:
+        """Return a copy that holds `tree`. Constructing and checking an ensemble's members would cost too much."""
+        member = object.__new__(type(self))
+        member.__dict__.update(vars(self), _tree=tree, _cache=Cache(), **attributes)
+        return member
 
     def _fitted_trees(self) -> list[Tree]:
         return [self._tree]

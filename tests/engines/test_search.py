@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from fastml.ensemble import RandomForestRegressor
 from fastml.tree import DecisionTreeClassifier, DecisionTreeRegressor
 from tests.naive import trees as naive
-from tests.support import assert_same_trees, every_estimator, small, table, target_for
+from tests.support import assert_same_trees, every_tree_and_forest, small, table, target_for
 
 CRITERIA = ["gini", "entropy", "squared_error", "poisson", "absolute_error"]
 seeds = st.integers(0, 10**6)
@@ -70,7 +70,7 @@ def test_categorical_splits_take_the_best_subset(criterion, seed, n_rows, missin
     assert_every_node_is_optimal(model.fit(X, y, weights), X, y, weights, splits=naive.categorical_splits)
 
 
-@every_estimator
+@every_tree_and_forest
 @pytest.mark.parametrize("parameters", [{}, {"min_samples_leaf": 4, "max_features": 0.7}, {"max_leaf_nodes": 40}])
 def test_sparse_and_dense_input_grow_the_same_trees(kind, parameters):
     """Sparse tables are searched a feature at a time and dense ones by groups, so this compares those too."""
@@ -79,12 +79,12 @@ def test_sparse_and_dense_input_grow_the_same_trees(kind, parameters):
     assert_same_trees(small(kind, **parameters).fit(X, y), small(kind, **parameters).fit(scipy.sparse.csr_array(X), y))
 
 
-@every_estimator
+@every_tree_and_forest
 def test_the_thread_count_changes_nothing(kind, monkeypatch):
     X, signal = table(12_000, missing=0.02)
     y, models = target_for(kind(), signal), []
     for n_threads in (1, 5):
-        monkeypatch.setattr("fastml._base.tree_models.thread_count", lambda _, n=n_threads: n)
+        monkeypatch.setattr("fastml._base.tree_backed.thread_count", lambda _, n=n_threads: n)
         models.append(small(kind).fit(X, y))
         models[-1].predicted = models[-1].predict(X)
     assert_same_trees(*models)
@@ -105,7 +105,7 @@ def test_a_forest_finds_the_only_cut_that_the_leaf_size_allows():
     assert_array_equal(model[0].tree_.n_node_samples, [2002, 1001, 1001])
 
 
-@every_estimator
+@every_tree_and_forest
 def test_ties_do_not_depend_on_the_order_of_searching(kind):
     """Each column with gaps ties with its flag, and dense tables search the flags first."""
     random = np.random.default_rng(2)

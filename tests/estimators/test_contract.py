@@ -12,7 +12,7 @@ import sklearn.tree
 from numpy.testing import assert_array_equal
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from tests.support import FORESTS, TREES, every_estimator, output, small, table, target_for
+from tests.support import BOOSTERS, ESTIMATORS, META, TREES, every_estimator, output, small, table, target_for
 
 
 def expected_failures(model):
@@ -22,7 +22,12 @@ def expected_failures(model):
     return {f"check_sample_weight_equivalence_on_{form}_data": reason for form in ("dense", "sparse")}
 
 
-@parametrize_with_checks([small(kind) for kind in TREES + FORESTS], expected_failed_checks=expected_failures)
+def checked(kind):
+    """Leaf sizes count rows and not weights, so only a size of 1 treats weights as repeated rows."""
+    return small(kind, min_samples_leaf=1, learning_rate=0.3) if kind in BOOSTERS else small(kind)
+
+
+@parametrize_with_checks(list(map(checked, ESTIMATORS)), expected_failed_checks=expected_failures)
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
 
@@ -30,7 +35,10 @@ def test_scikit_learn_checks(estimator, check):
 @every_estimator
 def test_parameters_and_defaults_are_scikit_learns(kind):
     theirs = getattr(sklearn.tree if kind in TREES else sklearn.ensemble, kind.__name__)
-    assert kind().get_params() == {"categorical_features": None} | theirs().get_params()
+    extras = {} if kind in META else {"categorical_features": None}
+    if kind in BOOSTERS:
+        extras |= {"subsample": 1.0, "l2_regularization": 0.0, "monotonic_cst": None, "interaction_cst": None}
+    assert kind().get_params() == extras | theirs().get_params()
     assert theirs not in kind.__mro__
 
 
@@ -60,6 +68,8 @@ BAD_FITS = {
 def test_a_refused_fit_leaves_the_model_as_it_was(kind, case):
     X, signal = table(50)
     y, (spoil, message) = target_for(kind(), signal), BAD_FITS[case]
+    if kind in BOOSTERS and case == "infinite X":
+        pytest.skip("Boosting takes infinities.")
     model = small(kind).fit(X, y)
     before = pickle.dumps(model)
     with pytest.raises(ValueError, match=message):
@@ -94,6 +104,8 @@ def test_the_callers_arrays_are_neither_changed_nor_kept(kind):
 def test_nothing_to_split_on(kind, X):
     y = np.ones(np.shape(X)[0], int)
     y[1:3] = 0
-    model = small(kind, **({"bootstrap": False} if kind in FORESTS else {})).fit(X, y)
+    if kind.__name__.startswith("AdaBoost") or (len(y) == 1 and kind.__name__ == "GradientBoostingClassifier"):
+        pytest.skip("These don't predict a mean, or need two classes.")
+    model = small(kind, **({"bootstrap": False} if hasattr(kind(), "bootstrap") else {})).fit(X, y)
     assert np.ravel(output(model, X))[-1] == pytest.approx(y.mean())
     assert not model.feature_importances_.any()

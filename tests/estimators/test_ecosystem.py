@@ -18,7 +18,7 @@ from sklearn.preprocessing import StandardScaler
 import fastml.tree
 from fastml.ensemble import RandomForestClassifier, RandomForestRegressor
 from fastml.tree import DecisionTreeRegressor
-from tests.support import every_estimator, output, small, table, target_for
+from tests.support import every_tree_and_forest, output, small, table, target_for
 
 
 def drawn(model):
@@ -36,7 +36,7 @@ def test_exports_match_scikit_learns_own(name, export):
     assert export(ours.fit(X, y)) == export(theirs.fit(X, y))
 
 
-@every_estimator
+@every_tree_and_forest
 def test_shap_values_add_up_to_the_prediction(kind):
     X, signal = table(300, missing=0.05)
     model = small(kind, max_depth=6).fit(X, target_for(kind(), signal))
@@ -46,7 +46,7 @@ def test_shap_values_add_up_to_the_prediction(kind):
     )
 
 
-@every_estimator
+@every_tree_and_forest
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_shap_routes_halfway_decimals_as_the_model_does(kind, dtype):
     X, signal = table(400)

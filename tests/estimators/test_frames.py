@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from fastml.ensemble import RandomForestClassifier
 from fastml.tree import DecisionTreeRegressor
-from tests.support import every_estimator, output, small, table, target_for
+from tests.support import every_tree_and_forest, output, small, table, target_for
 
 WORDS, NUMBERS, FLAGS = ["fig", None, "kiwi", "lime"], [3, None, -1, 70], [True, None, False]
 DAYS = [datetime.date(2024, 3, 1), None, datetime.date(2024, 3, 2), datetime.date(1950, 1, 1)]
@@ -81,7 +81,7 @@ def test_times_match_across_resolutions_zones_and_libraries():
         assert_array_equal(model.predict(asked), [1, 2, 3, 4])
 
 
-@every_estimator
+@every_tree_and_forest
 def test_pandas_polars_and_arrays_give_the_same_model(kind):
     X, signal = table(600, missing=0.05)
     y, columns = target_for(kind(), signal), {f"x{i}": column for i, column in enumerate(X.T)}

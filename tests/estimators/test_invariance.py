@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from fastml.ensemble import RandomForestRegressor
 from fastml.tree import DecisionTreeClassifier, DecisionTreeRegressor
-from tests.support import FORESTS, every_estimator, output, small, table, target_for
+from tests.support import FORESTS, every_tree_and_forest, output, small, table, target_for
 
 UNITS = {
     "tiny": (1e-9, 0),
@@ -18,7 +18,7 @@ UNITS = {
 }
 
 
-@every_estimator
+@every_tree_and_forest
 @pytest.mark.parametrize("unit", UNITS)
 def test_a_columns_unit_and_origin(kind, unit):
     X, signal = table(1500, missing=0.03)
@@ -40,7 +40,7 @@ def test_the_targets_unit_and_origin(kind, criterion, unit):
     assert_allclose(second.feature_importances_, first.feature_importances_, atol=1e-6)
 
 
-@every_estimator
+@every_tree_and_forest
 @pytest.mark.parametrize("scale", [1e-200, 3, 1e200])
 def test_the_weights_unit(kind, scale):
     X, signal = table(400)
@@ -49,7 +49,7 @@ def test_the_weights_unit(kind, scale):
     assert_array_equal(first.apply(X), second.apply(X))
 
 
-@every_estimator
+@every_tree_and_forest
 def test_rows_of_weight_zero(kind):
     X, signal = table(900, missing=0.03)
     frame = pd.DataFrame(X).add_prefix("x").assign(x1=[f"level {i % 7}" for i in range(900)])
@@ -72,7 +72,7 @@ def test_large_neighbouring_integers_are_separated(start):
     assert_array_equal(DecisionTreeClassifier().fit(X, y).predict(X), y)
 
 
-@every_estimator
+@every_tree_and_forest
 def test_extreme_and_adjacent_floats_are_separated(kind):
     largest = np.finfo(float).max
     X = np.array(

@@ -6,7 +6,7 @@ from sklearn.base import is_classifier
 
 import fastml.tree
 from fastml.tree import DecisionTreeClassifier, DecisionTreeRegressor, ExtraTreeRegressor
-from tests.support import every_estimator, output, small, table, target_for
+from tests.support import every_tree_and_forest, output, small, table, target_for
 
 
 @pytest.mark.parametrize("criterion", ["gini", "entropy", "squared_error", "poisson", "absolute_error"])
@@ -52,7 +52,7 @@ def test_a_tree_equals_scikit_learns_where_no_splits_tie(criterion, rule):
             )
 
 
-@every_estimator
+@every_tree_and_forest
 @pytest.mark.parametrize("direction", [-1, 1])
 @pytest.mark.parametrize("options", [{}, {"max_leaf_nodes": 50}, {"ccp_alpha": 1e-4}, {"criterion": None}])
 def test_monotonic_constraints(kind, direction, options):
@@ -67,7 +67,7 @@ def test_monotonic_constraints(kind, direction, options):
     assert steps.max() > 0
 
 
-@every_estimator
+@every_tree_and_forest
 def test_several_outputs(kind):
     X, _ = table(300)
     y = np.column_stack([X[:, 1] % 2, X[:, 1] % 3, X[:, 1] > 3]).astype(int)

@@ -8,9 +8,17 @@ from fastml._core.memory import Int32s, invoke
 from fastml._core.ordering import heap_pop, heap_push
 from fastml._core.simd import where
 from fastml._engines.trees.state import Draft, Grower
-from fastml._engines.trees.store import BOX_BITS, FEATURE_MASK, HAS_LARGE_SET, IS_CATEGORICAL, MISSING_GOES_LEFT, box
+from fastml._engines.trees.store import (
+    BOX_BITS,
+    FEATURE_MASK,
+    HAS_LARGE_SET,
+    IS_CATEGORICAL,
+    MISSING_GOES_LEFT,
+    StoredNode,
+    box,
+)
 
-_ALWAYS_BITS_UP_TO = 8  # Words. Beyond this, a sparse set is listed, so that ids don't bloat a model.
+ALWAYS_BITS_UP_TO = 8  # Words. Beyond this, a sparse set is listed, so that ids don't bloat a model.
 
 
 def collect_categories(grower: Grower, draft: Draft) -> NDArray[np.int32]:
@@ -39,32 +47,45 @@ def _write_sets(grower: Grower, draft: Draft, categories: Int32s) -> int:
             entries.feature = node.test & FEATURE_MASK
             invoke(grower.load_keys, grower)
             if entries.high < BOX_BITS:
-                bits = 0
-                for i in range(entries.size):
-                    bits |= 1 << entries.keys[i]
-                node.threshold = box(bits)
+                box_small_set(node, entries.keys[: entries.size])
                 continue
-            node.test |= HAS_LARGE_SET
             for i in range(entries.size):
                 category = entries.keys[i]
                 if seen_in[category] != index:
                     seen_in[category] = index
                     heap_push(heap, float(category), category)
-            n_words, n_members = (entries.high >> 5) + 1, heap.size
-            uses_bits = n_words <= max(n_members, _ALWAYS_BITS_UP_TO)
-            length = n_words if uses_bits else n_members
-            if used + length < len(categories):
-                categories[used] = length if uses_bits else -length
-                for i in range(n_members):
-                    category = heap_pop(heap)
-                    if uses_bits:
-                        categories[used + 1 + (category >> 5)] |= 1 << (category & 31)
-                    else:
-                        categories[used + 1 + i] = category
-            node.threshold, heap.size = box(used - draft.category_starts[tree]), 0
-            used += 1 + length
+            members = entries.spare[: heap.size]
+            for i in range(len(members)):
+                members[i] = heap_pop(heap)
+            used = write_large_set(node, members, categories, used, draft.category_starts[tree])
         draft.category_starts[tree + 1] = used
     return used
+
+
+@helper
+def box_small_set(node: StoredNode, members: Int32s) -> None:
+    """Give the node a set of categories that are all below `BOX_BITS`."""
+    bits = 0
+    for i in range(len(members)):
+        bits |= 1 << members[i]
+    node.threshold = box(bits)
+
+
+@helper
+def write_large_set(node: StoredNode, members: Int32s, categories: Int32s, start: int, tree_start: int) -> int:
+    """Give the node a set of ascending categories, written at `start` if it fits. Return where it ends."""
+    node.test |= HAS_LARGE_SET
+    node.threshold = box(start - tree_start)
+    n_words = (members[len(members) - 1] >> 5) + 1
+    uses_bits = n_words <= max(len(members), ALWAYS_BITS_UP_TO)
+    length = n_words if uses_bits else len(members)
+    if start + length < len(categories):
+        categories[start], content = length if uses_bits else -length, categories[start + 1 :]
+        for i in range(length):
+            content[i] = 0 if uses_bits else members[i]
+        for i in range(len(members) if uses_bits else 0):
+            content[members[i] >> 5] |= 1 << (members[i] & 31)
+    return start + 1 + length
 
 
 @helper

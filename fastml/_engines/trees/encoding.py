@@ -31,7 +31,7 @@ def encode_dense(X: NDArray[Any], is_categorical: NDArray[np.bool_], by_value: b
 
     def encode_block(features: slice) -> None:
         nonlocal used
-        block, step = _contiguous_columns(X, features), 1 if is_long else n_features
+        block, step = contiguous_columns(X, features), 1 if is_long else n_features
         for first in range(0, len(block), step):
             if cancellation.requested:
                 return
@@ -51,7 +51,8 @@ def encode_dense(X: NDArray[Any], is_categorical: NDArray[np.bool_], by_value: b
     return Table(columns=columns, by_column=data[:used])
 
 
-def _contiguous_columns(X: NDArray[Any], features: slice) -> NDArray[Any]:
+def contiguous_columns(X: NDArray[Any], features: slice) -> NDArray[Any]:
+    """Return some columns as rows."""
     block = X[:, features].T
     if block.strides[1] == block.itemsize or len(block) == 1:
         return block

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastml._core.jit import helper, kernel
+from fastml._core.jit import kernel
 from fastml._core.memory import Float64s, Int32s, Records
 from fastml._core.random import random_fraction
 from fastml._core.simd import bits_to_float, float_to_bits, where
@@ -17,6 +17,7 @@ from fastml._engines.trees.problem import Problem
 from fastml._engines.trees.splitting import boundary_between, summarize
 from fastml._engines.trees.state import LEAF, Branch, Draft, Grower, Range
 from fastml._engines.trees.store import FEATURE_MASK, IS_CATEGORICAL, MISSING_GOES_LEFT, ROUNDED_BIT, Tree
+from fastml._engines.trees.thresholds import midpoint, survives_float32
 
 
 def finish_trees(grower: Grower, problem: Problem, roots: NDArray[Any]) -> list[Tree]:
@@ -130,30 +131,14 @@ def _place_thresholds(draft: Draft, lows: Float64s, highs: Float64s, is_random: 
             if math.isnan(low) or math.isnan(high):  # Missing values on one side, all else on the other.
                 node.threshold = where(math.isnan(low), -math.inf, math.inf)
                 continue
-            threshold = _midpoint(low, high)
+            threshold = midpoint(low, high)
             if is_random:
                 share = random_fraction(draft.roots[tree].seed, draft.node_starts[tree] - index - 2**40)
                 anywhere = bits_to_float(float_to_bits(low * (1 - share) + high * share) & ~ROUNDED_BIT)
                 if low <= anywhere < high:
                     threshold = anywhere
             node.threshold = threshold
-            needs_float64[tree] |= not (node.test & IS_CATEGORICAL or _survives_float32(low, threshold, high))
-
-
-@helper
-def _midpoint(low: float, high: float) -> float:
-    middle = low / 2 + high / 2
-    # A value halfway goes left in any unit, however its conversion and this sum were rounded.
-    nudged = bits_to_float(float_to_bits(middle + max(abs(low), abs(high)) * 2.0**-50) | ROUNDED_BIT)
-    is_exact = (np.float32(low) == low) & (np.float32(high) == high)
-    return nudged if nudged < high and not is_exact else where(middle < high, middle, low)
-
-
-@helper
-def _survives_float32(low: float, threshold: float, high: float) -> bool:
-    if float_to_bits(threshold) & ROUNDED_BIT:  # As `store.float32_thresholds` will move it.
-        threshold = max(threshold, np.float64(np.float32(threshold)))
-    return bool((np.float32(low) <= threshold) & (threshold < np.float32(high)))
+            needs_float64[tree] |= not (node.test & IS_CATEGORICAL or survives_float32(low, threshold, high))
 
 
 @kernel

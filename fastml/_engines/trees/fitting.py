@@ -4,7 +4,7 @@ import contextlib
 import math
 import queue
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ _BATCH_ROWS = 1 << 17  # Small trees grow in batches of about this size, to spre
 _CELLS_WORTH_A_THREAD = 1 << 13
 _MAX_SHARED_LEVELS = 24  # A node that is still large by then heads a chain, which threads cannot share.
 _NO_LIMIT = -1
+Task = TypeVar("Task")
 
 
 def fit_trees(
@@ -77,6 +78,37 @@ def fit_trees(
     return finish(grower, roots)
 
 
+class Nursery:
+    """One encoding of a problem, on which trees grow with weights and features of their own."""
+
+    def __init__(self, problem: Problem, rules: Rules, n_threads: int, ccp_alpha: float) -> None:
+        self._problem, self._ccp_alpha, self._cancellation = problem, ccp_alpha, Cancellation()
+        self._n_threads = n_threads if problem.n_rows * rules.max_features >= _CELLS_WORTH_A_THREAD else 0
+        table, self._growers = _encode(problem, rules, n_threads), queue.SimpleQueue[Grower]()
+        for _ in range(self._n_threads or 1):
+            self._growers.put(
+                new_grower(problem, table, rules, *new_sample(problem, problem.n_rows), self._cancellation)
+            )
+
+    def map(self, work: Callable[[Task], Any], tasks: Sequence[Task]) -> list[Any]:
+        """Do tasks that call `grow` on all threads."""
+        return map_tasks(work, tasks, self._n_threads, self._cancellation)
+
+    def grow(self, seed: int, weights: NDArray[Any], features: NDArray[Any] | None, n_threads: int) -> Tree | None:
+        """`weights` multiply the problem's, and some must be positive. Return None once cancelled."""
+        problem = self._problem
+        factors = weights * problem.weights if len(problem.weights) else np.ascontiguousarray(weights, np.float64)
+        with _borrowed(self._growers) as grower:
+            if features is not None:
+                grower.features, grower.feature_order = features.astype(np.int32), features.astype(np.int32)
+            roots = _plant_from(grower, Source(n_rows=problem.n_rows, targets=problem.targets, weights=factors), [seed])
+            _grow(grower, roots)
+            if self._cancellation.requested:
+                return None
+            (tree,) = finish_trees(grower, problem, roots)
+        return prune(tree, self._ccp_alpha) if self._ccp_alpha else tree
+
+
 def _encode(problem: Problem, rules: Rules, n_threads: int) -> Table:
     if problem.is_sparse:
         table = encode_sparse(problem.X, problem.X_by_row, rules.is_random)
@@ -110,9 +142,13 @@ def _plant(
         source.n_draws, source.cumulative, source.guide = bootstrap.n_draws, bootstrap.cumulative, bootstrap.guide
         if balances_samples:
             source.weights = balancing_weights(problem.targets.T.astype(np.intp), bootstrap.counts(seeds[0]))
+    return _plant_from(grower, source, seeds)
+
+
+def _plant_from(grower: Grower, source: Source, seeds: Sequence[int]) -> NDArray[Any]:
     roots = np.zeros(len(seeds), Branch.dtype())
     roots["seed"] = seeds
-    plant_trees(grower, source, roots, np.empty(problem.n_rows if bootstrap else 0, np.int32))
+    plant_trees(grower, source, roots, np.empty(source.n_rows if source.n_draws else 0, np.int32))
     return roots
 
 

@@ -14,7 +14,7 @@ _TREES_AT_ONCE = 32  # Each takes a byte per row.
 
 
 def out_of_bag_means(
-    trees: list[Tree], draws: Iterator[NDArray[np.int32]], X: Matrix, has_categories: bool, n_threads: int
+    trees: list[Tree], draws: Iterator[NDArray[np.int32]], X: Matrix, n_categories: NDArray[np.intp], n_threads: int
 ) -> NDArray[np.float64]:
     """`draws` yields each tree's count per row; later rows were not drawn. NaN where all drew a row."""
     X, n_rows = X.tocsr() if scipy.sparse.issparse(X) else X, X.shape[0]
@@ -24,7 +24,7 @@ def out_of_bag_means(
         in_bag = np.zeros((len(some), n_rows), bool)
         for is_drawn, counts in zip(in_bag, draws, strict=False):
             is_drawn[: len(counts)] = counts[:n_rows] > 0
-        sums += Predictor(some, has_categories).sum_values(X, True, n_threads, np.ascontiguousarray(in_bag.T))
+        sums += Predictor(some, n_categories).sum_values(X, True, n_threads, in_bag=np.ascontiguousarray(in_bag.T))
         n_votes -= in_bag.sum(axis=0, dtype=np.int32)
     with np.errstate(invalid="ignore"):
         return sums / n_votes[:, None]

@@ -1,5 +1,7 @@
 """Running rows through a list of trees."""
 
+import functools
+import queue
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,68 +11,110 @@ from numpy.typing import NDArray
 from fastml._core.jit import Kernel
 from fastml._core.memory import marshal
 from fastml._core.threads import run_parallel
-from fastml._engines.trees import walking
+from fastml._engines.trees import sifting, walking
 from fastml._engines.trees.problem import Matrix
 from fastml._engines.trees.routing import TreeView, Walk
 from fastml._engines.trees.store import Tree
 
 _PAIRS_PER_CALL = 1 << 19  # Of rows and trees, per thread. Python then gets to see Ctrl-C.
+_SIFTED_PAIRS_PER_CALL = 1 << 23
 _PAIRS_WORTH_A_THREAD = 1 << 10
+_ROWS_WORTH_SIFTING = 48
 _CONVERTED_CELLS = 1 << 22  # Input that the kernels can't read is converted this much at a time.
 _MAX_ROWS_PER_PASS = 1 << 17
 
 
 class Predictor:
-    """The address table of some trees, which must have the same features and value columns."""
+    """The address table of some trees, which must have the same features and value columns.
 
-    def __init__(self, trees: Sequence[Tree], has_categories: bool) -> None:
-        self.trees = list(trees)
-        self.width = trees[0].values.shape[1]
-        fields = TreeView.fields.items()
-        views = [tuple(marshal(getattr(tree, name), kind) for name, kind in fields) for tree in trees]
+    `n_categories` is per feature, and -1 for numbers. Trees take turns among `n_groups` groups of sums.
+    Every way of predicting adds a row's trees in order, so all agree exactly.
+    """
+
+    def __init__(self, trees: Sequence[Tree], n_categories: NDArray[np.intp], n_groups: int = 1) -> None:
+        self.trees, self.width = list(trees), trees[0].values.shape[1]
+        self._n_categories, self._has_categories = n_categories, n_categories.max() >= 0
+        self._n_groups, self._n_sums = n_groups, n_groups * self.width
+        spans = [(name, kind) for name, kind in TreeView.fields.items() if name != "first_column"]
+        views = [
+            (*(marshal(getattr(tree, name), kind) for name, kind in spans), index % n_groups * self.width)
+            for index, tree in enumerate(trees)
+        ]
         self._views = np.array(views, TreeView.dtype())
-        self._has_categories = has_categories
         self._bytes_per_tree = sum(tree.nodes.nbytes for tree in trees) // len(trees)
+        self._row_walks: queue.SimpleQueue[Walk] = queue.SimpleQueue()
 
     def sum_values(
-        self, X: Matrix, has_missing: bool, n_threads: int, in_bag: NDArray[np.bool_] | None = None
+        self, X: Matrix, has_missing: bool, n_threads: int, start: Any = 0.0, in_bag: NDArray[np.bool_] | None = None
     ) -> NDArray[np.float64]:
-        """Add up each row's leaf values in tree order, leaving out the pairs that `in_bag` marks."""
-        sums = np.zeros((X.shape[0], self.width))
+        """Add each row's leaf values to `start`, leaving out the pairs of row and tree that `in_bag` marks."""
+        if type(X) is np.ndarray and len(X) == 1 and in_bag is None:
+            return self._sum_one_row(X, start)
+        sums = np.full((X.shape[0], self._n_sums), start)
         outputs = {"sums": sums} if in_bag is None else {"sums": sums, "in_bag": in_bag.view(np.uint8)}
-        self._run(X, has_missing, n_threads, outputs)
+        self._run(X, has_missing, n_threads, outputs, range(len(self.trees)))
         return sums
+
+    def staged_sums(self, X: Matrix, has_missing: bool, n_threads: int, start: Any) -> Iterator[NDArray[np.float64]]:
+        """Yield the sums after each tree of the last group."""
+        sums = np.full((X.shape[0], self._n_sums), start)
+        for first in range(0, len(self.trees), self._n_groups):
+            self._run(X, has_missing, n_threads, {"sums": sums}, range(first, first + self._n_groups))
+            yield sums.copy()
 
     def find_leaves(self, X: Matrix, has_missing: bool, n_threads: int) -> NDArray[np.int64]:
         """Return the number of the node that each row reaches in each tree."""
         leaves = np.empty((X.shape[0], len(self.trees)), np.int64)
-        self._run(X, has_missing, n_threads, {"leaves": leaves})
+        self._run(X, has_missing, n_threads, {"leaves": leaves}, range(len(self.trees)))
         return leaves
 
-    def _run(self, X: Matrix, has_missing: bool, n_threads: int, per_row: dict[str, NDArray[Any]]) -> None:
-        n_trees = len(self.trees)
+    def _new_walk(self, n_parts: int) -> Walk:
+        return Walk(trees=self._views, width=self.width, n_sums=self._n_sums, n_parts=n_parts)
+
+    def _sum_one_row(self, X: NDArray[Any], start: Any) -> NDArray[np.float64]:
+        """Setting up a walk costs more than taking it, so walks are kept. Each serves one caller at a time."""
+        try:
+            walk = self._row_walks.get_nowait()
+        except queue.Empty:
+            walk = self._new_walk(1)
+            walk.sums, walk.stop_row, walk.stop_tree = np.empty((1, self._n_sums)), 1, len(self.trees)
+            self._give_dense(walk, np.empty(X.shape), True)
+        walk.float64s[:], walk.sums[:] = X, start
+        walking.walk_float64(walk, 0)
+        sums = walk.sums.copy()
+        self._row_walks.put(walk)
+        return sums
+
+    @functools.cached_property
+    def _sieve(self) -> sifting.Sieve | None:
+        return sifting.build_sieve(self.trees, self._views, self._n_categories)
+
+    def _run(self, X: Matrix, has_missing: bool, n_threads: int, per_row: dict[str, Any], trees: range) -> None:
         for start, block in _readable_blocks(X):
-            n_rows = block.shape[0]
-            n_parts = max(1, min(n_threads, n_rows, n_rows * n_trees // _PAIRS_WORTH_A_THREAD))
-            walk = Walk(trees=self._views, width=self.width, n_parts=n_parts)
+            n_rows, is_dense = block.shape[0], isinstance(block, np.ndarray)
+            walk = self._new_walk(max(1, min(n_threads, n_rows, n_rows * len(trees) // _PAIRS_WORTH_A_THREAD)))
             for name, array in per_row.items():
                 setattr(walk, name, array[start : start + n_rows])
-            is_dense = isinstance(block, np.ndarray)
+            is_plain_sum = per_row.keys() == {"sums"} and len(trees) == len(self.trees)
+            if is_dense and is_plain_sum and n_rows >= _ROWS_WORTH_SIFTING and self._sieve:
+                _point_at(walk, block)
+                kernel, job = sifting.new_sifting(walk, self._sieve)
+                for _ in _row_ranges(walk, n_rows, max(sifting.BLOCK, _SIFTED_PAIRS_PER_CALL // len(trees))):
+                    run_parallel(kernel, job, walk.n_parts)
+                continue
             kernel = self._give_dense(walk, block, has_missing) if is_dense else _give_sparse(walk, block)
-            rows_per_call = n_parts * max(walk.rows_per_pass, _PAIRS_PER_CALL // n_trees, 1)
-            trees_per_call = max(1, n_parts * _PAIRS_PER_CALL // min(rows_per_call, n_rows))
-            for row in range(0, n_rows, rows_per_call):
-                walk.first_row, walk.stop_row = row, min(row + rows_per_call, n_rows)
-                for tree in range(0, n_trees, trees_per_call):
-                    walk.first_tree, walk.stop_tree = tree, min(tree + trees_per_call, n_trees)
-                    run_parallel(kernel, walk, n_parts)
+            for size in _row_ranges(walk, n_rows, max(walk.rows_per_pass, _PAIRS_PER_CALL // len(trees), 1)):
+                step = max(1, walk.n_parts * _PAIRS_PER_CALL // size)
+                for tree in trees[::step]:
+                    walk.first_tree, walk.stop_tree = tree, min(tree + step, trees.stop)
+                    run_parallel(kernel, walk, walk.n_parts)
 
     def _give_dense(self, walk: Walk, X: NDArray[Any], has_missing: bool) -> Kernel:
-        (n_rows, n_features), n_parts, is_by_row = X.shape, walk.n_parts, X.flags.c_contiguous
-        walk.row_stride, walk.column_stride = (n_features, 1) if is_by_row else (1, n_rows)
+        (n_rows, n_features), n_parts = X.shape, walk.n_parts
+        _point_at(walk, X)
         if self._has_categories:
             walk.tests = walking.ANY_TESTS
-        elif has_missing or not is_by_row or n_features > walking.PLAIN_FEATURE_MASK:
+        elif has_missing or not X.flags.c_contiguous or n_features > walking.PLAIN_FEATURE_MASK:
             walk.tests = walking.NUMERIC_TESTS
         # Rows and tree compete for the cache: the larger the tree, the more rows it pays to wait for.
         worthwhile = max(32 * self._bytes_per_tree, 1 << 19) // (n_features * X.itemsize)
@@ -81,11 +125,20 @@ class Predictor:
         if rows_per_pass > walking.BLOCK:
             walk.bits = np.empty(n_parts * (rows_per_pass + walking.LIST_PADDING), np.uint8)
             walk.lists = np.empty(walking.LISTS_PER_PART * len(walk.bits), np.int32)
-        if X.itemsize == 4:
-            walk.float32s = X if is_by_row else X.T
-            return walking.walk_float32
-        walk.float64s = X if is_by_row else X.T
-        return walking.walk_float64
+        return walking.walk_float32 if X.itemsize == 4 else walking.walk_float64
+
+
+def _row_ranges(walk: Walk, n_rows: int, rows_per_part: int) -> Iterator[int]:
+    """Set the walk to each range of rows in turn, and yield its size."""
+    step = walk.n_parts * rows_per_part
+    for row in range(0, n_rows, step):
+        walk.first_row, walk.stop_row = row, min(row + step, n_rows)
+        yield min(step, n_rows - row)
+
+
+def _point_at(walk: Walk, X: NDArray[Any]) -> None:
+    walk.row_stride, walk.column_stride = (X.shape[1], 1) if X.flags.c_contiguous else (1, len(X))
+    setattr(walk, "float32s" if X.itemsize == 4 else "float64s", X if X.flags.c_contiguous else X.T)
 
 
 def _give_sparse(walk: Walk, X: Matrix) -> Kernel:

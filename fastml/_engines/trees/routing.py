@@ -13,6 +13,7 @@ class TreeView(Struct):
     nodes: Records[StoredNode]
     values: Float64s
     categories: Int32s
+    first_column: int  # Of the sums that its values add to.
 
 
 class Walk(Struct):
@@ -26,7 +27,8 @@ class Walk(Struct):
     n_parts: int  # Threads share out the rows.
     in_bag: Bytes  # If set, per row and tree: whether to leave the pair out.
     sums: Float64s
-    width: int
+    n_sums: int  # Per row.
+    width: int  # Values per leaf.
     leaves: Int64s
 
     float32s: Float32s  # Dense input, in one of these two.
@@ -80,7 +82,7 @@ def record(walk: Walk, row: int, tree: int, leaf: int) -> None:
         walk.leaves[row * len(walk.trees) + tree] = leaf
         return
     values = walk.trees[tree].values[unbox(walk.trees[tree].nodes[leaf].threshold) * walk.width :]
-    sums, column = walk.sums[row * walk.width :], walk.width & 1
+    sums, column = walk.sums[row * walk.n_sums + walk.trees[tree].first_column :], walk.width & 1
     if column:
         sums[0] += values[0]
     while column < walk.width:

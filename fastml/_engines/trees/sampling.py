@@ -94,7 +94,7 @@ def plant_trees(grower: Grower, source: Source, roots: Records[Branch], counts: 
             count = counts[row] if source.n_draws else 1
             weight = count * source.weights[row] if len(source.weights) else float(count)
             sample.rows[stop], sample.weights[stop], tree_weight = row, weight, tree_weight + weight
-            stop += count > 0
+            stop += weight > 0
         for output in range(sample.n_outputs):
             for i in range(root.start, stop):
                 sample.targets[output * sample.pitch + i] = source.targets[output * source.n_rows + sample.rows[i]]

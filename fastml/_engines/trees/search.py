@@ -69,7 +69,7 @@ def search_features(grower: Grower, budget: int) -> None:
         n_wanted += (n_drawn == n_wanted) & (n_wanted < len(order)) & (not node.has_varied)
     # Undo the shuffle, so that a node's draws don't depend on which nodes came before it.
     for i in range(n_drawn):
-        order[grower.draws[i].place] = grower.draws[i].place
+        order[grower.draws[i].place] = grower.features[grower.draws[i].place]
 
 
 @helper

@@ -238,7 +238,8 @@ class Grower(Struct):
     max_group_rows: int  # Nodes up to this size are searched by groups.
     best: Candidate
     branches: Records[Branch]
-    feature_order: Int32s
+    features: Int32s  # Those that may be drawn,
+    feature_order: Int32s  # and the same while they are shuffled.
     constant_in: Records[Range]  # Per feature, rows on which it is known to be constant.
     draws: Records[Draw]
     class_starts: Int32s  # Per output, where its classes start in `Node.values`.

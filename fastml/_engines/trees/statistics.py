@@ -59,13 +59,12 @@ def node_depths(tree: Tree) -> NDArray[np.int32]:
     return depths
 
 
-def importances(tree: Tree, n_features: int) -> NDArray[np.float64]:
-    """Return each feature's share of the tree's impurity decrease; all zero if there is none."""
+def impurity_decreases(tree: Tree, n_features: int) -> NDArray[np.float64]:
+    """Return how much each feature's splits lower the tree's weighted mean impurity."""
     table, (inner, left, right) = node_table(tree), family(tree)
-    weighted = table.impurities * table.weights
+    weighted = table.impurities * (table.weights / table.weights[0])
     decreases = np.maximum(weighted[inner] - weighted[left] - weighted[right], 0)
-    totals = np.bincount(tree.nodes["test"][inner] & FEATURE_MASK, decreases, minlength=n_features)
-    return totals / (totals.sum() or 1.0)
+    return np.bincount(tree.nodes["test"][inner] & FEATURE_MASK, decreases, minlength=n_features).astype(np.float64)
 
 
 @kernel

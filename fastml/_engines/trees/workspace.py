@@ -87,6 +87,7 @@ def new_grower(
         ),
         best=Candidate(),
         branches=np.empty(pitch + 2 * rules.max_splits, Branch.dtype()),
+        features=np.arange(n_features, dtype=np.int32),
         feature_order=np.arange(n_features, dtype=np.int32),
         constant_in=np.zeros(n_features, Range.dtype()),
         draws=np.empty(n_features, Draw.dtype()),

@@ -1,0 +1,44 @@
+"""The libraries that contest a case, and how each spells its estimator."""
+
+import importlib
+import inspect
+import math
+from typing import Any
+
+import joblib
+
+PACKAGES = {
+    "fastml": "fastml",
+    "scikit-learn": "sklearn",
+    "intelex": "sklearnex",
+    "lightgbm": "lightgbm",
+    "lightgbm-quantised": "lightgbm",
+    "xgboost": "xgboost",
+    "catboost": "catboost",
+}
+BOOSTERS = ("lightgbm", "lightgbm-quantised", "xgboost", "catboost")
+
+
+def new_model(library: str, estimator: str, parameters: dict[str, Any], categorical: list[str]) -> Any:
+    """`estimator` is a path below scikit-learn's top package. All get the same cores."""
+    if library in BOOSTERS:
+        task = "Classifier" if estimator.endswith("Classifier") else "Regressor"
+        return _new_booster(library, task, parameters.get("max_leaf_nodes", 31), categorical)
+    module, name = estimator.split(".")
+    kind = getattr(importlib.import_module(f"{PACKAGES[library]}.{module}"), name)
+    all_cores = {"n_jobs": -1} if "n_jobs" in inspect.signature(kind).parameters else {}
+    return kind(random_state=0, **all_cores, **parameters)
+
+
+def _new_booster(library: str, task: str, n_leaves: int, categorical: list[str]) -> Any:
+    """Return the nearest thing to scikit-learn's histogram boosting, at its defaults but for the leaves."""
+    package, shared = importlib.import_module(PACKAGES[library]), {"n_estimators": 100, "learning_rate": 0.1}
+    cores = joblib.cpu_count()
+    if library == "xgboost":
+        growth = {"max_leaves": n_leaves, "max_depth": 0, "grow_policy": "lossguide"}
+        return getattr(package, f"XGB{task}")(**shared, **growth, enable_categorical=True, n_jobs=cores)
+    if library == "catboost":
+        options = {"depth": math.ceil(math.log2(n_leaves)), "cat_features": categorical, "thread_count": cores}
+        return getattr(package, f"CatBoost{task}")(**shared, **options, verbose=False, allow_writing_files=False)
+    options = {"num_leaves": n_leaves, "use_quantized_grad": library != "lightgbm", "n_jobs": cores}
+    return getattr(package, f"LGBM{task}")(**shared, **options, verbose=-1)

@@ -1,0 +1,1 @@
+"""Gradient boosting: binning once, then growing each tree on all threads."""

@@ -1,0 +1,268 @@
+"""Fitting a bagged ensemble, and averaging its members."""
+
+import warnings
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from numbers import Integral
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from joblib import effective_n_jobs
+from numpy.typing import NDArray
+from sklearn.utils import check_random_state
+from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, get_routing_for_object, process_routing
+from sklearn.utils.parallel import Parallel, delayed
+from sklearn.utils.validation import has_fit_parameter
+
+from fastml._base.targets import read_weights, rows_with_weight
+from fastml._base.tree_backed import MAX_SEED, count_features, trees_of
+from fastml._engines.trees.out_of_bag import out_of_bag_means
+from fastml._engines.trees.predicting import Predictor
+from fastml._engines.trees.problem import Matrix
+from fastml._engines.trees.store import Tree
+from fastml._sklearn_bridge import (
+    HasMethods,
+    Interval,
+    RealNotInt,
+    is_routing_enabled,
+    refuse_unrouted,
+    take_parameter_rows,
+    validates_own_parameters,
+)
+from fastml.ensemble._meta import MetaEnsemble, TreeMaker, tree_over_all_columns
+from fastml.ensemble._sampling import (
+    OOB_ATTRIBUTES,
+    Sampling,
+    count_draws,
+    draw_counts,
+    row_drawer,
+    rows_drawn,
+    rows_to_score,
+)
+
+_COUNT_OR_SHARE = [Interval(Integral, 1, None, closed="left"), Interval(RealNotInt, 0, 1, closed="right")]
+Ask = Callable[[Any, Matrix], NDArray[np.float64]]  # From a member and its columns of X to its output.
+
+
+class BaseBagging(MetaEnsemble):
+    """Base of the bagged ensembles."""
+
+    _parameter_constraints: ClassVar = {
+        "estimator": [HasMethods(["fit", "predict"]), None],
+        "n_estimators": [Interval(Integral, 1, None, closed="left")],
+        "max_samples": [None, *_COUNT_OR_SHARE],
+        "max_features": _COUNT_OR_SHARE,
+        **{name: ["boolean"] for name in ("bootstrap", "bootstrap_features", "oob_score", "warm_start")},
+        "n_jobs": [None, Integral],
+        "random_state": ["random_state"],
+        "verbose": ["verbose"],
+    }
+    max_samples: float | None
+    max_features: float
+    bootstrap: bool
+    bootstrap_features: bool
+    oob_score: bool
+    warm_start: bool
+    n_jobs: int | None
+    verbose: int
+    estimators_features_: list[NDArray[np.intp]]
+    _draws: list[tuple[Sampling, int]]
+
+    def __init__(
+        self,
+        estimator: Any = None,
+        n_estimators: int = 10,
+        *,
+        max_samples: float | None = None,
+        max_features: float = 1.0,
+        bootstrap: bool = True,
+        bootstrap_features: bool = False,
+        oob_score: bool = False,
+        warm_start: bool = False,
+        n_jobs: int | None = None,
+        random_state: Any = None,
+        verbose: int = 0,
+    ) -> None:
+        self._keep_parameters(locals())
+
+    @abstractmethod
+    def _learn_targets(self, y: Any, n_rows: int, continues: bool) -> NDArray[Any]:
+        """Return y as members get it."""
+
+    @abstractmethod
+    def _output_of(self, member: Any, X: Matrix, **parameters: Any) -> NDArray[np.float64]:
+        """Return what is averaged: probabilities of all classes, or predictions, with a column per output."""
+
+    @abstractmethod
+    def _score_out_of_bag(self, means: NDArray[np.float64], y: NDArray[Any], is_scored: NDArray[np.bool_]) -> None: ...
+
+    @validates_own_parameters
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, **fit_params: Any) -> Self:
+        """Fit each member on its own draw of rows and features.
+
+        Parameters
+        ----------
+        X : array-like, data frame or sparse matrix of shape (n_samples, n_features)
+        y : array-like of shape (n_samples,)
+            For regression also (n_samples, n_outputs).
+        sample_weight : array-like of shape (n_samples,), default=None
+            Not negative: the rows' odds of being drawn.
+        **fit_params : dict
+            For the members' `fit`, if metadata routing is enabled.
+
+        Returns
+        -------
+        self
+        """
+        refuse_unrouted(fit_params, self, "fit")
+        if self.oob_score and not self.bootstrap:
+            raise ValueError("Out of bag estimation only available if bootstrap=True")
+        if self.oob_score and self.warm_start:
+            raise ValueError("Out of bag estimate only available if warm_start=False")
+        n_kept = len(getattr(self, "estimators_", ())) if self.warm_start else 0
+        if self.n_estimators < n_kept:
+            raise ValueError(
+                f"n_estimators={self.n_estimators} must be larger or equal to "
+                f"len(estimators_)={n_kept} when warm_start==True"
+            )
+        with self._refitting() as draft:
+            for name in OOB_ATTRIBUTES:
+                draft.__dict__.pop(name, None)
+            X = draft._read_for_members(X, self._categories if n_kept else None)
+            y, weights = draft._learn_targets(y, X.shape[0], n_kept > 0), read_weights(sample_weight, X)
+            routed = process_routing(self, "fit", **fit_params).estimator.fit if is_routing_enabled() else {}
+            draft._add_members(n_kept, X, y, draft._sampling_for(len(y), weights), routed)
+            if self.oob_score:
+                means = draft._out_of_bag_means(X)
+                draft._score_out_of_bag(means, y, rows_to_score(means, weights))
+        return self
+
+    def _sampling_for(self, n_rows: int, weights: Any) -> Sampling:
+        kept_rows = rows_with_weight(weights)
+        if weights is not None:
+            weights = weights.copy() if kept_rows is None else weights[kept_rows]
+            n_rows = len(weights)
+        n_draws = count_draws(self.max_samples, n_rows, weights)
+        sampling = {"n_rows": n_rows, "n_draws": n_draws, "weights": weights, "kept_rows": kept_rows}
+        if self.bootstrap:
+            return sampling
+        if weights is not None:
+            message = f"When fitting {type(self).__name__} with sample_weight it is recommended to use bootstrap=True"
+            warnings.warn(f"{message}, got False.", stacklevel=4)
+        if n_draws > n_rows:
+            raise ValueError(
+                f"Effective max_samples={n_draws} must be <= n_samples={n_rows} "
+                "to be able to sample without replacement."
+            )
+        return sampling | {"n_draws": None, "n_distinct": n_draws}
+
+    def _add_members(self, n_kept: int, X: Matrix, y: NDArray[Any], sampling: Sampling, routed: dict[str, Any]) -> None:
+        n_features = count_features(self.max_features, self.n_features_in_)
+        if n_features > self.n_features_in_:
+            raise ValueError("max_features must be <= n_features")
+        seeds = check_random_state(self.random_state).randint(MAX_SEED, size=self.n_estimators)[n_kept:].tolist()
+        if not seeds:
+            warnings.warn("Warm-start fitting without increasing n_estimators does not fit new trees.", stacklevel=4)
+            return
+        draw, uses_all = row_drawer(sampling), n_features == self.n_features_in_ and not self.bootstrap_features
+        subsets = [None if uses_all else self._draw_features(seed, n_features) for seed in seeds]
+        tasks = list(zip(seeds, subsets, strict=True))
+        if self._has_trees:
+            maker = TreeMaker(self, X, y, n_features, is_exact=False, rows=sampling["kept_rows"])
+            members = maker.nursery.map(lambda task: maker.make(task[0], draw(task[0]), task[1]), tasks)
+        else:
+            fit = delayed(_fit_member)
+            jobs = (fit(self._new_member(seed), X, y, draw(seed), features, routed) for seed, features in tasks)
+            members = Parallel(min(effective_n_jobs(self.n_jobs), len(seeds)), verbose=self.verbose)(jobs)
+        every_feature = np.arange(n_features)
+        for name, added in (
+            ("estimators_", members),
+            ("estimators_features_", [every_feature if each is None else each for each in subsets]),
+            ("_draws", [(sampling, seed) for seed in seeds]),
+        ):
+            setattr(self, name, [*getattr(self, name, [])[:n_kept], *added])
+
+    def _draw_features(self, seed: int, count: int) -> NDArray[np.intp]:
+        return np.sort(np.random.RandomState([seed, 1]).choice(self.n_features_in_, count, self.bootstrap_features))
+
+    @property
+    def estimators_samples_(self) -> list[NDArray[np.int32]]:
+        """The rows that each member drew."""
+        return list(map(rows_drawn, draw_counts(self._draws[: len(self.estimators_)])))
+
+    def _out_of_bag_means(self, X: Matrix) -> NDArray[np.float64]:
+        draws = draw_counts(self._draws)
+        if self._has_trees:
+            return out_of_bag_means(self._predictor().trees, draws, X, self._category_counts(), self._n_threads())
+        width = self._output_of(self.estimators_[0], X[:1][:, self.estimators_features_[0]]).shape[1]
+        sums, n_votes = np.zeros((X.shape[0], width)), np.zeros((X.shape[0], 1))
+        for member, features, counts in zip(self.estimators_, self.estimators_features_, draws, strict=True):
+            if len(rows := np.delete(np.arange(len(sums)), np.flatnonzero(counts))):
+                sums[rows] += self._output_of(member, X[rows][:, features])
+                n_votes[rows] += 1
+        with np.errstate(invalid="ignore"):
+            return sums / n_votes
+
+    def _routed(self, caller: str, callee: str, parameters: dict[str, Any]) -> dict[str, Any]:
+        refuse_unrouted(parameters, self, caller)
+        return process_routing(self, caller, **parameters).estimator[callee] if is_routing_enabled() else {}
+
+    def _ask_members(self, X: Matrix, ask: Ask) -> Iterator[NDArray[np.float64]]:
+        """Yield the members' outputs in order, so that sums don't depend on `n_jobs`."""
+
+        def answer(member: Any, features: NDArray[np.intp]) -> NDArray[np.float64]:
+            return ask(member, X[:, features])
+
+        jobs = map(delayed(answer), self.estimators_, self._members_columns())
+        return Parallel(self.n_jobs, prefer="threads", return_as="generator", verbose=self.verbose)(jobs)
+
+    def _mean_outputs(self, X: Any, caller: str, parameters: dict[str, Any]) -> NDArray[np.float64]:
+        X, has_missing = self._read_for_prediction(X)
+        if self._has_trees and not parameters:
+            sums = self._predictor().sum_values(X, has_missing, self._n_threads())
+        else:
+            routed = self._routed(caller, self._callee("predict_proba"), parameters)
+            sums = np.asarray(sum(self._ask_members(X, lambda member, part: self._output_of(member, part, **routed))))
+        return sums / len(self.estimators_)
+
+    def _members_columns(self) -> list[Any]:
+        if len(self.estimators_features_) < len(self.estimators_):
+            raise ValueError("estimators_features_ is shorter than estimators_.")
+        return self.estimators_features_[: len(self.estimators_)]
+
+    def _fitted_trees(self) -> list[Tree]:
+        return trees_of(self.estimators_)
+
+    def _new_predictor(self) -> Predictor:
+        columns, classes = self._members_columns(), [self.n_classes_] if hasattr(self, "n_classes_") else []
+        self._check_members(self.estimators_, self.estimators_[0].n_outputs_, classes, columns)
+        return Predictor(list(map(tree_over_all_columns, self._fitted_trees(), columns)), self._category_counts())
+
+    def _callee(self, caller: str) -> str:
+        """Return the members' method that stands for one of ours."""
+        methods = ("predict_log_proba", "predict_proba")[caller != "predict_log_proba" :]
+        is_classifier = hasattr(self, "predict_proba")
+        return next((name for name in methods if is_classifier and hasattr(self._template(), name)), "predict")
+
+    def get_metadata_routing(self) -> MetadataRouter:
+        """Return how metadata is passed on to the members."""
+        mapping = MethodMapping().add(caller="fit", callee="fit")
+        mapping.add(caller="decision_function", callee="decision_function")
+        for caller in ("predict", "predict_proba", "predict_log_proba"):
+            mapping.add(caller=caller, callee=self._callee(caller))
+        return MetadataRouter(owner=self).add_self_request(self).add(estimator=self._template(), method_mapping=mapping)
+
+
+def _fit_member(member: Any, X: Matrix, y: NDArray[Any], counts: Any, features: Any, routed: dict[str, Any]) -> Any:
+    """Give the member its draw as weights if it takes them, and otherwise as repeated rows."""
+    X = X if features is None else X[:, features]
+    if is_routing_enabled():
+        takes_weights = get_routing_for_object(member).consumes("fit", ("sample_weight",))
+    else:
+        takes_weights = has_fit_parameter(member, "sample_weight")
+    if takes_weights:
+        member.fit(X, y, **routed | {"sample_weight": np.pad(counts, (0, len(y) - len(counts)))})
+    else:
+        rows = rows_drawn(counts)
+        member.fit(X[rows], y[rows], **take_parameter_rows(X, routed, rows))
+    return member

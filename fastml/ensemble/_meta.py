@@ -1,0 +1,135 @@
+"""The base of ensembles over any estimator, and their short cut over fastml's trees."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.base import MetaEstimatorMixin, clone, is_classifier
+from sklearn.utils import Tags, get_tags
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from fastml._base.columns import Categories
+from fastml._base.tables import read_table
+from fastml._base.tree_backed import MAX_SEED, TreeBacked
+from fastml._engines.trees.fitting import Nursery
+from fastml._engines.trees.problem import Matrix
+from fastml._engines.trees.store import Tree
+from fastml.ensemble._members import MemberSequence
+from fastml.tree import DecisionTreeClassifier, DecisionTreeRegressor, ExtraTreeClassifier, ExtraTreeRegressor
+
+_TREES = DecisionTreeClassifier, DecisionTreeRegressor, ExtraTreeClassifier, ExtraTreeRegressor
+
+
+class MetaEnsemble(MemberSequence, MetaEstimatorMixin, TreeBacked):
+    """Over fastml's trees, X is read once and all members predict together. Other members are just called."""
+
+    estimator_params = ()
+    _takes_any_shape: ClassVar = False
+    estimator: Any
+    n_estimators: int
+    _has_trees: bool
+
+    @abstractmethod
+    def _default_estimator(self) -> Any: ...
+
+    def _template(self) -> Any:
+        return self._default_estimator() if self.estimator is None else self.estimator
+
+    def _declared_categories(self) -> Any:
+        return self.estimator_.categorical_features
+
+    def _read_for_members(self, X: Any, known: Categories | None = None) -> Matrix:
+        """To continue a fit, pass its categories."""
+        self.estimator_ = self._template()
+        has_trees = type(self.estimator_) in _TREES and is_classifier(self.estimator_) == is_classifier(self)
+        if known is not None and has_trees != self._has_trees:
+            raise ValueError("warm_start cannot mix fastml's trees with other estimators.")
+        self._has_trees = has_trees
+        if has_trees:
+            self.estimator_._validate_params()
+            return self._read_features(X, known)
+        self._categories, self.is_categorical_ = {}, None
+        return self._validate(X, reset=known is None)
+
+    def _validate(self, X: Any, reset: bool) -> Matrix:
+        """Check what members can't: they decide about types and missing values."""
+        formats, options = ["csr", "csc"], {"dtype": None, "ensure_all_finite": False}
+        return validate_data(self, X, reset=reset, accept_sparse=formats, allow_nd=self._takes_any_shape, **options)
+
+    def _read_for_prediction(self, X: Any) -> tuple[Matrix, bool]:
+        """Return X, and whether it may have missing values."""
+        if "_has_trees" not in vars(self):
+            check_is_fitted(self, "_has_trees")
+        return read_table(self, X, self._categories) if self._has_trees else (self._validate(X, reset=False), True)
+
+    def _new_member(self, seed: int) -> Any:
+        member, random = clone(self.estimator_), np.random.RandomState(seed)
+        names = sorted(name for name in member.get_params() if name.rpartition("__")[2] == "random_state")
+        return member.set_params(**{name: random.randint(MAX_SEED) for name in names}) if names else member
+
+    def _members_columns(self) -> list[Any]:
+        return [slice(None)] * len(self.estimators_)
+
+    def _members_weights(self) -> NDArray[np.float64]:
+        return np.ones(len(self.estimators_))
+
+    @property
+    def feature_importances_(self) -> NDArray[np.float64]:
+        """The weighted mean of the members' importances, if they have any."""
+        check_is_fitted(self, "_has_trees")
+        totals, weights = np.zeros(self.n_features_in_), self._members_weights()
+        for member, columns, weight in zip(self.estimators_, self._members_columns(), weights, strict=True):
+            np.add.at(totals, columns, weight * member.feature_importances_)
+        return totals / (weights.sum() or 1.0)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags, inner = super().__sklearn_tags__(), self._template()
+        if hasattr(inner, "__sklearn_tags__"):
+            theirs = get_tags(inner).input_tags
+            tags.input_tags.sparse, tags.input_tags.allow_nan = theirs.sparse, theirs.allow_nan
+        return tags
+
+
+class TreeMaker:
+    """Makes fitted members that are fastml trees, from one encoding of X."""
+
+    def __init__(
+        self, ensemble: MetaEnsemble, X: Matrix, y: NDArray[Any], n_features: int, *, is_exact: bool, rows: Any = None
+    ) -> None:
+        """Members will get `n_features` columns, and weight on no other rows than `rows`."""
+        self._template = template = clone(ensemble.estimator_)
+        shared = ("n_features_in_", "_categories", "is_categorical_")
+        vars(template).update({name: getattr(ensemble, name) for name in shared})
+        training = template._training_on(X, y, None if rows is None else np.bincount(rows, minlength=len(y)))
+        self._kept_rows, self._n_rows = training.kept_rows, len(y)
+        template.n_features_in_ = n_features
+        template.max_features_ = template._resolve_max_features()
+        is_random = template.splitter == "random"
+        rules = template._rules(training.problem, is_random=is_random, is_exact=is_exact and not is_random)
+        self.nursery = Nursery(training.problem, rules, ensemble._n_threads(), template.ccp_alpha)
+
+    def make(self, seed: int, weights: NDArray[Any], features: NDArray[Any] | None = None, n_threads: int = 0) -> Any:
+        """Fit a member on X[:, features]. Weights may end early, and are then zero."""
+        weights = np.pad(weights, (0, self._n_rows - len(weights))) if len(weights) < self._n_rows else weights
+        weights = weights if self._kept_rows is None else weights[self._kept_rows]
+        if not weights.any():
+            raise ValueError("A member drew only rows whose class_weight is zero.")
+        tree, template = self.nursery.grow(seed, weights, features, n_threads), self._template
+        if features is None or tree is None:
+            return template._with_tree(tree, random_state=seed)
+        known = template._categories
+        categories = {place: known[feature] for place, feature in enumerate(features.tolist()) if feature in known}
+        places = np.zeros(features.max() + 1, np.int32)
+        places[features] = range(len(features))
+        return template._with_tree(
+            tree.with_features(places),
+            random_state=seed,
+            _categories=categories,
+            is_categorical_=template.is_categorical_[features] if categories else None,
+        )
+
+
+def tree_over_all_columns(tree: Tree, features: NDArray[Any]) -> Tree:
+    is_unchanged = features[-1] == len(features) - 1 and np.array_equal(features, range(len(features)))
+    return tree if is_unchanged else tree.with_features(features)
