@@ -60,5 +60,5 @@ def words(n_rows: int, n_columns: int) -> Table:
     random = np.random.default_rng(4)
     drawn = (n_columns ** random.random(50 * n_rows)).astype(np.int32) - 1
     rows = np.arange(n_rows, dtype=np.int32).repeat(50)
-    X = scipy.sparse.csr_array((np.ones(len(drawn), np.float32), (rows, drawn)), (n_rows, n_columns))
+    X = scipy.sparse.csr_matrix((np.ones(len(drawn), np.float32), (rows, drawn)), (n_rows, n_columns))
     return X, X @ (random.normal(size=n_columns) * (np.arange(n_columns) < 200))

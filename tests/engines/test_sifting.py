@@ -25,7 +25,7 @@ def test_sifting_equals_walking(model, form):
     X[3000:, 4] += 5
     X = form(X[2700:])
     walked = np.concatenate([output(model, part) for part in np.array_split(X, 40)])
-    for n_rows in (48, 255, 257, 1300):
+    for n_rows in (64, 511, 1025, 1300):
         assert_array_equal(output(model, X[:n_rows]), walked[:n_rows])
     assert model._predictor()._sieve
     assert_array_equal(output(model, X[:1]), walked[:1])

@@ -10,7 +10,7 @@ import math
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Int64s, invoke
 from fastml._core.simd import LANES
-from fastml._engines.boosting.cells import count_in, gain_of, hessian_in, newton_step
+from fastml._engines.boosting.cells import BOUNDED, PENALISED, count_in, gain_of, hessian_in, newton_step
 from fastml._engines.boosting.state import BIN_WORDS, Booster, Desk, Node
 
 _SMOOTHING_ROWS = 10.0
@@ -36,11 +36,12 @@ def _search_lane(booster: Booster, desk: Desk, node: Node, side: int, lane: int,
         return
     invoke(booster.sort, sorter)
     best_gain, n_left, gradient, packed = -math.inf, 0, 0, 0
+    form = BOUNDED if node.lower > -math.inf or node.upper < math.inf else PENALISED
     for i in range(sorter.size - 1):
         key = sorter.items[i]
         gradient += cells[key * step] if key else rest_gradient
         packed += cells[key * step + 1] if key else rest_packed
-        gain = gain_of(booster, node, gradient, packed, 0.0, node.lower > -math.inf or node.upper < math.inf)
+        gain = gain_of(booster, node, gradient, packed, 0.0, form)
         if gain > best_gain:
             best_gain, n_left, findings.gradients[place], findings.packed[place] = gain, i + 1, gradient, packed
     missing_goes_left = False

@@ -13,14 +13,17 @@ from fastml._core.ordering import new_heap, new_sorter, radix_sort
 from fastml._core.quantiles import quantile_of
 from fastml._core.simd import LANES, padded
 from fastml._core.team import new_team, run_team
-from fastml._engines.boosting import categories, growing, histograms, leaves, lists, refining, scanning
+from fastml._engines.boosting import categories, growing, histograms, leaves, lists, refining, slabs
+from fastml._engines.boosting.cells import BOUNDED, PENALISED, PLAIN
 from fastml._engines.boosting.columns import Columns, Rows
 from fastml._engines.boosting.gradients import UPDATERS, refresh
 from fastml._engines.boosting.layout import lay_out
 from fastml._engines.boosting.restricting import restrict
+from fastml._engines.boosting.scanning import SCANNERS
 from fastml._engines.boosting.state import (
     BIN_WORDS,
     FEW_ROWS,
+    GATHERED_ROWS,
     NONE,
     SLAB_TILES,
     Booster,
@@ -38,6 +41,7 @@ from fastml._engines.trees.category_sets import ALWAYS_BITS_UP_TO
 from fastml._engines.trees.store import NODE, Tree
 
 _CELLS_WORTH_A_TEAM = 1 << 12
+_EVEN_WEIGHTS = 16
 _POOL_BYTES = 1 << 27
 _SHARDS, _SHARD_ROWS = 32, (4096, 32768)  # So many shards, if their size is then in this range.
 
@@ -144,6 +148,10 @@ def _padded_copy(values: NDArray[Any]) -> NDArray[np.float64]:
 def _new_scores(task: Task, rules: Rules) -> Scores:
     n_training, pitch = task.rows.n_training, (len(task.rows) // LANES + 2) * LANES
     has_curvature = task.loss.is_smooth and task.loss.name != "squared_error"
+    has_pairs = task.weights is not None or (has_curvature and not rules.is_classic)
+    weights = np.ones(1) if task.weights is None else task.weights[:n_training]
+    # Only probabilities' derivatives are bounded. Uneven weights would leave the light rows too few bits.
+    is_even = task.loss.name in ("binomial", "multinomial") and weights.max() <= _EVEN_WEIGHTS * weights.min()
     return Scores(
         targets=_padded_copy(task.targets),
         weights=np.empty(0) if task.weights is None else _padded_copy(task.weights),
@@ -153,7 +161,9 @@ def _new_scores(task: Task, rules: Rules) -> Scores:
         parameter=task.quantile,
         needs_loss=task.needs_loss,
         normalisers=padded(n_training if task.n_columns > 1 else 0, np.float64),
-        pairs=padded(2 * n_training + LANES, np.float64),
+        pairs=padded((n_training << has_pairs) + LANES, np.float64),
+        pair_shift=int(has_pairs),
+        bound=weights.max() if is_even and n_training > FEW_ROWS and not rules.is_classic else 0.0,
         hessians=padded(n_training, np.float64) if rules.is_classic and has_curvature else np.empty(0),
         total=Shard(),
     )
@@ -217,8 +227,9 @@ def _new_desk(booster: Booster) -> Desk:
     n_found = bins.n_rows if booster.rules.is_classic else 0
     return Desk(
         cells=padded(n_cells, np.int64),
+        narrow=padded(SLAB_TILES * 256 * LANES, np.int64),
         partial=padded(bins.n_words, np.int64),
-        rows=padded(shard_size + FEW_ROWS + LANES, np.int32),
+        rows=padded(min(shard_size + GATHERED_ROWS, max(bins.n_rows, shard_size)) + 2 * LANES, np.int32),
         bits=np.empty(shard_size // LANES + 1, np.uint8),
         values=padded(max(shard_size, n_bins), np.float64),
         scattered=np.zeros(shard_size),
@@ -232,8 +243,8 @@ def _pick_routines(booster: Booster, task: Task) -> None:
     bins, rules, lanes = booster.bins, booster.rules, booster.bins.lanes
     booster.update, booster.plant, booster.divide = UPDATERS[task.loss.name], lists.plant, lists.divide
     booster.examine, booster.finish = growing.examine, leaves.finish
-    booster.add_rows, booster.add_slab, booster.search = histograms.add_rows, histograms.add_slab, histograms.search
-    booster.scan = scanning.scan_with_bounds if task.directions.any() else scanning.scan
+    booster.add_rows, booster.add_slab, booster.search = histograms.add_rows, slabs.add_slab, histograms.search
+    booster.scan = SCANNERS[BOUNDED if task.directions.any() else PENALISED if rules.l2 else PLAIN]
     if len(lanes) > bins.n_dense_lanes + -bins.n_dense_lanes % LANES:
         booster.add_band = histograms.add_band
     if (lanes["keys_start"][lanes["feature"] != NONE] == NONE).any():

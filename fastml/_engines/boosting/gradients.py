@@ -65,9 +65,12 @@ def _updater(name: str, terms: Any) -> Kernel:
             if len(scores.hessians):
                 store(scores.hessians, row, hessian)
                 hessian = weights
-            low, high = zip_lanes(gradient, hessian)
-            store(scores.pairs, 2 * row, low)
-            store(scores.pairs, 2 * row + LANES, high)
+            if scores.pair_shift:
+                low, high = zip_lanes(gradient, hessian)
+                store(scores.pairs, 2 * row, low)
+                store(scores.pairs, 2 * row + LANES, high)
+            else:
+                store(scores.pairs, row, gradient)
             sizes, squares, hessians = sizes + absolute(gradient), squares + gradient * gradient, hessians + hessian
         shard.gradient_size, shard.gradient_square, shard.hessian = sum_of(sizes), sum_of(squares), sum_of(hessians)
 

@@ -9,7 +9,7 @@ from fastml._core.ordering import heap_pop, heap_push
 from fastml._core.random import random_bits
 from fastml._core.simd import LANES, floats, largest, load, mask_bits, maximum
 from fastml._core.team import share
-from fastml._engines.boosting.cells import TIE, count_in, gain_tolerance, hessian_in, newton_step, set_scales
+from fastml._engines.boosting.cells import TIE, count_in, gain_tolerance, hessian_in, newton_step, pair_at, set_scales
 from fastml._engines.boosting.gradients import update_scores
 from fastml._engines.boosting.histograms import survey
 from fastml._engines.boosting.leaves import bound_children
@@ -175,12 +175,12 @@ def _pick_lane(booster: Booster, node: Node, gains: Float64s) -> None:
 
 @helper
 def _is_impure(booster: Booster, node: int) -> bool:
-    pairs, low, high = booster.scores.pairs, math.inf, -math.inf
+    low, high = math.inf, -math.inf
     for index in range(booster.n_training_shards):
         rows = rows_of(booster, index, node)
         for i in range(len(rows)):
-            slope = pairs[2 * rows[i]] / pairs[2 * rows[i] + 1]
-            low, high = min(low, slope), max(high, slope)
+            gradient, weight = pair_at(booster.scores, rows[i])
+            low, high = min(low, gradient / weight), max(high, gradient / weight)
     return high - low > 1e-6 * max(
         abs(low), abs(high), booster.scores.total.gradient_size / booster.scores.total.hessian
     )

@@ -11,9 +11,19 @@ from fastml._core.spans import copy, prefetch
 from fastml._core.team import share
 from fastml._engines.boosting.cells import cell_of, rounding_for
 from fastml._engines.boosting.lists import rows_of
-from fastml._engines.boosting.state import BIN_WORDS, FEW_ROWS, NONE, SLAB_LANES, SLAB_TILES, Band, Bins, Booster, Desk
+from fastml._engines.boosting.slabs import AHEAD
+from fastml._engines.boosting.state import (
+    BIN_WORDS,
+    FEW_ROWS,
+    GATHERED_ROWS,
+    NONE,
+    SLAB_TILES,
+    Band,
+    Bins,
+    Booster,
+    Desk,
+)
 
-AHEAD = 24  # Rows are prefetched this far ahead.
 _CELLS_WORTH_SHARING = 4096
 
 
@@ -39,7 +49,7 @@ def add_rows(booster: Booster, task: int, n_tasks: int) -> None:
         n_dense = _count_dense_tiles(bins)
         for tile in range(0, n_dense, SLAB_TILES):
             cells = desk.partial[bins.tiles[tile].first_word :]
-            invoke(booster.add_slab, booster, tile, min(tile + SLAB_TILES, n_dense), rows, cells)
+            invoke(booster.add_slab, booster, desk, tile, min(tile + SLAB_TILES, n_dense), rows, cells)
         for number in range(len(bins.bands)):
             band = bins.bands[number]
             invoke(booster.add_band, booster, band, rows, desk.partial[bins.tiles[band.first_tile].first_word :])
@@ -55,7 +65,7 @@ def search(booster: Booster, task: int, n_tasks: int) -> None:
     while start < last or number < len(bins.bands):
         if start < last:
             first, stop = start, min(last, (start // SLAB_TILES + 1) * SLAB_TILES)
-            invoke(booster.add_slab, booster, first, stop, rows, desk.cells)
+            invoke(booster.add_slab, booster, desk, first, stop, rows, desk.cells)
             start = stop
         else:
             first, stop = bins.bands[number].first_tile, bins.bands[number].stop_tile
@@ -75,7 +85,7 @@ def _count_dense_tiles(bins: Bins) -> int:
 def _gather_rows(booster: Booster, desk: Desk, index: int, step: int) -> tuple[Int32s, int]:
     """Join the node's rows from several lists, so that prefetching runs on. Also return the next list."""
     n_rows = 0
-    while index < booster.n_training_shards and n_rows <= FEW_ROWS:
+    while index < booster.n_training_shards and n_rows <= GATHERED_ROWS:
         rows = rows_of(booster, index, booster.current)
         copy(rows, desk.rows[n_rows:], len(rows))
         n_rows, index = n_rows + len(rows), index + step
@@ -83,37 +93,12 @@ def _gather_rows(booster: Booster, desk: Desk, index: int, step: int) -> tuple[I
 
 
 @kernel
-def add_slab(booster: Booster, first_tile: int, stop_tile: int, rows: Int32s, cells: Int64s) -> None:
-    """Add rows to some dense tiles of one slab."""
-    bins, pairs, rounding, first_lane = (
-        booster.bins,
-        booster.scores.pairs,
-        rounding_for(booster.scales),
-        first_tile * LANES,
-    )
-    slab_lane = first_lane & -SLAB_LANES
-    stride = SLAB_LANES if slab_lane + SLAB_LANES < bins.n_dense_lanes else bins.last_slab_stride
-    table, quads = bins.by_row[slab_lane * bins.n_rows + first_lane - slab_lane :], bins.quad_words[first_lane >> 2 :]
-    n_quads, origin = min(2 * (stop_tile - first_tile), len(quads)), quads[0]
-    for i in range(len(rows)):
-        coming = rows[min(i + AHEAD, len(rows) - 1)]
-        prefetch(table, coming * stride)
-        prefetch(pairs, 2 * coming)
-        cell, keys = cell_of(pairs, rows[i], rounding), table[rows[i] * stride :]
-        for quad in range(n_quads):
-            words = cells[quads[quad] - origin :]
-            for lane in range(4):
-                word = keys[4 * quad + lane] * BIN_WORDS + 2 * lane
-                store(words, word, load_pair(words, word) + cell)
-
-
-@kernel
 def add_band(booster: Booster, band: Band, rows: Int32s, cells: Int64s) -> None:
-    pairs, rounding, starts, words = booster.scores.pairs, rounding_for(booster.scales), band.row_starts, band.words
+    pairs, rounding, starts, words = booster.scores.pairs, rounding_for(booster), band.row_starts, band.words
     for i in range(len(rows)):
         prefetch(starts, rows[min(i + AHEAD, len(rows) - 1)])
         coming = rows[min(i + AHEAD // 2, len(rows) - 1)]
-        prefetch(pairs, 2 * coming)
+        prefetch(pairs, coming << booster.scores.pair_shift)
         prefetch(words, starts[coming])
         prefetch(words, starts[coming + 1])
         cell = cell_of(pairs, rows[i], rounding)

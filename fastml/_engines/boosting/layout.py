@@ -15,7 +15,8 @@ from fastml._engines.boosting.state import BIN_WORDS, NONE, SLAB_LANES, Band, Bi
 
 # In units of one dense lane's cost per row.
 _COST_OF_A_BAND = 10
-_COST_OF_AN_ENTRY = 2
+_COST_OF_AN_ENTRY = 3
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 _BAND_WORDS = 1 << 15  # So that a band's cells stay in the cache.
 _ENTRIES_PER_BAND = 12  # Per row. A band with fewer is mostly overhead.
 
@@ -40,7 +41,6 @@ def lay_out(columns: Columns, directions: NDArray[Any], min_leaf: int, n_threads
         edges=columns.edges,
         is_mixed=columns.is_mixed,
         n_dense_lanes=len(dense),
-        quad_words=lanes["first_word"][: len(dense) : 4].copy(),
         keys=columns.keys,
         **{f"{columns.values.dtype}s": columns.values},
     )
@@ -66,7 +66,14 @@ def _group_features(columns: Columns, min_leaf: int) -> tuple[NDArray[Any], ...]
     saving = (1 - _COST_OF_AN_ENTRY * shares[features[is_listed]]).sum()
     if saving < _COST_OF_A_BAND and not len(columns.sparse_features):
         is_listed[:] = False
-    return features[~is_listed & ~is_wide], features[is_listed], features[is_wide]
+    return _spread_tiles(features[~is_listed & ~is_wide]), features[is_listed], features[is_wide]
+
+
+def _spread_tiles(features: NDArray[Any]) -> NDArray[Any]:
+    """Mix large tiles and small ones, so that each thread's stretch of them takes about as long."""
+    n_whole = len(features) // LANES
+    order = np.argsort(np.arange(n_whole) * _GOLDEN_RATIO % 1).argsort()
+    return np.concatenate([features[: n_whole * LANES].reshape(-1, LANES)[order].ravel(), features[n_whole * LANES :]])
 
 
 def _describe_lanes(columns: Columns, features: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:

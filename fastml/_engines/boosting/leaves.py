@@ -6,7 +6,7 @@ from fastml._core.jit import helper, kernel
 from fastml._core.memory import invoke
 from fastml._core.quantiles import select_quantile
 from fastml._core.team import share
-from fastml._engines.boosting.cells import hessian_in
+from fastml._engines.boosting.cells import hessian_in, pair_at
 from fastml._engines.boosting.lists import rows_of, tasks_for_rows
 from fastml._engines.boosting.state import NONE, Booster, Node
 from fastml._engines.trees.category_sets import box_small_set, write_large_set
@@ -90,13 +90,16 @@ def measure_leaves(booster: Booster, task: int, n_tasks: int) -> None:
                 rows = rows_of(booster, index, booster.leaves[leaf])
                 for i in range(len(rows)):
                     row = rows[i]
-                    row_weight, slope = scores.weights[row] if len(scores.weights) else 1.0, scores.pairs[2 * row]
+                    row_weight, (slope, curvature) = (
+                        scores.weights[row] if len(scores.weights) else 1.0,
+                        pair_at(scores, row),
+                    )
                     weight, gradient, squares = (
                         weight + row_weight,
                         gradient + slope,
                         squares + slope / row_weight * slope,
                     )
-                    hessian += scores.hessians[row] if len(scores.hessians) else scores.pairs[2 * row + 1]
+                    hessian += scores.hessians[row] if len(scores.hessians) else curvature
             node.weight, hessian = weight, hessian + booster.rules.l2
             step = -gradient / hessian if hessian > 1e-150 * weight else 0.0
             if booster.rules.is_classic:

@@ -32,7 +32,7 @@ def tasks_for_rows(booster: Booster, n_rows: int) -> int:
 @kernel
 def plant(booster: Booster, task: int, n_tasks: int) -> None:
     """Give the root its rows, and add up their cells."""
-    rounding = rounding_for(booster.scales)
+    rounding = rounding_for(booster)
     for index in range(task, len(booster.shards), n_tasks):
         shard, stretch = booster.shards[index], stretch_of(booster, index, 0)
         stretch.start, stretch.stop = shard.start, shard.start + shard.n_drawn

@@ -8,7 +8,7 @@ from fastml._core.memory import invoke
 from fastml._core.ordering import heap_pop, heap_push
 from fastml._core.simd import LANES, floats, lane_of, largest, load, mask_bits, maximum, minimum, smallest, store, where
 from fastml._core.team import share
-from fastml._engines.boosting.cells import TIE, cell_of, count_in, gain_of, rounding_for
+from fastml._engines.boosting.cells import PENALISED, TIE, cell_of, count_in, gain_of, rounding_for
 from fastml._engines.boosting.lists import rows_of, tasks_for_rows
 from fastml._engines.boosting.state import Booster, Node
 from fastml._engines.trees.thresholds import midpoint, survives_float32
@@ -53,7 +53,7 @@ def _window_of(booster: Booster, node: Node) -> tuple[float, float]:
 @kernel
 def refine(booster: Booster) -> None:
     """Set the current node's threshold, and update its gain and its left sums."""
-    node, heap, rounding = booster.nodes[booster.current], booster.window, rounding_for(booster.scales)
+    node, heap, rounding = booster.nodes[booster.current], booster.window, rounding_for(booster)
     n_tasks = tasks_for_rows(booster, node.count)
     share(booster.team, booster.collect, n_tasks)
     gradient, packed = node.left_gradient, node.left_packed
@@ -70,7 +70,7 @@ def refine(booster: Booster) -> None:
     node.gain, low, high = -math.inf, 0.0, 0.0
     while True:
         value = heap.priorities[0] if heap.size else above if n_above else math.nan
-        gain = gain_of(booster, node, gradient, packed, 0.0, False)
+        gain = gain_of(booster, node, gradient, packed, 0.0, PENALISED)
         if value != previous and gain > node.gain * TIE:
             node.gain, node.left_gradient, node.left_packed, low, high = gain, gradient, packed, previous, value
         if not heap.size:

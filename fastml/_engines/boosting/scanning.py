@@ -2,27 +2,27 @@
 
 import math
 
-from fastml._core.jit import helper, kernel
+from fastml._core.jit import Kernel, helper
 from fastml._core.memory import Int64s, invoke
 from fastml._core.simd import LANES, Vector, floats, load, longs, mask_bits, store, unzip, where
-from fastml._engines.boosting.cells import TIE, count_in, gain_of
+from fastml._engines.boosting.cells import BOUNDED, PENALISED, PLAIN, TIE, count_in, gain_of
 from fastml._engines.boosting.state import BIN_WORDS, Booster, Desk, Node
 
 Best = tuple[Vector, Vector, Vector, Vector]  # As in `Findings`.
 
 
-@kernel
-def scan(booster: Booster, desk: Desk, node: Node, side: int, tile: int, cells: Int64s) -> None:
-    _scan(booster, desk, node, side, tile, cells, False)
+def _scanner(form: int) -> Kernel:
+    def scan(booster: Booster, desk: Desk, node: Node, side: int, tile: int, cells: Int64s) -> None:
+        _scan(booster, desk, node, side, tile, cells, form)
+
+    return Kernel(scan, variant=str(form))
 
 
-@kernel
-def scan_with_bounds(booster: Booster, desk: Desk, node: Node, side: int, tile: int, cells: Int64s) -> None:
-    _scan(booster, desk, node, side, tile, cells, True)
+SCANNERS = {form: _scanner(form) for form in (PLAIN, PENALISED, BOUNDED)}
 
 
 @helper
-def _scan(booster: Booster, desk: Desk, node: Node, side: int, tile: int, cells: Int64s, bounded: bool) -> None:
+def _scan(booster: Booster, desk: Desk, node: Node, side: int, tile: int, cells: Int64s, form: int) -> None:
     bins, findings = booster.bins, booster.findings
     best = floats(-math.inf), longs(0), longs(0), longs(0)
     if not bins.tiles[tile].is_wide:
@@ -34,7 +34,7 @@ def _scan(booster: Booster, desk: Desk, node: Node, side: int, tile: int, cells:
             for word in range(BIN_WORDS, len(cells), BIN_WORDS):
                 more_gradients, more = unzip(load(cells, word), load(cells, word + LANES))
                 gradients, packed, cut = gradients + more_gradients, packed + more, cut + 2
-                gains = gain_of(booster, node, gradients, packed, directions, bounded)
+                gains = gain_of(booster, node, gradients, packed, directions, form)
                 best = _keep_better(best, (gains, cut, gradients, packed))
         # Without any to learn from, they follow the majority.
         follows_left = (missing == 0) & (2 * count_in(booster.scales, best[3]) > node.count)

@@ -16,6 +16,7 @@ BIN_WORDS = 2 * LANES  # One bin of a tile.
 SLAB_LANES = 32
 SLAB_TILES = SLAB_LANES // LANES
 FEW_ROWS = 4096  # Threads share out the features of a node this small, and the rows of a larger one.
+GATHERED_ROWS = 32768  # Lists are joined until they have this many rows.
 
 
 class Lane(Struct):
@@ -69,7 +70,6 @@ class Bins(Struct):
     n_dense_lanes: int  # The lanes that are in no band come first.
     by_row: Bytes  # Their bins: all rows of `SLAB_LANES` lanes, then of the next.
     last_slab_stride: int
-    quad_words: Int64s  # Per four of those lanes, the first word.
 
     keys: Bytes  # Bins again, a column at a time.
     float32s: Float32s  # Values, likewise, in one of these two.
@@ -106,6 +106,9 @@ class Scales(Struct):
 
     gradient: float
     hessian: float
+    hessian_power: int  # Of two, unless coarse.
+    is_coarse: bool
+    is_narrow: bool
     count_bits: int
     min_hessian: float
     min_gain: float
@@ -174,7 +177,9 @@ class Scores(Struct):
     parameter: float  # Of the loss.
     needs_loss: bool
     normalisers: Float64s  # For many classes: log-sum-exp at the start of the round.
-    pairs: Float64s  # Weighted gradient, and what splits take for the hessian.
+    pairs: Float64s  # Weighted gradient, and what splits take for the hessian,
+    pair_shift: int  # unless this is 0: then that is 1, and left out.
+    bound: float  # If positive, cells may be coarse: no |gradient| is above it, and no hessian above a quarter.
     hessians: Float64s  # The true ones, if they are not that.
     total: Shard  # Over the training shards.
     validation_loss: float
@@ -184,7 +189,8 @@ class Desk(Struct):
     """One task's work space."""
 
     cells: Int64s  # For one slab or band, and all zero between uses, as is
-    partial: Int64s  # this whole histogram.
+    partial: Int64s  # this whole histogram,
+    narrow: Int64s  # and a word for each cell of a slab.
     rows: Int32s
     bits: Bytes
     values: Float64s

@@ -19,7 +19,7 @@ from fastml._engines.trees.store import Tree
 _PAIRS_PER_CALL = 1 << 19  # Of rows and trees, per thread. Python then gets to see Ctrl-C.
 _SIFTED_PAIRS_PER_CALL = 1 << 23
 _PAIRS_WORTH_A_THREAD = 1 << 10
-_ROWS_WORTH_SIFTING = 48
+_ROWS_WORTH_SIFTING = 64
 _CONVERTED_CELLS = 1 << 22  # Input that the kernels can't read is converted this much at a time.
 _MAX_ROWS_PER_PASS = 1 << 17
 
@@ -96,13 +96,12 @@ class Predictor:
             for name, array in per_row.items():
                 setattr(walk, name, array[start : start + n_rows])
             is_plain_sum = per_row.keys() == {"sums"} and len(trees) == len(self.trees)
-            if is_dense and is_plain_sum and n_rows >= _ROWS_WORTH_SIFTING and self._sieve:
-                _point_at(walk, block)
-                kernel, job = sifting.new_sifting(walk, self._sieve)
-                for _ in _row_ranges(walk, n_rows, max(sifting.BLOCK, _SIFTED_PAIRS_PER_CALL // len(trees))):
-                    run_parallel(kernel, job, walk.n_parts)
-                continue
             kernel = self._give_dense(walk, block, has_missing) if is_dense else _give_sparse(walk, block)
+            if is_plain_sum and n_rows >= _ROWS_WORTH_SIFTING and self._sieve:
+                job = sifting.new_sifting(walk, self._sieve)
+                for _ in _row_ranges(walk, n_rows, max(sifting.BLOCK, _SIFTED_PAIRS_PER_CALL // len(trees))):
+                    run_parallel(sifting.sift, job, walk.n_parts)
+                continue
             for size in _row_ranges(walk, n_rows, max(walk.rows_per_pass, _PAIRS_PER_CALL // len(trees), 1)):
                 step = max(1, walk.n_parts * _PAIRS_PER_CALL // size)
                 for tree in trees[::step]:
@@ -111,7 +110,8 @@ class Predictor:
 
     def _give_dense(self, walk: Walk, X: NDArray[Any], has_missing: bool) -> Kernel:
         (n_rows, n_features), n_parts = X.shape, walk.n_parts
-        _point_at(walk, X)
+        walk.row_stride, walk.column_stride = (n_features, 1) if X.flags.c_contiguous else (1, n_rows)
+        setattr(walk, "float32s" if X.itemsize == 4 else "float64s", X if X.flags.c_contiguous else X.T)
         if self._has_categories:
             walk.tests = walking.ANY_TESTS
         elif has_missing or not X.flags.c_contiguous or n_features > walking.PLAIN_FEATURE_MASK:
@@ -134,11 +134,6 @@ def _row_ranges(walk: Walk, n_rows: int, rows_per_part: int) -> Iterator[int]:
     for row in range(0, n_rows, step):
         walk.first_row, walk.stop_row = row, min(row + step, n_rows)
         yield min(step, n_rows - row)
-
-
-def _point_at(walk: Walk, X: NDArray[Any]) -> None:
-    walk.row_stride, walk.column_stride = (X.shape[1], 1) if X.flags.c_contiguous else (1, len(X))
-    setattr(walk, "float32s" if X.itemsize == 4 else "float64s", X if X.flags.c_contiguous else X.T)
 
 
 def _give_sparse(walk: Walk, X: Matrix) -> Kernel:

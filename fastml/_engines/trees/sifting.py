@@ -12,15 +12,30 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastml._core.jit import Kernel, helper, kernel
-from fastml._core.memory import Bytes, Float32s, Float64s, Int8, Int8s, Int32, Int64s, Records, Struct
-from fastml._core.simd import LANES, Vector, gather, load, load_64, padded, store, where
+from fastml._core.jit import helper, kernel
+from fastml._core.memory import (
+    Bytes,
+    Float32s,
+    Float64s,
+    Int8,
+    Int8s,
+    Int32,
+    Int32s,
+    Int64s,
+    Records,
+    Routine,
+    Struct,
+    invoke,
+)
+from fastml._core.simd import LANES, gather, load, load_512, padded, store, where
+from fastml._core.spans import prefetch
 from fastml._engines.trees.routing import Cells, TreeView, Walk, goes_left, rows_of_part
 from fastml._engines.trees.store import FEATURE_MASK, IS_CATEGORICAL, MISSING_GOES_LEFT, NODE, Tree, unbox_all
 from fastml._engines.trees.thresholds import MAX_THRESHOLDS, SEARCH_TABLE, bin_of, search_tables
 
-BLOCK = 256
+BLOCK = 512
 MAX_NODES = 511  # So that a leaf's number fits a byte.
+_ROWS_AT_ONCE = 32  # Wide rows stay in the cache only so many at a time.
 _SETS_PER_PLANE = 7  # The eighth bit is the sign.
 _PLANES_PER_TREE = 8  # With more, filling them costs more than walking would.
 _MAX_SET_BYTES = 1 << 24
@@ -54,6 +69,8 @@ class Sieve(Struct):
 class Sifting(Struct):
     walk: Walk
     sieve: Sieve
+    fill: Routine
+    first_planes: Int32s  # Per feature, for sparse input.
     planes: Int8s  # Work space per part, as are the next two.
     leaves: Bytes
     sums: Float64s
@@ -129,35 +146,31 @@ def _fill_sets(sieve: Sieve, trees: Records[TreeView]) -> None:
             n_tests += node.skip != 0
 
 
-def new_sifting(walk: Walk, sieve: Sieve) -> tuple[Kernel, Sifting]:
-    """Return the kernel and the job that do a dense walk's work, for all of its trees."""
-    return _sift_float32 if "float32s" in vars(walk) else _sift_float64, Sifting(
+def new_sifting(walk: Walk, sieve: Sieve) -> Sifting:
+    """Return the job that does a walk's sums, over all of its trees."""
+    job = Sifting(
         walk=walk,
         sieve=sieve,
         planes=padded(walk.n_parts * len(sieve.features) * BLOCK, np.int8),
         leaves=padded(walk.n_parts * BLOCK, np.uint8),
         sums=padded(walk.n_parts * walk.n_sums * BLOCK, np.float64),
     )
+    if "row_starts" in vars(walk):
+        job.fill, job.first_planes = _fill_sparse, np.full(walk.row_stride, len(sieve.features), np.int32)
+        np.minimum.at(job.first_planes, sieve.features, np.arange(len(sieve.features), dtype=np.int32))
+    else:
+        job.fill = _fill_float32 if "float32s" in vars(walk) else _fill_float64
+    return job
 
 
 @kernel
-def _sift_float32(job: Sifting, part: int) -> None:
-    _sift(job, part, job.walk.float32s, job.sieve.float32_tables)
-
-
-@kernel
-def _sift_float64(job: Sifting, part: int) -> None:
-    _sift(job, part, job.walk.float64s, job.sieve.float64_tables)
-
-
-@helper
-def _sift(job: Sifting, part: int, X: Cells, tables: Cells) -> None:
+def sift(job: Sifting, part: int) -> None:
     walk, sieve, (start, stop) = job.walk, job.sieve, rows_of_part(job.walk, part)
     planes, leaves = job.planes[part * len(sieve.features) * BLOCK :], job.leaves[part * BLOCK :]
     sums, n_leaves = job.sums[part * walk.n_sums * BLOCK :], len(sieve.tests) + len(walk.trees)
     for first in range(start, stop, BLOCK):
         size, output = min(BLOCK, stop - first), walk.sums[first * walk.n_sums :]
-        _fill_planes(job, X[first * walk.row_stride :], size, tables, planes)
+        invoke(job.fill, job, first, size, planes)
         for column in range(walk.n_sums):
             for row in range(size):
                 sums[column * BLOCK + row] = output[row * walk.n_sums + column]
@@ -178,35 +191,52 @@ def _sift(job: Sifting, part: int, X: Cells, tables: Cells) -> None:
 
 
 @helper
-def _fill_planes(job: Sifting, X: Cells, size: int, tables: Cells, planes: Int8s) -> None:
-    sieve, stride = job.sieve, job.walk.row_stride
-    for plane in range(len(sieve.features)):
-        column, keys = X[sieve.features[plane] * job.walk.column_stride :], planes[plane * BLOCK :]
-        if plane < sieve.n_numeric:
-            for row in range(size):
-                keys[row] = bin_of(tables[plane * SEARCH_TABLE :], column[row * stride]) - 128
-        else:
-            bits = sieve.set_bits[sieve.set_starts[plane - sieve.n_numeric] :]
-            for row in range(size):
-                value = column[row * stride]
-                keys[row] = bits[1 + int(where(value == value, value, -1.0))]
-
-
-@helper
 def _find_leaves(tests: Records[Test], planes: Int8s, leaves: Bytes, is_masked: bool) -> None:
-    first = second = third = fourth = load_64(leaves, 0) & 0
+    zeros = reached = load_512(leaves, 0) & 0
     for index in range(len(tests)):
         test = tests[index]
-        first, second = _move(first, test, planes, 0, is_masked), _move(second, test, planes, 64, is_masked)
-        third, fourth = _move(third, test, planes, 128, is_masked), _move(fourth, test, planes, 192, is_masked)
-    store(leaves, 0, first)
-    store(leaves, 64, second)
-    store(leaves, 128, third)
-    store(leaves, 192, fourth)
+        keys = load_512(planes, test.plane_start) + test.shift
+        goes_right = (keys & test.mask if is_masked else keys) > test.cut
+        reached = where(goes_right & (reached == test.first_leaf), zeros + test.right_leaf, reached)
+    store(leaves, 0, reached)
+
+
+@kernel
+def _fill_float32(job: Sifting, first: int, size: int, planes: Int8s) -> None:
+    _fill_dense(job, job.walk.float32s[first * job.walk.row_stride :], size, job.sieve.float32_tables, planes)
+
+
+@kernel
+def _fill_float64(job: Sifting, first: int, size: int, planes: Int8s) -> None:
+    _fill_dense(job, job.walk.float64s[first * job.walk.row_stride :], size, job.sieve.float64_tables, planes)
 
 
 @helper
-def _move(leaves: Vector, test: Test, planes: Int8s, row: int, is_masked: bool) -> Vector:
-    keys = load_64(planes, test.plane_start + row) + test.shift
-    goes_right = (keys & test.mask if is_masked else keys) > test.cut
-    return where(goes_right & (leaves == test.first_leaf), (leaves & 0) + test.right_leaf, leaves)
+def _fill_dense(job: Sifting, X: Cells, size: int, tables: Cells, planes: Int8s) -> None:
+    sieve, stride = job.sieve, job.walk.row_stride
+    step = BLOCK if stride == 1 else _ROWS_AT_ONCE
+    for start in range(0, size, step):
+        for plane in range(len(sieve.features)):
+            column, keys = X[sieve.features[plane] * job.walk.column_stride :], planes[plane * BLOCK :]
+            if plane < sieve.n_numeric:
+                for row in range(start, min(start + step, size)):
+                    prefetch(column, (row + _ROWS_AT_ONCE) * stride)
+                    keys[row] = bin_of(tables[plane * SEARCH_TABLE :], column[row * stride]) - 128
+            else:
+                bits = sieve.set_bits[sieve.set_starts[plane - sieve.n_numeric] :]
+                for row in range(start, min(start + step, size)):
+                    value = column[row * stride]
+                    keys[row] = bits[1 + int(where(value == value, value, -1.0))]
+
+
+@kernel
+def _fill_sparse(job: Sifting, first: int, size: int, planes: Int8s) -> None:
+    walk, features, tables = job.walk, job.sieve.features, job.sieve.float64_tables
+    for plane in range(len(features)):
+        store(planes, plane * BLOCK, (load_512(planes, 0) & 0) + (bin_of(tables[plane * SEARCH_TABLE :], 0.0) - 128))
+    for row in range(size):
+        for entry in range(walk.row_starts[first + row], walk.row_starts[first + row + 1]):
+            plane = job.first_planes[walk.stored_features[entry]]
+            while plane < len(features) and features[plane] == walk.stored_features[entry]:
+                planes[plane * BLOCK + row] = bin_of(tables[plane * SEARCH_TABLE :], walk.stored_values[entry]) - 128
+                plane += 1
