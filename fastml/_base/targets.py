@@ -10,6 +10,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from fastml._sklearn_bridge import check_sample_weight
 
 Weights = NDArray[np.float64] | None  # None stands for all ones.
+_COUNTABLE_LABELS = 1 << 12  # Below this, counting integer labels beats sorting them.
 
 
 def read_targets(estimator: Any, y: Any, n_rows: int, *, numeric: bool) -> NDArray[Any]:
@@ -47,6 +48,10 @@ def number_labels(labels: Any, classes: NDArray[Any]) -> NDArray[Any]:
 
 
 def _encode_column(labels: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[Any]]:
+    if labels.dtype.kind in "biu" and labels.size and labels.min() >= 0 and labels.max() < _COUNTABLE_LABELS:
+        numbers = labels.astype(np.intp, copy=False)
+        is_present = np.bincount(numbers) > 0
+        return (is_present.cumsum() - 1).take(numbers), np.flatnonzero(is_present).astype(labels.dtype)
     if labels.dtype.kind != "O":
         classes = np.unique(labels)
         return classes.searchsorted(labels), classes
@@ -54,8 +59,8 @@ def _encode_column(labels: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[Any]
     distinct = set(labels)
     if not all(isinstance(label, str) for label in distinct):
         raise ValueError("Unknown label type: y holds Python objects, and not all of them are strings.")
-    numbers = {label: number for number, label in enumerate(sorted(distinct))}
-    return np.fromiter(map(numbers.get, labels), np.intp, len(labels)), np.array(list(numbers), object)
+    codes = {label: code for code, label in enumerate(sorted(distinct))}
+    return np.fromiter(map(codes.get, labels), np.intp, len(labels)), np.array(list(codes), object)
 
 
 def read_weights(sample_weight: Any, X: Any) -> Weights:

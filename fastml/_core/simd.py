@@ -152,7 +152,7 @@ def _loader(n_lanes: int) -> Any:
     return load
 
 
-load, load_pair, load_16, load_512 = map(_loader, (LANES, 2, 16, 512))
+load, load_pair, load_16, load_256 = map(_loader, (LANES, 2, 16, 256))
 
 
 @intrinsic

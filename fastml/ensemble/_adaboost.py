@@ -31,6 +31,7 @@ from fastml.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 _LIGHTEST_ROW = np.finfo(np.float64).eps  # As a share of all weight, so that no row drops out for good.
 _HEAVIEST_MEMBER = 1e290  # Sums of members' weights then stay finite.
+_EXACT_ROWS = 10_000  # On more, trees search as a forest's do.
 _PARAMETERS = {
     "estimator": ("estimator or None", "What to fit copies of. None is a fastml tree of depth 1, or 3 for regression."),
     "n_estimators": ("int", "The most members. Boosting ends at one that is perfect, or no better than chance."),
@@ -104,7 +105,7 @@ class BaseAdaBoost(WithoutRouting, MetaEnsemble):
         pass
 
     def _boost(self, X: Matrix, y: NDArray[Any], weights: NDArray[np.float64]) -> None:
-        maker = TreeMaker(self, X, y, self.n_features_in_, is_exact=True) if self._has_trees else None
+        maker = TreeMaker(self, X, y, self.n_features_in_, is_exact=len(y) <= _EXACT_ROWS) if self._has_trees else None
         by_row = X.tocsr() if scipy.sparse.issparse(X) else X
         random, n_others = check_random_state(self.random_state), max(getattr(self, "n_classes_", 2) - 1, 1)
         truth = number_labels(y, vars(self)["classes_"]) if is_classifier(self) else y
@@ -138,10 +139,12 @@ class BaseAdaBoost(WithoutRouting, MetaEnsemble):
         return predictor.sum_values(X, True, self._n_threads())[:, 0]
 
     def _answering_tree(self, member: Any) -> Tree:
-        if not is_classifier(self):
+        if not isinstance(self, ClassifierMixin):
             return member._tree
-        numbers = number_labels(member.classes_, vars(self)["classes_"])
-        return member._tree.with_values(numbers[member._tree.values.argmax(axis=1), None])
+        numbers = member._tree.values.argmax(axis=1)
+        if len(member.classes_) < vars(self)["n_classes_"]:  # Some classes had no weight.
+            numbers = number_labels(member.classes_, vars(self)["classes_"])[numbers]
+        return member._tree.with_values(numbers[:, None])
 
     def _members_weights(self) -> NDArray[np.float64]:
         return self.estimator_weights_[: len(self.estimators_)]
@@ -187,7 +190,7 @@ class AdaBoostClassifier(ClassifierMixin, BaseAdaBoost):
 
     def _fit_member(self, seed: int, X: Matrix, y: NDArray[Any], weights: NDArray[Any], maker: TreeMaker | None) -> Any:
         if maker:
-            return maker.make(seed, weights, n_threads=self._n_threads())
+            return maker.make(seed, weights)
         member = self._new_member(seed)
         member.fit(X, y, sample_weight=weights.copy())
         return member
@@ -295,7 +298,7 @@ class AdaBoostRegressor(RegressorMixin, BaseAdaBoost):
     def _fit_member(self, seed: int, X: Matrix, y: NDArray[Any], weights: NDArray[Any], maker: TreeMaker | None) -> Any:
         counts = Bootstrap.over(len(y), len(y), weights).counts(seed)
         if maker:
-            return maker.make(seed, counts, n_threads=self._n_threads())
+            return maker.make(seed, counts)
         member, rows = self._new_member(seed), rows_drawn(counts)
         member.fit(X[rows], y[rows])
         return member

@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.model_selection import train_test_split
 
+_MOST_ROWS_FOR_SKLEARN = 100_000  # Its stratified split takes as long as ten rounds, and a Python object per row.
 _PATH_FEATURES = {"no_interactions": 1, "pairwise": 2}
 
 
 def hold_out(n_rows: int, amount: float, labels: NDArray[Any] | None, seed: int) -> tuple[NDArray[np.int32], int]:
     """Return the training rows followed by the validation rows, and the number of the former.
 
-    The split is scikit-learn's wherever that has one. Every class keeps a row to train on.
+    The split is scikit-learn's where that has one and is affordable. Every class keeps a row to train on.
     """
     rows, strata = np.arange(n_rows, dtype=np.int32), labels
     if labels is not None and (is_single := np.bincount(labels) == 1).any():
@@ -26,7 +27,13 @@ def hold_out(n_rows: int, amount: float, labels: NDArray[Any] | None, seed: int)
     if strata is not None and np.count_nonzero(np.bincount(strata)) > min(n_held, len(rows) - n_held):
         strata = None
     is_held = np.zeros(n_rows, bool)
-    is_held[train_test_split(rows, test_size=n_held, stratify=strata, random_state=seed)[1]] = True
+    if strata is None or n_rows <= _MOST_ROWS_FOR_SKLEARN:
+        is_held[train_test_split(rows, test_size=n_held, stratify=strata, random_state=seed)[1]] = True
+    else:
+        random, ends = np.random.default_rng(seed), np.bincount(strata).cumsum()
+        quotas = np.diff(ends * n_held // len(rows), prepend=0)
+        for members, quota in zip(np.split(rows[strata.argsort(kind="stable")], ends[:-1]), quotas, strict=True):
+            is_held[random.choice(members, quota, replace=False, shuffle=False)] = True
     if labels is not None:
         for lost in np.flatnonzero(
             np.bincount(labels[is_held], minlength=int(labels.max()) + 1) == np.bincount(labels)

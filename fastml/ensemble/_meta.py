@@ -109,13 +109,13 @@ class TreeMaker:
         rules = template._rules(training.problem, is_random=is_random, is_exact=is_exact and not is_random)
         self.nursery = Nursery(training.problem, rules, ensemble._n_threads(), template.ccp_alpha)
 
-    def make(self, seed: int, weights: NDArray[Any], features: NDArray[Any] | None = None, n_threads: int = 0) -> Any:
+    def make(self, seed: int, weights: NDArray[Any], features: NDArray[Any] | None = None) -> Any:
         """Fit a member on X[:, features]. Weights may end early, and are then zero."""
         weights = np.pad(weights, (0, self._n_rows - len(weights))) if len(weights) < self._n_rows else weights
         weights = weights if self._kept_rows is None else weights[self._kept_rows]
         if not weights.any():
             raise ValueError("A member drew only rows whose class_weight is zero.")
-        tree, template = self.nursery.grow(seed, weights, features, n_threads), self._template
+        tree, template = self.nursery.grow(seed, weights, features), self._template
         if features is None or tree is None:
             return template._with_tree(tree, random_state=seed)
         known = template._categories

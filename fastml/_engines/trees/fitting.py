@@ -94,7 +94,7 @@ class Nursery:
         """Do tasks that call `grow` on all threads."""
         return map_tasks(work, tasks, self._n_threads, self._cancellation)
 
-    def grow(self, seed: int, weights: NDArray[Any], features: NDArray[Any] | None, n_threads: int) -> Tree | None:
+    def grow(self, seed: int, weights: NDArray[Any], features: NDArray[Any] | None) -> Tree | None:
         """`weights` multiply the problem's, and some must be positive. Return None once cancelled."""
         problem = self._problem
         factors = weights * problem.weights if len(problem.weights) else np.ascontiguousarray(weights, np.float64)

@@ -27,7 +27,7 @@ from fastml._core.memory import (
     Struct,
     invoke,
 )
-from fastml._core.simd import LANES, gather, load, load_512, padded, store, where
+from fastml._core.simd import LANES, Vector, gather, load, load_256, padded, store, where
 from fastml._core.spans import prefetch
 from fastml._engines.trees.routing import Cells, TreeView, Walk, goes_left, rows_of_part
 from fastml._engines.trees.store import FEATURE_MASK, IS_CATEGORICAL, MISSING_GOES_LEFT, NODE, Tree, unbox_all
@@ -38,6 +38,7 @@ MAX_NODES = 511  # So that a leaf's number fits a byte.
 _ROWS_AT_ONCE = 32  # Wide rows stay in the cache only so many at a time.
 _SETS_PER_PLANE = 7  # The eighth bit is the sign.
 _PLANES_PER_TREE = 8  # With more, filling them costs more than walking would.
+_MIN_TREES = 4
 _MAX_SET_BYTES = 1 << 24
 
 
@@ -79,7 +80,7 @@ class Sifting(Struct):
 def build_sieve(trees: Sequence[Tree], views: NDArray[Any], n_categories: NDArray[Any]) -> Sieve | None:
     """Return None if walking is the faster way. `n_categories` is per feature."""
     sizes = np.array([len(tree.nodes) for tree in trees])
-    if sizes.max() > MAX_NODES:
+    if sizes.max() > MAX_NODES or len(trees) < _MIN_TREES:
         return None
     nodes = np.concatenate([tree.nodes.view(np.complex128) for tree in trees]).view(NODE)
     is_leaf, owners = nodes["skip"] == 0, np.arange(len(trees)).repeat(sizes)
@@ -192,13 +193,19 @@ def sift(job: Sifting, part: int) -> None:
 
 @helper
 def _find_leaves(tests: Records[Test], planes: Int8s, leaves: Bytes, is_masked: bool) -> None:
-    zeros = reached = load_512(leaves, 0) & 0
+    # Two halves: enough work to hide each step's latency, and few enough masks at once for the registers.
+    low = high = load_256(leaves, 0) & 0
     for index in range(len(tests)):
-        test = tests[index]
-        keys = load_512(planes, test.plane_start) + test.shift
-        goes_right = (keys & test.mask if is_masked else keys) > test.cut
-        reached = where(goes_right & (reached == test.first_leaf), zeros + test.right_leaf, reached)
-    store(leaves, 0, reached)
+        low, high = _move(low, tests[index], planes, is_masked), _move(high, tests[index], planes[256:], is_masked)
+    store(leaves, 0, low)
+    store(leaves, 256, high)
+
+
+@helper
+def _move(reached: Vector, test: Test, planes: Int8s, is_masked: bool) -> Vector:
+    keys = load_256(planes, test.plane_start) + test.shift
+    goes_right = (keys & test.mask if is_masked else keys) > test.cut
+    return where(goes_right & (reached == test.first_leaf), (reached & 0) + test.right_leaf, reached)
 
 
 @kernel
@@ -233,7 +240,9 @@ def _fill_dense(job: Sifting, X: Cells, size: int, tables: Cells, planes: Int8s)
 def _fill_sparse(job: Sifting, first: int, size: int, planes: Int8s) -> None:
     walk, features, tables = job.walk, job.sieve.features, job.sieve.float64_tables
     for plane in range(len(features)):
-        store(planes, plane * BLOCK, (load_512(planes, 0) & 0) + (bin_of(tables[plane * SEARCH_TABLE :], 0.0) - 128))
+        zero_key = bin_of(tables[plane * SEARCH_TABLE :], 0.0) - 128
+        for row in range(size):
+            planes[plane * BLOCK + row] = zero_key
     for row in range(size):
         for entry in range(walk.row_starts[first + row], walk.row_starts[first + row + 1]):
             plane = job.first_planes[walk.stored_features[entry]]
