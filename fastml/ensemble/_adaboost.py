@@ -31,7 +31,6 @@ from fastml.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 _LIGHTEST_ROW = np.finfo(np.float64).eps  # As a share of all weight, so that no row drops out for good.
 _HEAVIEST_MEMBER = 1e290  # Sums of members' weights then stay finite.
-_EXACT_ROWS = 10_000  # On more, trees search as a forest's do.
 _PARAMETERS = {
     "estimator": ("estimator or None", "What to fit copies of. None is a fastml tree of depth 1, or 3 for regression."),
     "n_estimators": ("int", "The most members. Boosting ends at one that is perfect, or no better than chance."),
@@ -105,7 +104,8 @@ class BaseAdaBoost(WithoutRouting, MetaEnsemble):
         pass
 
     def _boost(self, X: Matrix, y: NDArray[Any], weights: NDArray[np.float64]) -> None:
-        maker = TreeMaker(self, X, y, self.n_features_in_, is_exact=len(y) <= _EXACT_ROWS) if self._has_trees else None
+        # A classifier that just misses the best cut sends all later weights, and its accuracy, elsewhere.
+        maker = TreeMaker(self, X, y, self.n_features_in_, is_exact=is_classifier(self)) if self._has_trees else None
         by_row = X.tocsr() if scipy.sparse.issparse(X) else X
         random, n_others = check_random_state(self.random_state), max(getattr(self, "n_classes_", 2) - 1, 1)
         truth = number_labels(y, vars(self)["classes_"]) if is_classifier(self) else y
@@ -136,7 +136,7 @@ class BaseAdaBoost(WithoutRouting, MetaEnsemble):
                 number_labels(member.predict(X), vars(self)["classes_"]) if is_classifier(self) else member.predict(X)
             )
         predictor = Predictor([self._answering_tree(member)], self._category_counts())
-        return predictor.sum_values(X, True, self._n_threads())[:, 0]
+        return predictor.sum_values(X, True, n_threads=1)[:, 0]  # OpenMP's would spin on, in the next tree's way.
 
     def _answering_tree(self, member: Any) -> Tree:
         if not isinstance(self, ClassifierMixin):

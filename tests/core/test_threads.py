@@ -15,12 +15,13 @@ layers = pytest.mark.parametrize("layer", ["omp", "workqueue"])
 
 FITTED = """
 import numpy as np
-from fastml.ensemble import RandomForestRegressor
+from fastml.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
 from tests.support import table
 
 X, y = table(5000)
 def fit_and_predict(_=None):
-    return RandomForestRegressor(8, random_state=0).fit(X, y).predict(X)
+    models = RandomForestRegressor(8, random_state=0), HistGradientBoostingRegressor(max_iter=8)
+    return [model.fit(X, y).predict(X) for model in models]
 expected = fit_and_predict()
 """
 
@@ -95,8 +96,9 @@ def test_numba_thread_setting_is_restored(layer):
         "model.set_params(n_estimators=10**6, n_jobs=1).fit(X, y)",
         "model.set_params(n_estimators=2, criterion='absolute_error').fit(np.tile(X, (40, 200)), np.tile(y, 40))",
         "model.estimators_ *= 10**4; model.predict(np.tile(X, (100, 1)))",
+        "HistGradientBoostingRegressor(max_iter=10**8, learning_rate=1e-9).fit(X, y)",
     ],
-    ids=["many trees", "slow trees", "predict"],
+    ids=["many trees", "slow trees", "predict", "boosting"],
 )
 def test_ctrl_c_stops_work_that_would_outlast_the_test(endless):
     code = f"""
@@ -109,7 +111,7 @@ def test_ctrl_c_stops_work_that_would_outlast_the_test(endless):
             {endless}
         except KeyboardInterrupt:
             model.estimators_ = model.estimators_[:8]
-            print(np.array_equal(model.predict(X), expected))
+            print(np.array_equal(model.predict(X), expected[0]))
     """
     with subprocess.Popen(**python_command(FITTED + textwrap.dedent(code)), stdout=subprocess.PIPE) as child:
         try:

@@ -94,6 +94,27 @@ def test_threads_and_the_pool_change_nothing(new_model, n_threads, monkeypatch):
     assert_array_equal(model.train_score_, expected[1])
 
 
+@pytest.mark.parametrize("share", [0.5, 0.01])
+@pytest.mark.parametrize("n_columns", [3, 15, 40])
+def test_narrow_words_add_up_to_the_cells_of_listed_rows(share, n_columns, monkeypatch):
+    """Listed columns never use narrow words. Rare positives fill their fields early."""
+    X, signal = table(150_000, n_columns)
+    X, y = X * (np.random.default_rng(0).random(X.shape) < 0.2), signal > np.quantile(signal, 1 - share)
+    model = HistGradientBoostingClassifier(max_iter=6, early_stopping=False)
+    monkeypatch.setattr("fastml._engines.boosting.layout._COST_OF_A_BAND", np.inf)
+    assert_array_equal(*(model.fit(form, y).decision_function(X) for form in (X, scipy.sparse.csr_array(X))))
+
+
+@pytest.mark.parametrize("share", [0.5, 0.001])
+def test_coarse_cells_give_the_steps_of_fine_ones(share, monkeypatch):
+    random = np.random.default_rng(0)
+    X = random.integers(6, size=(200_000, 1))
+    y, model = random.random(len(X)) < share * (X[:, 0] + 1) / 3.5, HistGradientBoostingClassifier(early_stopping=False)
+    coarse = model.fit(X, y).decision_function(X[:99])
+    monkeypatch.setattr("fastml._engines.boosting.fitting._EVEN_WEIGHTS", 0)
+    assert 0 < np.abs(coarse - model.fit(X, y).decision_function(X[:99])).max() < 2e-3
+
+
 @both_interfaces
 @pytest.mark.parametrize("form", [np.asarray, lambda X: X.astype("f4"), scipy.sparse.csc_array])
 def test_the_loop_and_the_predictor_route_rows_alike(new_model, form):

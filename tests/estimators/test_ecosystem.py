@@ -18,7 +18,7 @@ from sklearn.preprocessing import StandardScaler
 import fastml.tree
 from fastml.ensemble import RandomForestClassifier, RandomForestRegressor
 from fastml.tree import DecisionTreeRegressor
-from tests.support import every_tree_and_forest, output, small, table, target_for
+from tests.support import BOOSTERS, every_tree_and_forest, output, small, table, target_for
 
 
 def drawn(model):
@@ -102,3 +102,23 @@ def test_tools_that_would_misread_categorical_splits_are_refused(tool):
 def test_edits_to_the_tree_copy_are_refused():
     with pytest.raises(ValueError, match="read-only"):
         DecisionTreeRegressor().fit([[0], [1]], [0, 1]).tree_.children_left[0] = -1
+
+
+@pytest.mark.parametrize("kind", BOOSTERS)
+def test_shap_values_add_up_to_boosted_scores(kind):
+    X, signal = table(400, missing=0.05)
+    model = small(kind).fit(X, target_for(kind(), signal, 3 if "Hist" in kind.__name__ else 2))
+    explainer, scores = shap.TreeExplainer(model), getattr(model, "decision_function", model.predict)(X)
+    assert_allclose(explainer.shap_values(X).sum(axis=1) + explainer.expected_value, scores, atol=1e-9)
+
+
+@pytest.mark.parametrize("kind", BOOSTERS)
+@pytest.mark.parametrize("method", ["auto", "brute"])
+def test_boosted_partial_dependence_matches_scikit_learns(kind, method):
+    X, signal = table(1500)
+    X, y = np.round(X * 8), target_for(kind(), signal)
+    ours, theirs = (
+        partial_dependence(small(each, max_depth=2).fit(X, y), X, [0, 2], grid_resolution=5, method=method)
+        for each in (kind, getattr(sklearn.ensemble, kind.__name__))
+    )
+    assert_allclose(ours.average, theirs.average, atol=1e-6)

@@ -39,6 +39,14 @@ def test_adaboost_equals_scikit_learns(n_classes, estimator):
     assert_allclose(list(ours.staged_score(X, y)), list(theirs.staged_score(X, y)))
 
 
+def test_stumps_on_a_large_table_are_the_exact_best():
+    X, signal = table(30_000, 9)
+    ours, theirs = (
+        kind(n_estimators=6).fit(X, signal > 0.5) for kind in (AdaBoostClassifier, sklearn.ensemble.AdaBoostClassifier)
+    )
+    assert_allclose(ours.estimator_errors_, theirs.estimator_errors_)
+
+
 @pytest.mark.parametrize("loss", ["linear", "square", "exponential"])
 def test_adaboost_regression_takes_the_weighted_median(loss):
     X, y = table(600)

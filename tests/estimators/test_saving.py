@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from fastml._base.estimator import STATE_VERSION
 from fastml.tree import DecisionTreeRegressor
-from tests.saved.make import FOLDER, describe, examples
+from tests.saved.make import FAMILIES, FOLDER, describe
 from tests.support import FORESTS, table, target_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:Some inputs do not have OOB")
@@ -21,7 +21,8 @@ class PublicNamesOnly(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def test_a_round_trip_loses_nothing_and_names_no_private_module():
+@pytest.mark.parametrize("examples", FAMILIES.values())
+def test_a_round_trip_loses_nothing_and_names_no_private_module(examples):
     for model, X in examples():
         before, loaded = describe(model, X), PublicNamesOnly(io.BytesIO(pickle.dumps(model))).load()
         for name, fact in describe(loaded, X).items():
@@ -29,10 +30,11 @@ def test_a_round_trip_loses_nothing_and_names_no_private_module():
 
 
 @pytest.mark.parametrize("version", range(1, STATE_VERSION + 1))
-def test_models_saved_in_each_format_still_open(version):
-    with gzip.open(FOLDER / f"version_{version}.pickle.gz") as file:
+@pytest.mark.parametrize("family", FAMILIES)
+def test_models_saved_in_each_format_still_open(version, family):
+    with gzip.open(FOLDER / f"version_{version}{family}.pickle.gz") as file:
         saved = pickle.load(file)
-    assert len(saved) >= 16
+    assert len(saved) >= 8
     for model, X, before in saved:
         after = describe(model, X)
         for name, fact in before.items():

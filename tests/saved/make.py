@@ -1,4 +1,4 @@
-"""Write the pickles of a new format version: `python -m tests.saved.make`. Never rewrite an old one."""
+"""Write the pickles that the current format lacks: `python -m tests.saved.make`. Never rewrite an old one."""
 
 import gzip
 import pickle
@@ -8,23 +8,29 @@ import numpy as np
 from sklearn.base import is_classifier
 
 from fastml._base.estimator import STATE_VERSION
-from tests.support import FORESTS, TREES, members, output, small, table, target_for
+from tests.support import BOOSTERS, FORESTS, META, TREES, members, output, small, table, target_for
 
 FOLDER = Path(__file__).parent
 
 
 def describe(model, X):
     """Return all that a loaded model must reproduce."""
-    facts = {"output": output(model, X), "labels": model.predict(X), "leaves": model.apply(X)}
-    facts["importances"] = model.feature_importances_
-    for name in ("value", "impurity", "n_node_samples", "weighted_n_node_samples"):
-        facts[name] = getattr(members(model)[0].tree_, name)
-    if hasattr(model, "oob_score_"):
+    facts = {"output": output(model, X), "labels": model.predict(X), "importances": model.feature_importances_}
+    if hasattr(model, "apply"):
+        facts["leaves"] = model.apply(X)
+    if hasattr(model, "estimators_") or hasattr(model, "tree_"):
+        for name in ("value", "impurity", "n_node_samples", "weighted_n_node_samples"):
+            facts[name] = getattr(next(iter(np.ravel(members(model)))).tree_, name)
+    if hasattr(model, "staged_predict"):
+        facts["stages"] = np.array(list(model.staged_predict(X)))
+    for name in {"train_score_", "validation_score_", "oob_scores_", "estimator_errors_"} & vars(model).keys():
+        facts[name] = getattr(model, name)
+    if hasattr(model, "estimators_samples_") and hasattr(model, "oob_score_"):
         facts.update(oob_score=model.oob_score_, samples=np.array(model.estimators_samples_))
     return facts
 
 
-def examples():
+def trees_and_forests():
     X, signal = table(120, missing=0.05)
     X[:, 4] = np.arange(120) * 7 % 100
     for kind in TREES + FORESTS:
@@ -35,6 +41,23 @@ def examples():
             yield small(kind, **options, **more).fit(X, y, np.arange(120) % 4), X
 
 
+def boosting_and_bagging():
+    X, signal = table(200, missing=0.05)
+    X[:, 4] = np.arange(200) * 7 % 60
+    for kind in BOOSTERS + META:
+        y = np.array(["lo", "mid", "hi"])[target_for(kind(), signal)] if is_classifier(kind()) else signal
+        if kind in BOOSTERS:
+            options = {"categorical_features": [1, 4], "subsample": 0.8, "n_iter_no_change": 3, "max_depth": 2}
+            options |= {"early_stopping": True} if "Hist" in kind.__name__ else {}
+        else:
+            options = {"estimator": TREES[not is_classifier(kind())](max_depth=2, categorical_features=[1, 4])}
+            options |= {"max_features": 4, "oob_score": True} if "Bagging" in kind.__name__ else {}
+        yield small(kind, **options).fit(X, y, np.arange(200) % 4), X
+
+
+FAMILIES = {"": trees_and_forests, "_boosting": boosting_and_bagging}
+
 if __name__ == "__main__":
-    with gzip.open(FOLDER / f"version_{STATE_VERSION}.pickle.gz", "xb") as file:
-        pickle.dump([(model, X, describe(model, X)) for model, X in examples()], file)
+    for suffix, examples in FAMILIES.items():
+        if not (path := FOLDER / f"version_{STATE_VERSION}{suffix}.pickle.gz").exists():
+            path.write_bytes(gzip.compress(pickle.dumps([(model, X, describe(model, X)) for model, X in examples()])))

@@ -14,7 +14,7 @@ from fastml._engines.boosting.cells import BOUNDED, PENALISED, count_in, gain_of
 from fastml._engines.boosting.state import BIN_WORDS, Booster, Desk, Node
 
 _SMOOTHING_ROWS = 10.0
-_MIN_SUPPORT = 10  # Categories with fewer rows, or than a leaf needs if that is less, go with missing values.
+_MIN_SUPPORT = 3  # Categories with fewer rows, or than a leaf needs if that is less, go with missing values.
 _FREE_CATEGORIES = 8  # This many overfit no more than a numeric feature does.
 _KEY_RANGE = 1 << 21
 

@@ -23,6 +23,7 @@ from fastml._engines.trees.workspace import new_grower, new_sample
 _BATCH_ROWS = 1 << 17  # Small trees grow in batches of about this size, to spread Python's cost.
 _CELLS_WORTH_A_THREAD = 1 << 13
 _MAX_SHARED_LEVELS = 24  # A node that is still large by then heads a chain, which threads cannot share.
+_STUMP_PARTS, _CELLS_WORTH_PARTS = 4, 1 << 18
 _NO_LIMIT = -1
 Task = TypeVar("Task")
 
@@ -82,7 +83,7 @@ class Nursery:
     """One encoding of a problem, on which trees grow with weights and features of their own."""
 
     def __init__(self, problem: Problem, rules: Rules, n_threads: int, ccp_alpha: float) -> None:
-        self._problem, self._ccp_alpha, self._cancellation = problem, ccp_alpha, Cancellation()
+        self._problem, self._rules, self._ccp_alpha, self._cancellation = problem, rules, ccp_alpha, Cancellation()
         self._n_threads = n_threads if problem.n_rows * rules.max_features >= _CELLS_WORTH_A_THREAD else 0
         table, self._growers = _encode(problem, rules, n_threads), queue.SimpleQueue[Grower]()
         for _ in range(self._n_threads or 1):
@@ -96,11 +97,23 @@ class Nursery:
 
     def grow(self, seed: int, weights: NDArray[Any], features: NDArray[Any] | None) -> Tree | None:
         """`weights` multiply the problem's, and some must be positive. Return None once cancelled."""
-        problem = self._problem
+        problem, rules, n_features = self._problem, self._rules, self._problem.X.shape[1]
+        is_long_search = problem.n_rows * n_features >= _CELLS_WORTH_PARTS and n_features >= _STUMP_PARTS
+        if (
+            features is None
+            and rules.max_depth == 1
+            and rules.is_exact
+            and rules.max_features == n_features
+            and is_long_search
+        ):
+            # The best stump is the best of those on parts of the features. The parts fix how ties fall.
+            parts = [np.arange(first, n_features, _STUMP_PARTS) for first in range(_STUMP_PARTS)]
+            stumps = self.map(lambda part: self.grow(seed, weights, part), parts)
+            return min(stumps, key=lambda stump: stump.impurities[-2:] @ stump.weights[-2:])
         factors = weights * problem.weights if len(problem.weights) else np.ascontiguousarray(weights, np.float64)
         with _borrowed(self._growers) as grower:
-            if features is not None:
-                grower.features, grower.feature_order = features.astype(np.int32), features.astype(np.int32)
+            drawn = np.arange(n_features) if features is None else features
+            grower.features, grower.feature_order = drawn.astype(np.int32), drawn.astype(np.int32)
             roots = _plant_from(grower, Source(n_rows=problem.n_rows, targets=problem.targets, weights=factors), [seed])
             _grow(grower, roots)
             if self._cancellation.requested:

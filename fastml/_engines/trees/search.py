@@ -50,7 +50,7 @@ def search_features(grower: Grower, budget: int) -> None:
     uses_groups = node.size <= grower.max_group_rows and (
         node.size <= FEW_ROWS or budget < UNLIMITED or grower.rules.is_random
     )
-    state, n_drawn, n_wanted, node.has_varied = node.seed, 0, grower.rules.max_features, False
+    state, n_drawn, n_wanted, node.has_varied = node.seed, 0, min(grower.rules.max_features, len(order)), False
     while n_drawn < n_wanted and _could_win(grower, n_drawn):
         group.size = group.n_single = 0
         while n_drawn < n_wanted and group.size + group.n_single < LANES:
