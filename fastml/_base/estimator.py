@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, Self
 
+import numpy as np
 from sklearn.base import BaseEstimator
 
 STATE_VERSION = 1
@@ -32,9 +33,13 @@ class Estimator(BaseEstimator):
     def _refitting(self) -> Iterator[Self]:
         """Yield a shallow copy to fit, and take over its state only if that succeeds."""
         draft = object.__new__(type(self))
-        draft.__dict__.update(vars(self), _cache=Cache())
+        # Arithmetic on a parameter of a narrow NumPy type would wrap around.
+        narrow = {
+            name: value for name, value in vars(self).items() if isinstance(value, np.integer) and name[-1] != "_"
+        }
+        draft.__dict__.update(vars(self) | {name: int(value) for name, value in narrow.items()}, _cache=Cache())
         yield draft
-        self.__dict__ = draft.__dict__
+        self.__dict__ = draft.__dict__ | narrow
 
     def _plain_state(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_cache"}

@@ -1,5 +1,6 @@
 """AdaBoost: SAMME for classes (Zhu et al., 2009), and AdaBoost.R2 for values (Drucker, 1997)."""
 
+import collections
 import itertools
 import math
 from abc import abstractmethod
@@ -67,7 +68,7 @@ class BaseAdaBoost(WithoutRouting, MetaEnsemble):
     ) -> Any: ...
 
     @abstractmethod
-    def _losses(self, predicted: NDArray[Any], y: NDArray[Any]) -> NDArray[Any]:
+    def _losses(self, predicted: NDArray[Any], y: NDArray[Any], is_weighted: NDArray[np.bool_]) -> NDArray[Any]:
         """Return a loss in [0, 1] per row."""
 
     @abstractmethod
@@ -95,7 +96,7 @@ class BaseAdaBoost(WithoutRouting, MetaEnsemble):
                 read_weights(sample_weight, X),
             )
             draft._learn_targets(y)
-            if weights is not None and (kept_rows := rows_with_weight(weights)) is not None:
+            if weights is not None and (kept_rows := rows_with_weight(weights)) is not None and draft._has_trees:
                 X, y, weights = X[kept_rows], y[kept_rows], weights[kept_rows]
             draft._boost(X, y, np.ones(len(y)) if weights is None else weights)
         return self
@@ -111,12 +112,14 @@ class BaseAdaBoost(WithoutRouting, MetaEnsemble):
         truth = number_labels(y, vars(self)["classes_"]) if is_classifier(self) else y
         self.estimators_, self.estimator_weights_ = [], np.zeros(self.n_estimators)
         self.estimator_errors_ = np.ones(self.n_estimators)
+        is_weighted = weights > 0
+        floors, chance = _LIGHTEST_ROW * is_weighted, n_others / (n_others + 1)  # Regression counts as two classes.
         for index in range(self.n_estimators):
-            weights = np.maximum(weights / weights.sum(), _LIGHTEST_ROW)
+            weights = np.maximum(weights / weights.sum(), floors)
             member = self._fit_member(random.randint(MAX_SEED), X, y, weights, maker)
-            losses = self._losses(self._answers_of(member, by_row), truth)
+            losses = self._losses(self._answers_of(member, by_row), truth, is_weighted)
             error = float(np.sum(losses * weights) / weights.sum())
-            if error >= n_others / (n_others + 1):
+            if error >= chance:
                 if index == 0 and is_classifier(self):
                     raise ValueError("The first member is worse than random, so AdaBoostClassifier cannot be fitted.")
                 self.estimators_ = self.estimators_ or [member]
@@ -195,8 +198,8 @@ class AdaBoostClassifier(ClassifierMixin, BaseAdaBoost):
         member.fit(X, y, sample_weight=weights.copy())
         return member
 
-    def _losses(self, predicted: NDArray[Any], y: NDArray[Any]) -> NDArray[Any]:
-        return (predicted != y).astype(np.float64)
+    def _losses(self, predicted: NDArray[Any], y: NDArray[Any], is_weighted: NDArray[np.bool_]) -> NDArray[Any]:
+        return ((predicted != y) & is_weighted).astype(np.float64)
 
     def _votes(self, numbers: NDArray[Any], weight: float) -> NDArray[np.float64]:
         """Return what choosing these classes adds to the decisions. Two classes have one, for the second."""
@@ -234,7 +237,7 @@ class AdaBoostClassifier(ClassifierMixin, BaseAdaBoost):
         if self._has_trees:
             votes = self._predictor().sum_values(X, has_missing, self._n_threads())
         else:
-            (votes,) = itertools.islice(self._staged_votes(X, has_missing), len(self.estimators_) - 1, None)
+            votes = collections.deque(self._staged_votes(X, has_missing), maxlen=1).pop()
         return self._decisions_of(votes, self._members_weights().cumsum()[-1])
 
     def predict(self, X: Any) -> NDArray[Any]:
@@ -296,15 +299,17 @@ class AdaBoostRegressor(RegressorMixin, BaseAdaBoost):
         return DecisionTreeRegressor(max_depth=3)
 
     def _fit_member(self, seed: int, X: Matrix, y: NDArray[Any], weights: NDArray[Any], maker: TreeMaker | None) -> Any:
-        counts = Bootstrap.over(len(y), len(y), weights).counts(seed)
+        drawable = slice(None) if weights.all() else np.flatnonzero(weights)
+        counts, odds = np.zeros(len(y), np.int32), weights[drawable]
+        counts[drawable] = Bootstrap.over(len(odds), len(odds), odds).counts(seed)
         if maker:
             return maker.make(seed, counts)
         member, rows = self._new_member(seed), rows_drawn(counts)
         member.fit(X[rows], y[rows])
         return member
 
-    def _losses(self, predicted: NDArray[Any], y: NDArray[Any]) -> NDArray[Any]:
-        errors = np.abs(np.ravel(predicted) - y)
+    def _losses(self, predicted: NDArray[Any], y: NDArray[Any], is_weighted: NDArray[np.bool_]) -> NDArray[Any]:
+        errors = np.abs(np.ravel(predicted) - y) * is_weighted
         errors /= errors.max() or 1.0
         return errors if self.loss == "linear" else np.square(errors) if self.loss == "square" else -np.expm1(-errors)
 

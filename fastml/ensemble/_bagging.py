@@ -21,7 +21,7 @@ _PARAMETERS = {
     "n_estimators": ("int", "The number of members."),
     "max_samples": (
         "int, float or None",
-        "Rows per member. A float is a share of the total weight; None is as many as X has.",
+        "Rows per member. A float is a share of the total weight; None is one per row of positive weight.",
     ),
     "max_features": ("int or float", "Features per member. A float is a share of all."),
     "bootstrap": ("bool", "Draw rows with replacement."),

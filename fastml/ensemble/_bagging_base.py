@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from joblib import effective_n_jobs
 from numpy.typing import NDArray
+from sklearn.base import ClassifierMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, get_routing_for_object, process_routing
 from sklearn.utils.parallel import Parallel, delayed
@@ -128,9 +129,9 @@ class BaseBagging(MetaEnsemble):
         with self._refitting() as draft:
             for name in OOB_ATTRIBUTES:
                 draft.__dict__.pop(name, None)
+            routed = process_routing(self, "fit", **fit_params).estimator.fit if is_routing_enabled() else {}
             X = draft._read_for_members(X, self._categories if n_kept else None)
             y, weights = draft._learn_targets(y, X.shape[0], n_kept > 0), read_weights(sample_weight, X)
-            routed = process_routing(self, "fit", **fit_params).estimator.fit if is_routing_enabled() else {}
             draft._add_members(n_kept, X, y, draft._sampling_for(len(y), weights), routed)
             if self.oob_score:
                 means = draft._out_of_bag_means(X)
@@ -168,7 +169,10 @@ class BaseBagging(MetaEnsemble):
         subsets = [None if uses_all else self._draw_features(seed, n_features) for seed in seeds]
         tasks = list(zip(seeds, subsets, strict=True))
         if self._has_trees:
-            maker = TreeMaker(self, X, y, n_features, is_exact=False, rows=sampling["kept_rows"])
+            factors = read_weights(routed.get("sample_weight"), X)
+            if (kept_rows := sampling["kept_rows"]) is not None:
+                factors = np.bincount(kept_rows, None if factors is None else factors[kept_rows], len(y)).astype(float)
+            maker = TreeMaker(self, X, y, n_features, is_exact=False, factors=factors)
             members = maker.nursery.map(lambda task: maker.make(task[0], draw(task[0]), task[1]), tasks)
         else:
             fit = delayed(_fit_member)
@@ -233,6 +237,9 @@ class BaseBagging(MetaEnsemble):
     def _fitted_trees(self) -> list[Tree]:
         return trees_of(self.estimators_)
 
+    def _predictor_source(self) -> Any:
+        return self._fitted_trees(), [np.asarray(columns).tobytes() for columns in self._members_columns()]
+
     def _new_predictor(self) -> Predictor:
         columns, classes = self._members_columns(), [self.n_classes_] if hasattr(self, "n_classes_") else []
         self._check_members(self.estimators_, self.estimators_[0].n_outputs_, classes, columns)
@@ -240,9 +247,10 @@ class BaseBagging(MetaEnsemble):
 
     def _callee(self, caller: str) -> str:
         """Return the members' method that stands for one of ours."""
-        methods = ("predict_log_proba", "predict_proba")[caller != "predict_log_proba" :]
-        is_classifier = hasattr(self, "predict_proba")
-        return next((name for name in methods if is_classifier and hasattr(self._template(), name)), "predict")
+        if caller == "predict_log_proba" and hasattr(self._template(), caller):
+            return caller
+        has_probabilities = isinstance(self, ClassifierMixin) and hasattr(self._template(), "predict_proba")
+        return "predict_proba" if has_probabilities else "predict"
 
     def get_metadata_routing(self) -> MetadataRouter:
         """Return how metadata is passed on to the members."""
@@ -261,7 +269,8 @@ def _fit_member(member: Any, X: Matrix, y: NDArray[Any], counts: Any, features: 
     else:
         takes_weights = has_fit_parameter(member, "sample_weight")
     if takes_weights:
-        member.fit(X, y, **routed | {"sample_weight": np.pad(counts, (0, len(y) - len(counts)))})
+        weights = np.pad(counts, (0, len(y) - len(counts))) * np.asarray(routed.get("sample_weight", 1))
+        member.fit(X, y, **routed | {"sample_weight": weights})
     else:
         rows = rows_drawn(counts)
         member.fit(X[rows], y[rows], **take_parameter_rows(X, routed, rows))

@@ -1,10 +1,9 @@
 """What both interfaces to gradient boosting share: preparing a fit, and turning scores into predictions."""
 
-import dataclasses
 from abc import abstractmethod
 from collections.abc import Iterator
 from numbers import Integral, Real
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import scipy.sparse
@@ -25,12 +24,11 @@ from fastml._base.targets import (
 from fastml._base.tree_backed import TreeBacked
 from fastml._core.losses import LOSSES, Loss, probabilities_to_scores
 from fastml._core.quantiles import quantile_of
-from fastml._engines.boosting.columns import Rows
 from fastml._engines.boosting.fitting import Boosting, Task
 from fastml._engines.boosting.state import Rules
 from fastml._engines.trees.problem import Matrix
 from fastml._sklearn_bridge import Interval, StrOptions, check_monotonic_constraints
-from fastml.ensemble._boosting_options import hold_out, read_interactions
+from fastml.ensemble._boosting_rows import Labelled, Split, hold_out
 
 BOOSTING_CONSTRAINTS: dict[str, list[Any]] = {
     "max_depth": [Interval(Integral, 1, None, closed="left"), None],
@@ -46,45 +44,8 @@ BOOSTING_CONSTRAINTS: dict[str, list[Any]] = {
     "random_state": ["random_state"],
 }
 MAX_BINS = 255
-
-
-class Labelled(NamedTuple):
-    """A table as the user gave it and as numbers, with its encoded targets."""
-
-    given: Any
-    X: Matrix
-    y: NDArray[Any]
-    weights: Weights
-
-
-@dataclasses.dataclass
-class Split:
-    """A fit's rows: first those to train on, then those to validate on, which may be another table's."""
-
-    own: Labelled
-    more: Labelled | None
-    order: NDArray[Any] | None  # Of the own rows in use, if not all in turn.
-    n_training: int
-
-    def arrange(self, own: NDArray[Any], more: NDArray[Any] | None) -> NDArray[Any]:
-        """Put values per row of the two tables in this order."""
-        own = own if self.order is None else own[self.order]
-        return own if more is None else np.concatenate([own, more])
-
-    def __post_init__(self) -> None:
-        own, more = self.own, self.more
-        self.rows = Rows(own.X, self.order, self.n_training, more and more.X)
-        self.y = self.arrange(own.y, None if more is None else more.y)
-        self.has_validation, self.weights = len(self.y) > self.n_training, None
-        if own.weights is not None or (more and more.weights is not None):
-            self.weights = self.arrange(_weights_or_ones(own), None if more is None else _weights_or_ones(more))
-
-    def training_targets(self) -> tuple[NDArray[Any], Weights]:
-        return self.y[: self.n_training], None if self.weights is None else self.weights[: self.n_training]
-
-
-def _weights_or_ones(table: Labelled) -> NDArray[np.float64]:
-    return np.ones(len(table.y)) if table.weights is None else table.weights
+_PATH_FEATURES = {"no_interactions": 1, "pairwise": 2}
+_NEEDS_COUNTS = "loss='poisson' requires non-negative y and sum(y) > 0."
 
 
 class BaseBoosting(TreeBacked):
@@ -174,7 +135,7 @@ class BaseBoosting(TreeBacked):
             min_samples_leaf=min_samples_leaf,
             l2=self.l2_regularization,
             learning_rate=self.learning_rate,
-            **read_interactions(self.interaction_cst, self.n_features_in_),
+            **_read_interactions(self.interaction_cst, self.n_features_in_),
             **more,
         )
 
@@ -278,9 +239,6 @@ class BoostedRegressor(RegressorMixin, BaseBoosting):
         return (self._loss.inverse_link(scores[:, 0]) for scores in self._staged_scores(X))
 
 
-_NEEDS_COUNTS = "loss='poisson' requires non-negative y and sum(y) > 0."
-
-
 class BoostedClassifier(ClassifierMixin, BaseBoosting):
     """Labels and probabilities from a score per class, or from one for the second of two."""
 
@@ -336,3 +294,28 @@ class BoostedClassifier(ClassifierMixin, BaseBoosting):
     def staged_predict_proba(self, X: Any) -> Iterator[NDArray[np.float64]]:
         """Yield `predict_proba` after each round."""
         return map(self._probabilities_of, self._staged_scores(X))
+
+
+def _read_interactions(constraints: Any, n_features: int) -> dict[str, Any]:
+    """Return the fields of `Rules` that `interaction_cst` stands for."""
+    if constraints is None:
+        return {}
+    if isinstance(constraints, str):
+        return {"max_path_features": _PATH_FEATURES[constraints]}
+    try:
+        groups = [set(group) for group in constraints]
+    except TypeError:
+        raise ValueError(
+            f"Interaction constraints must be a sequence of tuples or lists, got: {constraints!r}."
+        ) from None
+    for group in groups:
+        if not all(isinstance(feature, Integral) and 0 <= int(feature) < n_features for feature in group):
+            raise ValueError(
+                "Interaction constraints must consist of integer indices in "
+                f"[0, n_features - 1] = [0, {n_features - 1}], specifying the position of features, but got {group!r}."
+            )
+    groups.append(set(range(n_features)).difference(*groups))
+    return {
+        "group_starts": np.cumsum([0, *map(len, groups)], dtype=np.int64),
+        "group_features": np.array([feature for group in groups for feature in group], np.int32),
+    }

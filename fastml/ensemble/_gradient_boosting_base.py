@@ -20,7 +20,8 @@ from fastml._engines.boosting.state import Rules
 from fastml._engines.trees.predicting import Predictor
 from fastml._engines.trees.store import Tree
 from fastml._sklearn_bridge import Interval, StrOptions, take_rows, validates_own_parameters
-from fastml.ensemble._boosting_base import BOOSTING_CONSTRAINTS, MAX_BINS, BaseBoosting, Split
+from fastml.ensemble._boosting_base import BOOSTING_CONSTRAINTS, MAX_BINS, BaseBoosting
+from fastml.ensemble._boosting_rows import Split
 from fastml.ensemble._members import MemberSequence
 from fastml.tree import DecisionTreeRegressor
 
@@ -107,7 +108,8 @@ class BaseClassicBoosting(MemberSequence, MetaEstimatorMixin, BaseBoosting):
         self.max_features_ = count_features(self.max_features, self.n_features_in_)
         if not continues:
             self._begin(split)
-        boosting = self._start(split, self._rules(split.n_training), MAX_BINS, True, continues)
+        rules = self._rules(split.n_training)
+        boosting = self._start(split, rules, MAX_BINS, True, continues)
         template, n_kept = self._member_template(), len(self.estimators_)
         members, losses = list(self.estimators_.flat), self.train_score_[:n_kept].tolist()
         # scikit-learn reports these two losses whole, and the others halved.
@@ -137,6 +139,7 @@ class BaseClassicBoosting(MemberSequence, MetaEstimatorMixin, BaseBoosting):
                 publish()
                 if monitor(index, self, _state_of(split, boosting)):
                     break
+                rules.learning_rate = self.learning_rate  # A monitor may change it.
             if split.has_validation:
                 loss = factor * boosting.validation_loss()
                 if len(recent) == self.n_iter_no_change and not loss + self.tol < max(recent):
@@ -155,7 +158,7 @@ class BaseClassicBoosting(MemberSequence, MetaEstimatorMixin, BaseBoosting):
         if self.init is None:
             self._baseline = self._best_constant(*split.training_targets())
         elif not isinstance(self.init, str):
-            self._init, (_, X, y, weights) = clone(self.init, safe=False), split.own._replace(X=split.own.given)
+            self._init, (X, _, y, weights) = clone(self.init, safe=False), split.own
             if split.has_validation and not split.more:
                 rows = np.delete(np.arange(len(y)), split.rows.original(np.arange(split.n_training, len(split.y))))
                 X, y, weights = take_rows(X, rows), y[rows], None if weights is None else weights[rows]

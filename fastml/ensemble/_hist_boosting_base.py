@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from sklearn.base import is_classifier
 from sklearn.metrics import check_scoring
 from sklearn.utils import resample
+from sklearn.utils.validation import check_is_fitted
 
 from fastml._engines.boosting.fitting import Boosting
 from fastml._engines.boosting.state import Rules
@@ -26,7 +27,8 @@ from fastml._sklearn_bridge import (
     to_histogram_predictor,
     validates_parameters,
 )
-from fastml.ensemble._boosting_base import BOOSTING_CONSTRAINTS, MAX_BINS, BaseBoosting, Labelled, Split
+from fastml.ensemble._boosting_base import BOOSTING_CONSTRAINTS, MAX_BINS, BaseBoosting
+from fastml.ensemble._boosting_rows import Labelled, Split
 
 HIST_CONSTRAINTS = BOOSTING_CONSTRAINTS | {
     "learning_rate": [Interval(Real, 0, None, closed="neither")],
@@ -161,6 +163,9 @@ class BaseHistBoosting(BaseBoosting):
         scorer, n_training = check_scoring(self, self.scoring), split.n_training
 
         def judge_on(places: NDArray[np.intp], table: Labelled) -> Callable[[], float]:
+            if is_classifier(self) and table is split.own:  # Many metrics refuse labels that lack a class.
+                labels, examples = np.unique(split.y[:n_training], return_index=True)
+                places = np.append(places, examples[~np.isin(labels, split.y[places])])
             X = table.given if table is split.more else take_rows(table.given, split.rows.original(places))
             y = vars(self)["classes_"][split.y[places]] if is_classifier(self) else split.y[places]
             options = {} if split.weights is None else {"sample_weight": split.weights[places]}
@@ -207,7 +212,8 @@ class BaseHistBoosting(BaseBoosting):
     @property
     def n_iter_(self) -> int:
         """The number of rounds."""
-        return len(self._predictor().trees) // self.n_trees_per_iteration_
+        check_is_fitted(self, "_trees")
+        return len(self._trees) // self.n_trees_per_iteration_
 
     @property
     def _predictors(self) -> list[list[Any]]:

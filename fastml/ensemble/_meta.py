@@ -95,13 +95,20 @@ class TreeMaker:
     """Makes fitted members that are fastml trees, from one encoding of X."""
 
     def __init__(
-        self, ensemble: MetaEnsemble, X: Matrix, y: NDArray[Any], n_features: int, *, is_exact: bool, rows: Any = None
+        self,
+        ensemble: MetaEnsemble,
+        X: Matrix,
+        y: NDArray[Any],
+        n_features: int,
+        *,
+        is_exact: bool,
+        factors: Any = None,
     ) -> None:
-        """Members will get `n_features` columns, and weight on no other rows than `rows`."""
+        """Members will get `n_features` columns, and `factors` on their weights."""
         self._template = template = clone(ensemble.estimator_)
         shared = ("n_features_in_", "_categories", "is_categorical_")
         vars(template).update({name: getattr(ensemble, name) for name in shared})
-        training = template._training_on(X, y, None if rows is None else np.bincount(rows, minlength=len(y)))
+        training = template._training_on(X, y, factors)
         self._kept_rows, self._n_rows = training.kept_rows, len(y)
         template.n_features_in_ = n_features
         template.max_features_ = template._resolve_max_features()
@@ -114,7 +121,7 @@ class TreeMaker:
         weights = np.pad(weights, (0, self._n_rows - len(weights))) if len(weights) < self._n_rows else weights
         weights = weights if self._kept_rows is None else weights[self._kept_rows]
         if not weights.any():
-            raise ValueError("A member drew only rows whose class_weight is zero.")
+            raise ValueError("A member drew only rows whose class_weight, or routed weight, is zero.")
         tree, template = self.nursery.grow(seed, weights, features), self._template
         if features is None or tree is None:
             return template._with_tree(tree, random_state=seed)
@@ -126,6 +133,8 @@ class TreeMaker:
             tree.with_features(places),
             random_state=seed,
             _categories=categories,
+            categorical_features=list(categories) or None,
+            monotonic_cst=None if template.monotonic_cst is None else np.take(template.monotonic_cst, features),
             is_categorical_=template.is_categorical_[features] if categories else None,
         )
 

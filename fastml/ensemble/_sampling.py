@@ -37,23 +37,23 @@ def count_draws(max_samples: float | None, n_rows: int, weights: Weights) -> int
 
 
 def bootstrap_of(sampling: Sampling) -> Bootstrap | None:
-    return sampling["n_draws"] and Bootstrap.over(sampling["n_rows"], sampling["n_draws"], sampling["weights"])
+    if sampling["n_draws"] is None:
+        return None
+    return Bootstrap.over(sampling["n_rows"], sampling["n_draws"], sampling["weights"])
 
 
 def row_drawer(sampling: Sampling) -> Callable[[int], NDArray[np.int32]]:
     """Return what tells from a seed how often each row is drawn, up to the last row of positive weight."""
-    n_rows, weights, kept_rows, bootstrap = (
-        *map(sampling.get, ("n_rows", "weights", "kept_rows")),
-        bootstrap_of(sampling),
-    )
+    n_rows, weights, kept_rows = sampling["n_rows"], sampling["weights"], sampling["kept_rows"]
+    bootstrap = bootstrap_of(sampling)
 
     def draw(seed: int) -> NDArray[np.int32]:
         if sampling.get("n_distinct", n_rows) != n_rows:
             odds = None if weights is None else weights / weights.sum()
-            rows = np.random.RandomState(seed).choice(sampling["n_rows"], sampling["n_distinct"], False, odds)
-            counts = np.bincount(rows, minlength=sampling["n_rows"]).astype(np.int32)
+            rows = np.random.RandomState(seed).choice(n_rows, sampling["n_distinct"], False, odds)
+            counts = np.bincount(rows, minlength=n_rows).astype(np.int32)
         else:
-            counts = bootstrap.counts(seed) if bootstrap else np.ones(sampling["n_rows"], np.int32)
+            counts = bootstrap.counts(seed) if bootstrap else np.ones(n_rows, np.int32)
         return counts if kept_rows is None else np.bincount(kept_rows, counts).astype(np.int32)
 
     return draw

@@ -255,3 +255,26 @@ def test_refusals(kind, parameters, arguments, message):
         model.fit(X, X[:, 0] > 0, **arguments)
     with pytest.raises(NotFittedError):
         model.predict(X)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_gains_that_round_below_zero_keep_cuts_inside_their_feature(seed):
+    random = np.random.default_rng(seed)
+    X = np.column_stack([random.normal(size=1000), np.where(random.random(1000) < 0.5, 1, np.nan)])
+    y = np.sin(2 * X[:, 0]) + random.normal(size=1000)
+    model = GradientBoostingRegressor(max_depth=6, monotonic_cst=[1, 0], random_state=0).fit(X, y)
+    for member in model.estimators_[:, 0]:
+        reached = np.bincount(member.apply(X), minlength=member.tree_.node_count)
+        assert_array_equal(reached, member.tree_.n_node_samples * (member.tree_.children_left < 0))
+
+
+def test_wide_categories_with_no_limit_on_the_leaves():
+    X = np.column_stack([np.arange(200_000) % 40_000, np.arange(200_000) < 500])
+    model = one_step(GradientBoostingRegressor, categorical_features=[0]).fit(X, X[:, 1])
+    assert_allclose(model.predict(X), X[:, 1], atol=1e-9)
+
+
+def test_a_probability_scorer_with_a_class_of_one_row():
+    y = np.append(np.arange(599) % 3, 3)
+    model = small(HistGradientBoostingClassifier, early_stopping=True, scoring="neg_log_loss").fit(y[:, None], y)
+    assert (np.diff(model.validation_score_) > 0).all()

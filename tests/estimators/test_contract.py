@@ -109,3 +109,13 @@ def test_nothing_to_split_on(kind, X):
     model = small(kind, **({"bootstrap": False} if hasattr(kind(), "bootstrap") else {})).fit(X, y)
     assert np.ravel(output(model, X))[-1] == pytest.approx(y.mean())
     assert not model.feature_importances_.any()
+
+
+@every_estimator
+def test_parameters_of_narrow_integer_types(kind):
+    X, signal = table(600)
+    wanted = {"max_depth": 8, "min_samples_leaf": 2, "max_bins": 255, "max_samples": 200, "n_iter_no_change": 2}
+    plain = {name: value for name, value in wanted.items() if name in kind().get_params()} | {"random_state": 7}
+    y, model = target_for(kind(), signal), small(kind, **{name: np.uint8(value) for name, value in plain.items()})
+    assert_array_equal(output(model.fit(X, y), X), output(small(kind, **plain).fit(X, y), X))
+    assert type(model.random_state) is np.uint8

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.linear_model import LinearRegression, LogisticRegression, Perceptron
 from sklearn.neighbors import KNeighborsClassifier
+from sklearn.svm import SVC
 
 from fastml.ensemble import AdaBoostClassifier, AdaBoostRegressor, BaggingClassifier, BaggingRegressor
 from fastml.tree import DecisionTreeClassifier, DecisionTreeRegressor
@@ -106,7 +107,10 @@ def test_bagged_members_take_their_own_columns():
     )
     pairs = zip(model, model.estimators_features_, strict=True)
     assert_allclose(model.predict(X), np.mean([member.predict(X[:, columns]) for member, columns in pairs], axis=0))
-    model.estimators_features_[0], model.estimators_ = np.array([0, 2, 99]), model.estimators_[:3]
+    assert_array_equal(
+        clone(model[0]).fit(X[:, model.estimators_features_[0]], y).is_categorical_, model[0].is_categorical_
+    )
+    model.estimators_features_[0] = np.array([0, 2, 99])
     with pytest.raises(ValueError, match="other features"):
         model.predict(X)
 
@@ -147,3 +151,17 @@ def test_warm_start_and_jobs_change_nothing(estimator):
     grown = clone(model).set_params(n_estimators=2, n_jobs=2, warm_start=True).fit(X, y)
     assert_allclose(grown.set_params(n_estimators=6).fit(X, y).predict(X), model.fit(X, y).predict(X), rtol=1e-12)
     assert_array_equal(grown.estimators_samples_, model.estimators_samples_)
+
+
+@pytest.mark.parametrize("tree", [DecisionTreeRegressor, PlainRegressor])
+def test_routed_weights_reach_the_members(tree):
+    X, y = table(200)
+    with sklearn.config_context(enable_metadata_routing=True):
+        model = BaggingRegressor(tree().set_fit_request(sample_weight="trust")).fit(X, y, trust=1.0 * (y > 0))
+        assert model.predict(X).min() > 0
+
+
+def test_other_members_keep_their_rows_of_weight_zero():
+    X = table(200)[0]
+    model = AdaBoostClassifier(SVC(kernel="precomputed", C=100), n_estimators=3)
+    assert model.fit(X @ X.T, X[:, 0] > 0, np.arange(200) < 199).score(X @ X.T, X[:, 0] > 0) > 0.9

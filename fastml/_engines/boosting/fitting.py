@@ -206,13 +206,15 @@ def _add_tree_space(booster: Booster) -> None:
     affordable = max(_POOL_BYTES // (8 * bins.n_words + 1), 4)
     booster.free_slots = np.empty(min(n_leaves, bins.n_rows // booster.pool_rows + 1, affordable), np.int32)
     booster.pool = padded(len(booster.free_slots) * bins.n_words, np.int64)
+    last_bins = (bins.lanes["first_bin"] + bins.lanes["n_bins"] - 1)[bins.lanes["is_categorical"]]
+    longest_set = min(most_categories, int(bins.edges[last_bins].max(initial=0)) // 32)  # As a list, or as bits.
     booster.output = Output(
         nodes=np.empty(n_nodes, NODE),
         values=np.empty((n_nodes, 1)),
         counts=np.empty(n_nodes, np.int32),
         weights=np.empty(n_nodes),
         impurities=np.empty(n_nodes),
-        categories=np.empty(most_categories and n_leaves * (most_categories + ALWAYS_BITS_UP_TO + 1), np.int32),
+        categories=np.empty(most_categories and n_leaves * (longest_set + ALWAYS_BITS_UP_TO + 2), np.int32),
     )
 
 

@@ -27,6 +27,7 @@ def bound_children(booster: Booster, node: Node) -> None:
 
 @kernel
 def finish(booster: Booster) -> None:
+    """Take values, bounds and gains out of integer units, complete the tree, and write it to the output."""
     nodes, rules, unit = booster.nodes, booster.rules, booster.scales.hessian / booster.scales.gradient
     for index in range(booster.n_nodes):
         node = nodes[index]
@@ -134,6 +135,7 @@ def fit_quantile(booster: Booster, leaf: int, start: int) -> None:
 
 @helper
 def _sum_up_subtrees(booster: Booster) -> None:
+    """Describe inner nodes by their children, and clear the bounds so that they can be set from those values."""
     for index in range(booster.n_nodes - 1, -1, -1):
         node = booster.nodes[index]
         node.lower, node.upper = -math.inf, math.inf

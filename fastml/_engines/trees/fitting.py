@@ -109,6 +109,7 @@ class Nursery:
             # The best stump is the best of those on parts of the features. The parts fix how ties fall.
             parts = [np.arange(first, n_features, _STUMP_PARTS) for first in range(_STUMP_PARTS)]
             stumps = self.map(lambda part: self.grow(seed, weights, part), parts)
+            # The leaves, two or one, are last whether or not a tree describes its root.
             return min(stumps, key=lambda stump: stump.impurities[-2:] @ stump.weights[-2:])
         factors = weights * problem.weights if len(problem.weights) else np.ascontiguousarray(weights, np.float64)
         with _borrowed(self._growers) as grower:

@@ -1,15 +1,58 @@
-"""Turning boosting's validation and interaction parameters into arrays."""
+"""The rows that boosting trains on and validates on."""
 
+import dataclasses
 import math
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.model_selection import train_test_split
 
+from fastml._base.targets import Weights
+from fastml._engines.boosting.columns import Rows
+from fastml._engines.trees.problem import Matrix
+
 _MOST_ROWS_FOR_SKLEARN = 100_000  # Its stratified split takes as long as ten rounds, and a Python object per row.
-_PATH_FEATURES = {"no_interactions": 1, "pairwise": 2}
+
+
+class Labelled(NamedTuple):
+    """A table as the user gave it and as numbers, with its encoded targets."""
+
+    given: Any
+    X: Matrix
+    y: NDArray[Any]
+    weights: Weights
+
+
+@dataclasses.dataclass
+class Split:
+    """A fit's rows: first those to train on, then those to validate on, which may be another table's."""
+
+    own: Labelled
+    more: Labelled | None
+    order: NDArray[Any] | None  # Of the own rows in use, if not all in turn.
+    n_training: int
+
+    def arrange(self, own: NDArray[Any], more: NDArray[Any] | None) -> NDArray[Any]:
+        """Put values per row of the two tables in this order."""
+        own = own if self.order is None else own[self.order]
+        return own if more is None else np.concatenate([own, more])
+
+    def __post_init__(self) -> None:
+        own, more = self.own, self.more
+        self.rows = Rows(own.X, self.order, self.n_training, more and more.X)
+        self.y = self.arrange(own.y, None if more is None else more.y)
+        self.has_validation, self.weights = len(self.y) > self.n_training, None
+        if own.weights is not None or (more and more.weights is not None):
+            self.weights = self.arrange(_weights_or_ones(own), None if more is None else _weights_or_ones(more))
+
+    def training_targets(self) -> tuple[NDArray[Any], Weights]:
+        return self.y[: self.n_training], None if self.weights is None else self.weights[: self.n_training]
+
+
+def _weights_or_ones(table: Labelled) -> NDArray[np.float64]:
+    return np.ones(len(table.y)) if table.weights is None else table.weights
 
 
 def hold_out(n_rows: int, amount: float, labels: NDArray[Any] | None, seed: int) -> tuple[NDArray[np.int32], int]:
@@ -41,28 +84,3 @@ def hold_out(n_rows: int, amount: float, labels: NDArray[Any] | None, seed: int)
             is_held[np.flatnonzero(labels == lost)[:1]] = False
     training = np.flatnonzero(~is_held)
     return np.concatenate([training, np.flatnonzero(is_held)], dtype=np.int32), len(training)
-
-
-def read_interactions(constraints: Any, n_features: int) -> dict[str, Any]:
-    """Return the fields of `Rules` that `interaction_cst` stands for."""
-    if constraints is None:
-        return {}
-    if isinstance(constraints, str):
-        return {"max_path_features": _PATH_FEATURES[constraints]}
-    try:
-        groups = [set(group) for group in constraints]
-    except TypeError:
-        raise ValueError(
-            f"Interaction constraints must be a sequence of tuples or lists, got: {constraints!r}."
-        ) from None
-    for group in groups:
-        if not all(isinstance(feature, Integral) and 0 <= int(feature) < n_features for feature in group):
-            raise ValueError(
-                "Interaction constraints must consist of integer indices in "
-                f"[0, n_features - 1] = [0, {n_features - 1}], specifying the position of features, but got {group!r}."
-            )
-    groups.append(set(range(n_features)).difference(*groups))
-    return {
-        "group_starts": np.cumsum([0, *map(len, groups)], dtype=np.int64),
-        "group_features": np.array([feature for group in groups for feature in group], np.int32),
-    }
