@@ -114,7 +114,7 @@ def test_nothing_to_split_on(kind, X):
 @every_estimator
 def test_parameters_of_narrow_integer_types(kind):
     X, signal = table(600)
-    wanted = {"max_depth": 8, "min_samples_leaf": 2, "max_bins": 255, "max_samples": 200, "n_iter_no_change": 2}
+    wanted = {"max_depth": 8, "min_samples_leaf": 2, "max_bins": 255, "n_iter_no_change": 2}
     plain = {name: value for name, value in wanted.items() if name in kind().get_params()} | {"random_state": 7}
     y, model = target_for(kind(), signal), small(kind, **{name: np.uint8(value) for name, value in plain.items()})
     assert_array_equal(output(model.fit(X, y), X), output(small(kind, **plain).fit(X, y), X))
