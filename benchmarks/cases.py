@@ -58,7 +58,9 @@ class Case:
 
     def warm_up(self, data: Data, library: str = "fastml") -> None:
         """Keep compiling and loading out of the times."""
-        self.model(data, library).fit(data.X[:2000], data.y[:2000]).predict(data.X_test[:4000])
+        model = self.model(data, library).fit(data.X[:2000], data.y[:2000])
+        for _ in range(8):  # Repeated calls may take another path.
+            model.predict(data.X_test[:4000])
 
 
 FOREST_CLASSIFIER, FOREST_REGRESSOR = "ensemble.RandomForestClassifier", "ensemble.RandomForestRegressor"

@@ -35,7 +35,9 @@ class Estimator(BaseEstimator):
         draft = object.__new__(type(self))
         # Arithmetic on a parameter of a narrow NumPy type would wrap around.
         narrow = {
-            name: value for name, value in vars(self).items() if isinstance(value, np.integer) and name == name.strip("_")
+            name: value
+            for name, value in vars(self).items()
+            if isinstance(value, np.integer) and name == name.strip("_")
         }
         draft.__dict__.update(vars(self) | {name: int(value) for name, value in narrow.items()}, _cache=Cache())
         yield draft

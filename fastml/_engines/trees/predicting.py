@@ -19,7 +19,8 @@ from fastml._engines.trees.store import Tree
 _PAIRS_PER_CALL = 1 << 19  # Of rows and trees, per thread. Python then gets to see Ctrl-C.
 _SIFTED_PAIRS_PER_CALL = 1 << 23
 _PAIRS_WORTH_A_THREAD = 1 << 10
-_ROWS_WORTH_SIFTING = 64
+_ROWS_WORTH_SIFTING = 256
+_ROWS_WORTH_A_SIEVE = 6000  # Building it pays once so many have come, in however many calls.
 _CONVERTED_CELLS = 1 << 22  # Input that the kernels can't read is converted this much at a time.
 _MAX_ROWS_PER_PASS = 1 << 17
 
@@ -42,6 +43,7 @@ class Predictor:
         ]
         self._views = np.array(views, TreeView.dtype())
         self._bytes_per_tree = sum(tree.nodes.nbytes for tree in trees) // len(trees)
+        self._n_siftable = 0
         self._row_walks: queue.SimpleQueue[Walk] = queue.SimpleQueue()
 
     def sum_values(
@@ -97,7 +99,9 @@ class Predictor:
                 setattr(walk, name, array[start : start + n_rows])
             is_plain_sum = per_row.keys() == {"sums"} and len(trees) == len(self.trees)
             kernel = self._give_dense(walk, block, has_missing) if is_dense else _give_sparse(walk, block)
-            if is_plain_sum and n_rows >= _ROWS_WORTH_SIFTING and self._sieve:
+            is_siftable = is_plain_sum and n_rows >= _ROWS_WORTH_SIFTING
+            self._n_siftable += n_rows * is_siftable
+            if is_siftable and self._n_siftable >= _ROWS_WORTH_A_SIEVE and self._sieve:
                 job = sifting.new_sifting(walk, self._sieve)
                 for _ in _row_ranges(walk, n_rows, max(sifting.BLOCK, _SIFTED_PAIRS_PER_CALL // len(trees))):
                     run_parallel(sifting.sift, job, walk.n_parts)
