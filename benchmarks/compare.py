@@ -21,6 +21,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import joblib
 import numpy as np
 import pandas as pd
 
@@ -44,6 +45,7 @@ _data: Data
 
 def _prepare(case: Case, library: str) -> None:
     global _data
+    joblib.parallel_config("threading")  # Processes would be slower for trees, and outlive this one by minutes.
     _data = case.data(library)
     case.warm_up(_data, library)
 
