@@ -25,7 +25,7 @@ def gaussian(n_rows: int, n_columns: int) -> Table:
 
 
 def images(n_rows: int, n_columns: int) -> Table:
-    """Byte pixels, four in five of them zero, from ten noisy prototypes. The signal is the prototype."""
+    """Byte pixels, four in five of them zero, from ten noisy patterns. The signal is the pattern."""
     random = np.random.default_rng(2)
     side = int(n_columns**0.5)
     grid = np.indices((side, side)).reshape(2, -1).T
