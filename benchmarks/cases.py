@@ -61,6 +61,7 @@ class Case:
         model = self.model(data, library).fit(data.X[:2000], data.y[:2000])
         for _ in range(8):  # Repeated calls may take another path.
             model.predict(data.X_test[:4000])
+        model.predict(data.X_test[:1])
 
 
 FOREST_CLASSIFIER, FOREST_REGRESSOR = "ensemble.RandomForestClassifier", "ensemble.RandomForestRegressor"
