@@ -47,6 +47,10 @@ class TreeBacked(Estimator, metaclass=ABCMeta):
         counts[list(self._categories)] = [len(codes) for codes in self._categories.values()]
         return counts
 
+    def _refuse_monotonic_categories(self, directions: NDArray[Any]) -> None:
+        if directions[list(self._categories)].any():
+            raise ValueError("Categorical features cannot have monotonic constraints.")
+
     def _n_threads(self) -> int:
         return thread_count(vars(self).get("n_jobs"))
 

@@ -139,8 +139,7 @@ class TreeModel(MultiOutputMixin, TreeBacked):
             )
         if sum(self._class_counts()) > 2:
             raise ValueError("Monotonicity constraints are not supported with multiclass classification")
-        if directions[list(self._categories)].any():
-            raise ValueError("Categorical features cannot have monotonic constraints.")
+        self._refuse_monotonic_categories(directions)
         return directions
 
     def _resolve_max_features(self) -> int:

@@ -95,6 +95,11 @@ class Loss(NamedTuple):
     inverse_link: Transform = _same
     is_smooth: bool = True  # Otherwise the best constant comes from a quantile, and not from a Newton step.
 
+    @property
+    def has_curvature(self) -> bool:
+        """Whether the second derivative differs between rows."""
+        return self.is_smooth and self.name != "squared_error"
+
     def probabilities(self, scores: NDArray[np.float64]) -> NDArray[np.float64]:
         """Return a column per class. Two classes have one score, for the second."""
         return self.inverse_link(scores if self.name == "multinomial" else scores * [-1.0, 1.0])

@@ -145,8 +145,7 @@ class BaseBoosting(TreeBacked):
         directions = check_monotonic_constraints(self, self.monotonic_cst)
         if directions.ndim != 1:
             raise ValueError(f"monotonic_cst must have one entry per feature, but has shape {directions.shape}.")
-        if directions[list(self._categories)].any():
-            raise ValueError("Categorical features cannot have monotonic constraints.")
+        self._refuse_monotonic_categories(directions)
         return directions
 
     def _start(self, split: Split, rules: Rules, max_bins: int, needs_loss: bool, continues: bool) -> Boosting:

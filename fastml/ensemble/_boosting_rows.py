@@ -78,9 +78,7 @@ def hold_out(n_rows: int, amount: float, labels: NDArray[Any] | None, seed: int)
         for members, quota in zip(np.split(rows[strata.argsort(kind="stable")], ends[:-1]), quotas, strict=True):
             is_held[random.choice(members, quota, replace=False, shuffle=False)] = True
     if labels is not None:
-        for lost in np.flatnonzero(
-            np.bincount(labels[is_held], minlength=int(labels.max()) + 1) == np.bincount(labels)
-        ):
+        for lost in np.flatnonzero(np.bincount(labels, ~is_held) == 0):
             is_held[np.flatnonzero(labels == lost)[:1]] = False
     training = np.flatnonzero(~is_held)
     return np.concatenate([training, np.flatnonzero(is_held)], dtype=np.int32), len(training)

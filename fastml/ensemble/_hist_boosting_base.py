@@ -146,14 +146,13 @@ class BaseHistBoosting(BaseBoosting):
         unit *= math.exp(self._baseline[0]) if self._loss_name == "poisson" else 1.0
         # For a rare class or a huge count, a Newton step overshoots by orders of magnitude and never recovers.
         max_step = min(max(1 / self.learning_rate, _MAX_STEP[0]), _MAX_STEP[1])
-        has_link = self._loss.is_smooth and self._loss_name != "squared_error"
         return self._new_rules(
             split.n_training,
             min_leaf,
             min_samples_split=2 * min_leaf,
             min_hessian=_MIN_HESSIAN * min(unit, 1.0),
             feature_fraction=self.max_features,
-            max_step=max_step if has_link else math.inf,
+            max_step=max_step if self._loss.has_curvature else math.inf,
         )
 
     def _judges(self, split: Split, boosting: Boosting) -> list[Callable[[], float]]:

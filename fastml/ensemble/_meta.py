@@ -140,5 +140,4 @@ class TreeMaker:
 
 
 def tree_over_all_columns(tree: Tree, features: NDArray[Any]) -> Tree:
-    is_unchanged = features[-1] == len(features) - 1 and np.array_equal(features, range(len(features)))
-    return tree if is_unchanged else tree.with_features(features)
+    return tree if np.array_equal(features, np.arange(len(features))) else tree.with_features(features)

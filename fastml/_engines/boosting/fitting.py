@@ -147,7 +147,7 @@ def _padded_copy(values: NDArray[Any]) -> NDArray[np.float64]:
 
 def _new_scores(task: Task, rules: Rules) -> Scores:
     n_training, pitch = task.rows.n_training, (len(task.rows) // LANES + 2) * LANES
-    has_curvature = task.loss.is_smooth and task.loss.name != "squared_error"
+    has_curvature = task.loss.has_curvature
     has_pairs = task.weights is not None or (has_curvature and not rules.is_classic)
     weights = np.ones(1) if task.weights is None else task.weights[:n_training]
     # Only probabilities' derivatives are bounded. Uneven weights would leave the light rows too few bits.
