@@ -16,6 +16,7 @@ from fastml.ensemble import (
     HistGradientBoostingClassifier,
     HistGradientBoostingRegressor,
 )
+from fastml.ensemble._boosting_rows import hold_out
 from tests.support import BOOSTERS, output, small, table, target_for
 
 every_booster = pytest.mark.parametrize("kind", BOOSTERS)
@@ -278,3 +279,37 @@ def test_a_probability_scorer_with_a_class_of_one_row():
     y = np.append(np.arange(599) % 3, 3)
     model = small(HistGradientBoostingClassifier, early_stopping=True, scoring="neg_log_loss").fit(y[:, None], y)
     assert (np.diff(model.validation_score_) > 0).all()
+
+
+@pytest.mark.parametrize(("loss", "share"), [("quantile", 0.8), ("absolute_error", 0.5)])
+def test_histogram_leaves_take_their_rows_quantile(loss, share):
+    group = np.arange(2002) % 2
+    y = np.random.default_rng(0).exponential(size=2002) + 3 * group
+    model = one_step(HistGradientBoostingRegressor, loss=loss, quantile=share).fit(group[:, None], y)
+    assert_allclose(model.predict([[0], [1]]), [np.quantile(y[group == each], share) for each in (0, 1)])
+
+
+@regressors
+def test_max_features_makes_nodes_do_without_the_best_feature(kind):
+    X = np.random.default_rng(0).normal(size=(1000, 4))
+    whole, part = (small(kind, max_features=share).fit(X, X[:, 0] > 0) for share in (1.0, 0.25))
+    assert np.count_nonzero(part.feature_importances_) == 4
+    assert part.feature_importances_[0] < whole.feature_importances_[0]
+
+
+@regressors
+@pytest.mark.parametrize(("groups", "interacts"), [("pairwise", False), (None, True)])
+def test_pairwise_keeps_three_features_apart(kind, groups, interacts):
+    X = np.random.default_rng(0).integers(2, size=(2000, 3))
+    model = small(kind, interaction_cst=groups).fit(X, X.prod(axis=1))
+    corners = np.indices((2, 2, 2)).reshape(3, -1).T
+    assert (abs(model.predict(corners) @ (-1.0) ** corners.sum(axis=1)) > 1e-9) == interacts
+
+
+@pytest.mark.parametrize("n_rows", [5_000, 150_000])
+def test_held_out_rows_follow_the_classes(n_rows):
+    labels = np.repeat(np.arange(4, dtype="u1"), [1, 999, 1000, n_rows - 2000])
+    order, n_training = hold_out(n_rows, 0.1, labels, 0)
+    assert_array_equal(np.sort(order), np.arange(n_rows))
+    assert 0 in order[:n_training]
+    assert_allclose(np.bincount(labels[order[n_training:]]), np.bincount(labels) / 10, atol=1)

@@ -25,9 +25,10 @@ def restrict(booster: Booster, node: Node, gains: Float64s) -> None:
             continue
         is_found |= is_drawn
         if not is_drawn:
-            state, n_spares = advance(state), n_spares + 1
-            if below(n_spares, state) == 0:
-                spare, spare_gain = lane, gains[lane]
+            if booster.is_allowed[feature]:
+                state, n_spares = advance(state), n_spares + 1
+                if below(n_spares, state) == 0:
+                    spare, spare_gain = lane, gains[lane]
             gains[lane] = -math.inf
     if rules.is_classic and not is_found and n_spares:  # Like CART, look on until some feature can be split.
         gains[spare] = spare_gain
