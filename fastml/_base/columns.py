@@ -13,6 +13,7 @@ Codes = dict[Any, int]  # A column's categories, each with its number.
 Categories = dict[int, Codes]  # By column.
 
 _EXACT_IN_FLOAT32 = 2**24
+_PLAIN_TYPES = frozenset([float, int, bool, str])
 
 
 def is_frame(X: Any) -> bool:
@@ -128,6 +129,20 @@ def to_matrix(columns: list[ArrayColumn], categories: Categories, learns: bool) 
         converted.append(values)
     dtype = np.float32 if all(map(_fits_float32, converted)) else np.float64
     return np.array(converted, dtype).T
+
+
+def few_rows_to_matrix(rows: list[list[Any]], categories: Categories) -> NDArray[np.float64] | None:
+    """Do as `to_matrix` without its cost per column, or return None if that takes more than plain values."""
+    for row in rows:
+        if not _PLAIN_TYPES.issuperset(map(type, row)):
+            return None
+        for index, codes in categories.items():
+            if type(row[index]) is float and abs(row[index]) >= 2**53:  # Perhaps an integer, rounded beside a gap.
+                return None
+            row[index] = codes.get(row[index], np.nan)
+        if str in map(type, row):
+            return None
+    return np.array(rows, np.float64)
 
 
 def _encode(column: ArrayColumn, codes: Codes, learns: bool) -> NDArray[Any]:

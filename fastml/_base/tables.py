@@ -10,12 +10,13 @@ from narwhals.dependencies import is_pandas_dataframe
 from sklearn.utils import assert_all_finite, check_array
 from sklearn.utils.validation import validate_data
 
-from fastml._base.columns import Categories, columns_of, is_frame, to_matrix, to_numbers
+from fastml._base.columns import Categories, columns_of, few_rows_to_matrix, is_frame, to_matrix, to_numbers
 from fastml._engines.trees.problem import MAX_SIDE, Matrix
 from fastml._sklearn_bridge import resolve_categorical_features
 
 # Anything else becomes the first. The engines read these as they are, a piece at a time.
 _NUMBER_TYPES = [np.dtype(code) for code in ("f8", "f4", "?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8")]
+_FEW_ROWS = 16
 
 
 def read_training_table(
@@ -66,8 +67,12 @@ def _convert(estimator: Any, X: Any, categories: Categories, *, is_training: boo
         if reset or not _matches_training(estimator, _names_of(X), X.shape[1]):
             validate_data(estimator, X, reset=reset, skip_check_array=True)
         # For a few rows, trying a conversion is cheaper than looking at the columns' types.
-        if not categories and len(X) < 16 and is_pandas_dataframe(X) and _is_plain_array(values := X.to_numpy()):
-            return values
+        if len(X) < _FEW_ROWS and is_pandas_dataframe(X):
+            values = X.to_numpy(object if categories else None)
+            if values.dtype == object and not is_training:
+                values = few_rows_to_matrix(values.tolist(), categories)
+            if _is_plain_array(values):
+                return values
         dtype = None if categories else _plain_type(X)
         return to_matrix(columns_of(X), categories, is_training) if dtype is None else X.to_numpy(dtype)
     if scipy.sparse.issparse(X):

@@ -7,6 +7,7 @@ from fastml._core.simd import LANE_BITS, LANES, load, padded, store_packed
 from fastml._core.spans import copy
 
 _MAX_DIGIT_BITS = 11
+_FEW_KEYS = 20
 
 
 class Sorter(Struct):
@@ -29,6 +30,9 @@ def new_sorter(capacity: int) -> Sorter:
 @kernel
 def radix_sort(sorter: Sorter) -> None:
     """Sort stably. The result is in `sorter.keys` and `sorter.items`, which may have been swapped."""
+    if sorter.size <= _FEW_KEYS:
+        _sort_by_insertion(sorter.keys[: sorter.size], sorter.items)
+        return
     key_bits = bit_length(sorter.largest_key | 1)
     # More buckets than keys would cost more to sum than they save.
     widest_digit = max(4, min(bit_length(sorter.size), _MAX_DIGIT_BITS))
@@ -51,6 +55,15 @@ def radix_sort(sorter: Sorter) -> None:
             sorter.spare_keys[place], sorter.spare_items[place] = key, items[i]
         sorter.keys, sorter.spare_keys = sorter.spare_keys, keys
         sorter.items, sorter.spare_items = sorter.spare_items, items
+
+
+@helper
+def _sort_by_insertion(keys: Int32s, items: Int32s) -> None:
+    for i in range(1, len(keys)):
+        key, item, hole = keys[i], items[i], i
+        while hole > 0 and keys[hole - 1] > key:
+            keys[hole], items[hole], hole = keys[hole - 1], items[hole - 1], hole - 1
+        keys[hole], items[hole] = key, item
 
 
 @helper

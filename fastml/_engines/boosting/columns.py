@@ -17,6 +17,7 @@ MOSTLY_CONSTANT = 0.25  # Columns with a smaller share of rows outside their com
 MAX_CATEGORIES = 1 << 16  # Rarer ones count as missing.
 BYTE_BINS = 256
 _CELLS_PER_BLOCK = 1 << 16
+_MAX_COPIED_BYTES = 1 << 28  # A copy by column is faster to read than a table by row.
 
 
 @dataclasses.dataclass
@@ -77,10 +78,7 @@ class Columns:
         n_dense, n_rows = len(self.dense_features), len(self.rows)
         self.keys_row[self.dense_features] = range(n_dense)
         self.keys = np.empty((n_dense, n_rows), np.uint8)
-        # Room for every column that could need it. Pages that stay unused are never touched.
-        may_need = self.dense_features[self.is_categorical[self.dense_features] | self._keeps_values]
-        self.values_row[may_need] = range(len(may_need))
-        self.values = np.empty((len(may_need), n_rows), self.rows.float_type())
+        self._place_values()
         step = max(min(n_dense // (4 * n_threads), 16), _CELLS_PER_BLOCK // n_rows, 1)
         blocks = [slice(start, start + step) for start in range(0, n_dense, step)]
         map_tasks(self._bin_dense_columns, blocks, n_threads if len(blocks) > 1 else 0)
@@ -88,6 +86,24 @@ class Columns:
         features, edges, is_mixed = map(np.concatenate, zip(*self._described, strict=True))
         self.first_bins[features] = np.cumsum(self.n_bins[features]) - self.n_bins[features]
         self.edges, self.is_mixed = edges, is_mixed
+
+    def _place_values(self) -> None:
+        """Set `values`, and its steps between rows and between columns."""
+        X, dtype, n_rows = self.rows.X, self.rows.float_type(), len(self.rows)
+        may_need = self.dense_features[self.is_categorical[self.dense_features] | self._keeps_values]
+        self.values_row[may_need] = range(len(may_need))
+        is_readable = isinstance(X, np.ndarray) and X.dtype == dtype and X.flags.forc and X.flags.aligned
+        self.reads_table = (
+            is_readable
+            and self._keeps_values
+            and self.rows.more is None
+            and not self.is_categorical.any()
+            and (X.flags.f_contiguous or X.nbytes > _MAX_COPIED_BYTES)
+        )
+        if self.reads_table:
+            self.values, self.value_strides = (X, (X.shape[1], 1)) if X.flags.c_contiguous else (X.T, (1, len(X)))
+        else:  # Room for every column that could need it. Pages that stay unused are never touched.
+            self.values, self.value_strides = np.empty((len(may_need), n_rows), dtype), (1, n_rows)
 
     def _bin_sparse_columns(self) -> None:
         X, order, n_training, more = self.rows.X, self.rows.order, self.rows.n_training, self.rows.more
@@ -125,7 +141,7 @@ class Columns:
                 edges = choose_edges(ordered, starts, n_training, self._max_bins, self._min_leaf)
                 dense_keys(block[run], edges, self.keys[some][run])
                 self._note(features[run], edges)
-                if self._keeps_values:
+                if self._keeps_values and not self.reads_table:
                     self.values[some][run] = block[run]
             start = end + 1
 

@@ -69,7 +69,7 @@ class Boosting:
     def __init__(self, task: Task, rules: Rules, n_threads: int) -> None:
         columns = Columns(task.rows, task.is_categorical, task.max_bins, rules.min_samples_leaf, rules.is_classic)
         columns.bin(n_threads)
-        bins, self._bands = lay_out(columns, task.directions, rules.min_samples_leaf, n_threads)
+        bins, self._bands = lay_out(columns, task.directions, rules, n_threads)
         self._loss, self._quantile, self._n_training = task.loss, task.quantile, task.rows.n_training
         self._booster = booster = Booster(bins=bins, rules=rules, scales=Scales(), scores=_new_scores(task, rules))
         booster.team = new_team(n_threads if bins.n_rows * bins.cells_per_row > _CELLS_WORTH_A_TEAM else 1, booster)
@@ -229,6 +229,7 @@ def _new_desk(booster: Booster) -> Desk:
     n_found = bins.n_rows if booster.rules.is_classic else 0
     return Desk(
         cells=padded(n_cells, np.int64),
+        member_cells=padded((ends[bins.tiles["stop_member"]] - ends[bins.tiles["first_member"]]).max(initial=0), "i8"),
         narrow=padded(SLAB_TILES * 256 * LANES, np.int64),
         partial=padded(bins.n_words, np.int64),
         rows=padded(min(shard_size + GATHERED_ROWS, max(bins.n_rows, shard_size)) + 2 * LANES, np.int32),
@@ -247,7 +248,8 @@ def _pick_routines(booster: Booster, task: Task) -> None:
     booster.examine, booster.finish = growing.examine, leaves.finish
     booster.add_rows, booster.add_slab, booster.search = histograms.add_rows, slabs.add_slab, histograms.search
     booster.scan = SCANNERS[BOUNDED if task.directions.any() else PENALISED if rules.l2 else PLAIN]
-    if len(lanes) > bins.n_dense_lanes + -bins.n_dense_lanes % LANES:
+    booster.search_tile = histograms.search_tile
+    if "bands" in vars(bins):
         booster.add_band = histograms.add_band
     if (lanes["keys_start"][lanes["feature"] != NONE] == NONE).any():
         booster.load_values = lists.load_values

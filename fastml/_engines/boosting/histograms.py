@@ -6,7 +6,7 @@ Large nodes are first added up by rows, into a partial histogram per task.
 
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Int32s, Int64s, invoke
-from fastml._core.simd import LANES, lane_of, load, load_pair, longs, store, unzip
+from fastml._core.simd import LANES, lane_of, load, load_pair, longs, pair_of, store, unzip
 from fastml._core.spans import copy, prefetch
 from fastml._core.team import share
 from fastml._engines.boosting.cells import cell_of, rounding_for
@@ -73,7 +73,11 @@ def search(booster: Booster, task: int, n_tasks: int) -> None:
             number += n_tasks
         for tile in range(first, stop):
             cells = desk.cells[bins.tiles[tile].first_word - bins.tiles[first].first_word :]
-            _search_tile(booster, desk, tile, cells[: bins.tiles[tile].n_words])
+            invoke(booster.search_tile, booster, desk, tile, cells[: bins.tiles[tile].n_words])
+            members = range(bins.tiles[tile].first_member, bins.tiles[tile].stop_member)
+            for member in members:
+                cells = desk.member_cells[bins.tiles[member].first_word - bins.tiles[members.start].first_word :]
+                invoke(booster.search_tile, booster, desk, member, cells[: bins.tiles[member].n_words])
 
 
 @helper
@@ -106,8 +110,9 @@ def add_band(booster: Booster, band: Band, rows: Int32s, cells: Int64s) -> None:
             store(cells, words[entry], load_pair(cells, words[entry]) + cell)
 
 
-@helper
-def _search_tile(booster: Booster, desk: Desk, tile: int, cells: Int64s) -> None:
+@kernel
+def search_tile(booster: Booster, desk: Desk, tile: int, cells: Int64s) -> None:
+    """Complete a tile's cells, scan them and the sibling's, and leave them zero."""
     bins, built = booster.bins, booster.nodes[booster.current]
     first_word = bins.tiles[tile].first_word
     for task in range(booster.n_partials):
@@ -115,6 +120,8 @@ def _search_tile(booster: Booster, desk: Desk, tile: int, cells: Int64s) -> None
         for word in range(0, len(cells), LANES):
             store(cells, word, load(cells, word) + load(partial, word))
             store(partial, word, longs(0))
+    if bins.tiles[tile].first_link < bins.tiles[tile].stop_link:
+        _hand_on_bundles(bins, tile, cells, desk.member_cells)
     if tile >= _count_dense_tiles(bins) and not bins.tiles[tile].is_wide:
         _fill_default_bins(booster, tile, cells)
     if built.count >= booster.rules.min_samples_split:
@@ -131,6 +138,18 @@ def _search_tile(booster: Booster, desk: Desk, tile: int, cells: Int64s) -> None
         store(remaining, word, load(remaining, word) - load(cells, word))
         store(cells, word, longs(0))
     invoke(booster.scan, booster, desk, derived, 1, tile, remaining[: len(cells)])
+
+
+@helper
+def _hand_on_bundles(bins: Bins, tile: int, cells: Int64s, members: Int64s) -> None:
+    """Move the patterns' sums to the members. An empty lane offers no cut."""
+    for index in range(bins.tiles[tile].first_link, bins.tiles[tile].stop_link):
+        link = bins.links[index]
+        store(members, link.target, load_pair(members, link.target) + load_pair(cells, link.source))
+    for lane in range(LANES):
+        if bins.lanes[tile * LANES + lane].feature == NONE:
+            for key in range(bins.lanes[tile * LANES + lane].n_bins):
+                store(cells, key * BIN_WORDS + 2 * lane, pair_of(0, 0))
 
 
 @helper

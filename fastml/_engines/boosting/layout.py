@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastml._core.jit import kernel
-from fastml._core.memory import Bytes, Int32s, Int64s, as_records
+from fastml._core.memory import Bytes, Int32s, Int64s, Records, Struct, as_records
 from fastml._core.simd import LANES, padded
 from fastml._core.threads import map_tasks
+from fastml._engines.boosting.bundles import Bundle, find_bundles
 from fastml._engines.boosting.columns import BYTE_BINS, MOSTLY_CONSTANT, Columns
-from fastml._engines.boosting.state import BIN_WORDS, NONE, SLAB_LANES, Band, Bins, Lane, Tile
+from fastml._engines.boosting.state import BIN_WORDS, NONE, SLAB_LANES, Band, Bins, Lane, Link, Rules, Tile
 
 # In units of one dense lane's cost per row.
 _COST_OF_A_BAND = 10
@@ -20,13 +21,20 @@ _GOLDEN_RATIO = (1 + 5**0.5) / 2
 _BAND_WORDS = 1 << 15  # So that a band's cells stay in the cache.
 _ENTRIES_PER_BAND = 12  # Per row. A band with fewer is mostly overhead.
 
+Bundles = dict[int, Bundle]  # By a number below NONE, which stands in for a feature's.
 
-def lay_out(columns: Columns, directions: NDArray[Any], min_leaf: int, n_threads: int) -> tuple[Bins, list[Band]]:
+
+def lay_out(columns: Columns, directions: NDArray[Any], rules: Rules, n_threads: int) -> tuple[Bins, list[Band]]:
     """Return the table, and the bands that must outlive it."""
-    n_rows, (dense, listed, wide) = columns.rows.n_training, _group_features(columns, min_leaf)
-    groups = [dense, listed, *wide[:, None]]
-    features = np.concatenate([np.pad(each, (0, -len(each) % LANES), constant_values=NONE) for each in groups])
-    lanes, tiles = _describe_lanes(columns, features)
+    n_rows, (dense, bundles, listed, wide) = columns.rows.n_training, _group_features(columns, rules)
+    members = [_members_of(dense[first : first + LANES], bundles, columns) for first in range(0, len(dense), LANES)]
+    groups = [np.pad(each, (0, -len(each) % LANES), constant_values=NONE) for each in (dense, *members, listed)]
+    groups += [np.append(feature, [NONE] * (LANES - 1)) for feature in wide]
+    features, group_stops = np.concatenate(groups), np.cumsum([len(each) // LANES for each in groups])
+    lanes, tiles = _describe_lanes(columns, features, bundles)
+    tiles["first_member"][: len(members)] = group_stops[: len(members)]
+    tiles["stop_member"][: len(members)] = group_stops[1 : len(members) + 1]
+    features = lanes["feature"]
     lane_of = np.full(len(directions), NONE, np.int32)
     lane_of[features[features != NONE]] = np.flatnonzero(features != NONE)
     bins = Bins(
@@ -36,37 +44,51 @@ def lay_out(columns: Columns, directions: NDArray[Any], min_leaf: int, n_threads
         lane_of=lane_of,
         directions=directions[features].astype(np.float64),
         tiles=tiles,
+        links=_link_members(columns, bundles, dense, lanes, lane_of, tiles),
         n_words=int(tiles["n_words"].sum()),
         cells_per_row=len(dense) + _COST_OF_AN_ENTRY * (len(wide) + columns.n_uncommon[listed].sum() / n_rows),
         edges=columns.edges,
         is_mixed=columns.is_mixed,
         n_dense_lanes=len(dense),
         keys=columns.keys,
+        value_stride=columns.value_strides[0],
         **{f"{columns.values.dtype}s": columns.values},
     )
+    if columns.reads_table and columns.rows.order is not None:
+        bins.order = columns.rows.order.astype(np.int32, copy=False)
     if len(columns.sparse_features):
         bins.stored_rows = columns.stored.indices.astype(np.int32, copy=False)
         bins.stored_values = np.ascontiguousarray(columns.stored.data, np.float64)
     if n_rows * len(features) < 1 << 18:
         n_threads = 0
-    _add_row_copy(bins, columns.keys_row[dense] * len(columns.rows), n_threads)
-    spans = list(_band_spans(columns, bins, n_threads))
+    dense_keys = [bundles[each].keys if each in bundles else columns.keys[columns.keys_row[each]] for each in dense]
+    _add_row_copy(bins, dense_keys, n_threads)
+    spans = list(_band_spans(columns, bins, group_stops[len(members)], n_threads))
     bands = map_tasks(lambda span: _fill_band(columns, bins, *span), spans, n_threads)
     if bands:
         bins.bands = as_records(bands)
     return bins, bands
 
 
-def _group_features(columns: Columns, min_leaf: int) -> tuple[NDArray[Any], ...]:
-    """Return the dense, listed and wide features, each with like numbers of bins side by side."""
+def _group_features(columns: Columns, rules: Rules) -> tuple[NDArray[Any], Bundles, NDArray[Any], NDArray[Any]]:
+    """Return the dense features, the bundles among them, and the listed and the wide features.
+
+    Each kind has like numbers of bins side by side.
+    """
     shares, features = columns.n_uncommon / columns.rows.n_training, np.argsort(-columns.n_bins, kind="stable")
-    features = features[columns.n_uncommon[features] >= min_leaf]
+    features = features[columns.n_uncommon[features] >= rules.min_samples_leaf]
+    found = find_bundles(columns, features, np.minimum(_COST_OF_AN_ENTRY * shares, 1), rules.max_leaves)
+    bundles = {NONE - 1 - number: bundle for number, bundle in enumerate(found)}
+    features = features[~np.isin(features, [member for bundle in found for member in bundle.members])]
     is_wide = columns.n_bins[features] > BYTE_BINS
     is_listed = (shares[features] <= MOSTLY_CONSTANT) & ~is_wide
     saving = (1 - _COST_OF_AN_ENTRY * shares[features[is_listed]]).sum()
     if saving < _COST_OF_A_BAND and not len(columns.sparse_features):
         is_listed[:] = False
-    return _spread_tiles(features[~is_listed & ~is_wide]), features[is_listed], features[is_wide]
+    alone = features[~is_listed & ~is_wide]
+    n_bins = np.array([*columns.n_bins[alone], *(len(bundle.examples) for bundle in found)])
+    dense = np.array([*alone, *bundles], np.intp)[np.argsort(-n_bins, kind="stable")]
+    return _spread_tiles(dense), bundles, features[is_listed], features[is_wide]
 
 
 def _spread_tiles(features: NDArray[Any]) -> NDArray[Any]:
@@ -76,16 +98,40 @@ def _spread_tiles(features: NDArray[Any]) -> NDArray[Any]:
     return np.concatenate([features[: n_whole * LANES].reshape(-1, LANES)[order].ravel(), features[n_whole * LANES :]])
 
 
-def _describe_lanes(columns: Columns, features: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+def _members_of(tile: NDArray[Any], bundles: Bundles, columns: Columns) -> NDArray[Any]:
+    members = np.array([member for each in tile if each in bundles for member in bundles[each].members], np.intp)
+    return members[np.argsort(-columns.n_bins[members], kind="stable")]
+
+
+def _link_members(
+    columns: Columns, bundles: Bundles, dense: NDArray[Any], lanes: Any, lane_of: NDArray[Any], tiles: Any
+) -> NDArray[Any]:
+    """Return the links, and give each tile its stretch of them. Default bins are filled by subtraction."""
+    found, counts = [np.empty((0, 2))], np.zeros(len(tiles), np.int64)
+    for lane in np.flatnonzero(dense < NONE):
+        bundle, tile = bundles[dense[lane]], lane // LANES
+        members = lanes[lane_of[bundle.members]]
+        keys = columns.keys[np.ix_(columns.keys_row[bundle.members], bundle.examples)].T.astype(np.int64)
+        patterns, which = np.nonzero(keys != members["default_bin"])
+        targets = members["first_word"][which] - tiles["first_word"][tiles["first_member"][tile]]
+        found.append(np.c_[patterns * BIN_WORDS + 2 * (lane % LANES), targets + keys[patterns, which] * BIN_WORDS])
+        counts[tile] += len(patterns)
+    tiles["first_link"], tiles["stop_link"] = counts.cumsum() - counts, counts.cumsum()
+    return np.concatenate(found).astype(np.int32).view(Link.dtype())
+
+
+def _describe_lanes(columns: Columns, places: NDArray[Any], bundles: Bundles) -> tuple[NDArray[Any], NDArray[Any]]:
+    features = np.maximum(places, NONE)
     lanes, tiles = np.zeros(len(features), Lane.dtype()), np.zeros(len(features) // LANES, Tile.dtype())
     is_used, n_all_rows = features != NONE, len(columns.rows)
     lanes["feature"], lanes["first_bin"] = features, columns.first_bins[features]
     lanes["n_bins"] = np.where(is_used, columns.n_bins[features], 1)
+    lanes["n_bins"][places < NONE] = [len(bundles[each].examples) for each in places[places < NONE]]
     lanes["default_bin"] = is_used * columns.commonest_bins[features]
     lanes["is_categorical"] = is_used & columns.is_categorical[features]
     keys_rows, values_rows = columns.keys_row[features], columns.values_row[features]
     lanes["keys_start"] = np.where((keys_rows != NONE) & (values_rows == NONE), keys_rows * n_all_rows, NONE)
-    lanes["values_start"] = values_rows * n_all_rows
+    lanes["values_start"] = values_rows * columns.value_strides[1]
     lanes["is_sparse"] = is_sparse = is_used & (keys_rows == NONE) & (values_rows == NONE)
     if is_sparse.any():
         lanes["values_start"][is_sparse] = columns.stored.indptr[features[is_sparse]]
@@ -99,34 +145,39 @@ def _describe_lanes(columns: Columns, features: NDArray[Any]) -> tuple[NDArray[A
     return lanes, tiles
 
 
-def _add_row_copy(bins: Bins, key_starts: NDArray[Any], n_threads: int) -> None:
-    n_whole, n_last = divmod(max(len(key_starts) - 1, 0), SLAB_LANES)
+class _Column(Struct):
+    keys: Bytes
+
+
+def _add_row_copy(bins: Bins, keys: list[NDArray[np.uint8]], n_threads: int) -> None:
+    n_whole, n_last = divmod(max(len(keys) - 1, 0), SLAB_LANES)
     bins.last_slab_stride = max(4, 1 << n_last.bit_length())  # So that no row straddles a cache line.
     bins.by_row = padded(bins.n_rows * (n_whole * SLAB_LANES + bins.last_slab_stride), np.uint8)
-    step = 1 << 16
+    step, columns = 1 << 16, [_Column(keys=each) for each in keys]
 
     def copy(corner: tuple[int, int]) -> None:
         lane, row = corner
-        stride = SLAB_LANES if lane + SLAB_LANES < len(key_starts) else bins.last_slab_stride
+        stride = SLAB_LANES if lane + SLAB_LANES < len(keys) else bins.last_slab_stride
         target = bins.by_row[lane * bins.n_rows :][row * stride : min(row + step, bins.n_rows) * stride]
-        _transpose(bins.keys, key_starts[lane : lane + SLAB_LANES] + row, stride, target)
+        _transpose(as_records(columns[lane : lane + SLAB_LANES]), row, stride, target)
 
-    corners = [(lane, row) for lane in range(0, len(key_starts), SLAB_LANES) for row in range(0, bins.n_rows, step)]
+    corners = [(lane, row) for lane in range(0, len(keys), SLAB_LANES) for row in range(0, bins.n_rows, step)]
     map_tasks(copy, corners, n_threads)
 
 
 @kernel
-def _transpose(keys: Bytes, starts: Int64s, stride: int, target: Bytes) -> None:
+def _transpose(columns: Records[_Column], first_row: int, stride: int, target: Bytes) -> None:
     n_rows = len(target) // stride
     for first in range(0, n_rows, 256):
-        for lane in range(len(starts)):
+        for lane in range(len(columns)):
+            keys = columns[lane].keys[first_row:]
             for row in range(first, min(first + 256, n_rows)):
-                target[row * stride + lane] = keys[starts[lane] + row]
+                target[row * stride + lane] = keys[row]
 
 
-def _band_spans(columns: Columns, bins: Bins, n_threads: int) -> Iterator[tuple[int, int]]:
+def _band_spans(columns: Columns, bins: Bins, first: int, n_threads: int) -> Iterator[tuple[int, int]]:
     """Yield each band's first and stop tile."""
-    features, first = bins.lanes["feature"], -(-bins.n_dense_lanes // LANES)
+    features = bins.lanes["feature"]
     entries = ((features != NONE) * columns.n_uncommon[features]).reshape(-1, LANES).sum(axis=1) / bins.n_rows
     tiles = list(zip(entries.tolist(), bins.tiles["n_words"].tolist(), bins.tiles["is_wide"].tolist(), strict=True))
     n_entries = n_words = 0

@@ -1,12 +1,12 @@
 """The lists of rows: filling them for a new tree, and dividing them at a split."""
 
 from fastml._core.jit import helper, kernel
-from fastml._core.memory import Bytes, Int32s, invoke
+from fastml._core.memory import Bytes, Float32s, Float64s, Int32s, invoke
 from fastml._core.ordering import partition
 from fastml._core.random import advance, below, random_bits
 from fastml._core.simd import LANE_BITS, LANES, lane_numbers, lane_of, load, mask_bits, pair_of, store, where
 from fastml._engines.boosting.cells import cell_of, rounding_for
-from fastml._engines.boosting.state import NONE, Booster, Desk, Lane, Node, Shard, Stretch
+from fastml._engines.boosting.state import NONE, Bins, Booster, Desk, Lane, Node, Shard, Stretch
 
 _ROWS_WORTH_SHARING = 4096
 _BAG_STREAM = 2**40
@@ -118,11 +118,15 @@ def load_values(booster: Booster, lane: Lane, rows: Int32s, desk: Desk) -> None:
         for entry in range(first, stop):
             desk.scattered[bins.stored_rows[entry] - rows[0]] = 0.0
     elif len(bins.float32s):
-        for i in range(len(rows)):
-            values[i] = bins.float32s[lane.values_start + rows[i]]
+        _gather_values(bins, bins.float32s[lane.values_start :], rows, values)
     else:
-        for i in range(len(rows)):
-            values[i] = bins.float64s[lane.values_start + rows[i]]
+        _gather_values(bins, bins.float64s[lane.values_start :], rows, values)
+
+
+@helper
+def _gather_values(bins: Bins, column: Float32s | Float64s, rows: Int32s, values: Float64s) -> None:
+    for i in range(len(rows)):
+        values[i] = column[(bins.order[rows[i]] if len(bins.order) else rows[i]) * bins.value_stride]
 
 
 @helper

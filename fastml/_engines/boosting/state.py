@@ -22,7 +22,7 @@ GATHERED_ROWS = 32768  # Lists are joined until they have this many rows.
 class Lane(Struct):
     """A feature that can be split on."""
 
-    feature: int  # Its column of X, or NONE for padding.
+    feature: int  # Its column of X, or NONE for padding and for a bundle.
     n_bins: int
     first_bin: int  # In `Bins.edges`.
     first_word: int  # In a histogram.
@@ -41,6 +41,17 @@ class Tile(Struct):
     n_words: int
     is_wide: bool  # It holds only its first lane, whose categories are too many for a byte.
     has_categories: bool
+    first_member: int  # The tiles that hold the members of its bundles,
+    stop_member: int
+    first_link: int  # and how their cells come from its own.
+    stop_link: int
+
+
+class Link(Struct):
+    """A pattern's cell, and a member's that it adds to. Each is counted from the first of its tiles."""
+
+    source: Int32
+    target: Int32
 
 
 class Band(Struct):
@@ -62,18 +73,21 @@ class Bins(Struct):
     directions: Float64s  # Per lane, the monotonic constraint.
     tiles: Records[Tile]
     bands: Records[Band]
+    links: Records[Link]
     n_words: int
     cells_per_row: float
     edges: Float64s  # Per bin: its upper threshold, or its category.
     is_mixed: Bytes  # Per bin: whether it holds several values.
 
-    n_dense_lanes: int  # The lanes that are in no band come first.
+    n_dense_lanes: int  # These come first, then the bundles' members, and then the bands' lanes.
     by_row: Bytes  # Their bins: all rows of `SLAB_LANES` lanes, then of the next.
     last_slab_stride: int
 
     keys: Bytes  # Bins again, a column at a time.
     float32s: Float32s  # Values, likewise, in one of these two.
     float64s: Float64s
+    value_stride: int  # If they are X itself: the step between its rows,
+    order: Int32s  # and which rows are in use, if not all.
     stored_rows: Int32s  # The sparse columns, as CSC.
     stored_values: Float64s
 
@@ -189,6 +203,7 @@ class Desk(Struct):
     """One task's work space."""
 
     cells: Int64s  # For one slab or band, and all zero between uses, as is
+    member_cells: Int64s  # that for one tile's members,
     partial: Int64s  # this whole histogram,
     narrow: Int64s  # and a word for each cell of a slab.
     rows: Int32s
@@ -247,6 +262,7 @@ class Booster(Struct):
     add_slab: Routine
     add_band: Routine
     search: Routine
+    search_tile: Routine
     scan: Routine
     search_categories: Routine
     sort: Routine
