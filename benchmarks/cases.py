@@ -42,6 +42,10 @@ class Case:
         if isinstance(X, pd.DataFrame) and library != "fastml" and "Hist" not in self.estimator:
             X = X.apply(lambda column: column if column.dtype.kind in "biuf" else column.factorize(sort=True)[0])
             X = X.astype(np.float32)
+        if isinstance(X, pd.DataFrame) and library == "catboost":  # It takes no gaps among categories.
+            X = X.assign(
+                **{name: column.cat.codes.astype("category") for name, column in X.select_dtypes("category").items()}
+            )
         return Data(X[:n_rows], y[:n_rows], X[n_rows:], y[n_rows:])
 
     def model(self, data: Data, library: str = "fastml") -> Any:

@@ -26,7 +26,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.cases import CASES, FOREST_CLASSIFIER, FOREST_REGRESSOR, Case, Data, boosted
-from benchmarks.peers import PACKAGES
+from benchmarks.peers import PACKAGES, fastest_predictor
 
 _OUT_OF_THE_RUNNING = 2.0  # A peer this many times slower than another sits out the later rounds.
 
@@ -58,7 +58,8 @@ def _run_round(case: Case, library: str) -> Result:
     fit, peak = time.perf_counter() - started, _memory("VmHWM") - resident
     if fit < 0.2:
         fit = _best_time(lambda: model.fit(_data.X, _data.y))
-    predict = _best_time(lambda: model.predict(_data.X_test))
+    predictor = fastest_predictor(library, model, _data.X_test)
+    predict = _best_time(lambda: predictor.predict(_data.X_test))
     if "n_jobs" in model.get_params() and library != "fastml":  # Threads only slow their single rows down.
         model.set_params(n_jobs=1)
     rows = iter([_data.X_test[i : i + 1] for i in range(200)])

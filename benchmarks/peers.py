@@ -1,11 +1,13 @@
 """The libraries that contest a case, and how each spells its estimator."""
 
-import importlib
+import importlib.util
 import inspect
 import math
 from typing import Any
 
 import joblib
+import numpy as np
+import pandas as pd
 
 PACKAGES = {
     "fastml": "fastml",
@@ -42,3 +44,11 @@ def _new_booster(library: str, task: str, n_leaves: int, categorical: list[str])
         return getattr(package, f"CatBoost{task}")(**shared, **options, verbose=False, allow_writing_files=False)
     options = {"num_leaves": n_leaves, "use_quantized_grad": library != "lightgbm", "n_jobs": cores}
     return getattr(package, f"LGBM{task}")(**shared, **options, verbose=-1)
+
+
+def fastest_predictor(library: str, model: Any, X: Any) -> Any:
+    """daal4py runs LightGBM's trees faster than LightGBM does, if X is dense and has no categories."""
+    is_plain = isinstance(X, np.ndarray) or (isinstance(X, pd.DataFrame) and X.select_dtypes("category").empty)
+    if library == "lightgbm" and is_plain and importlib.util.find_spec("daal4py"):
+        return importlib.import_module("daal4py.mb").convert_model(model)
+    return model

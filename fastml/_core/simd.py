@@ -198,6 +198,20 @@ def gather(typing: Any, span: Any, indices: Any, stride: Any) -> Any:
 
 
 @intrinsic
+def permute(typing: Any, vector: Any, lanes: Any) -> Any:
+    """Return `vector[lanes[lane]]`. It is fast only where a register holds the whole vector."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        result = values[0].type(None)
+        for lane in map(_INT32, range(LANES)):
+            source = builder.extract_element(values[1], lane)
+            result = builder.insert_element(result, builder.extract_element(values[0], source), lane)
+        return result
+
+    return vector(vector, lanes), emit
+
+
+@intrinsic
 def lane_of(typing: Any, vector: Any, lane: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return context.cast(builder, builder.extract_element(*values), vector.element, signature.return_type)
@@ -217,6 +231,7 @@ def _converter(element: types.Type, instruction: str) -> Any:
 
 
 to_floats, to_singles = _converter(types.float64, "sitofp"), _converter(types.float32, "sitofp")
+to_longs = _converter(types.int64, "zext")
 to_ints = _converter(types.int32, "fptosi")
 
 

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from fastml._base.columns import Categories
 from fastml._base.tables import read_table
 from fastml._base.tree_backed import MAX_SEED, TreeBacked
-from fastml._engines.trees.fitting import Nursery
+from fastml._engines.trees.nursery import Nursery
 from fastml._engines.trees.problem import Matrix
 from fastml._engines.trees.store import Tree
 from fastml.ensemble._members import MemberSequence

@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
+from fastml._engines.boosting import bundles, columns, layout
 from fastml._engines.boosting.edges import choose_edges, dense_keys
+from fastml._engines.trees.store import FEATURE_MASK
 from fastml.ensemble import GradientBoostingRegressor, HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from tests.naive import boosting as naive
 from tests.support import table, target_for
@@ -128,3 +130,50 @@ def test_the_loop_and_the_predictor_route_rows_alike(new_model, form):
     else:
         seen = [-2 * model.train_score_[-1], -2 * model.validation_score_[-1]]
     assert_allclose(seen, [squares[:6000].mean(), squares[6000:].mean()], rtol=1e-12)
+
+
+@both_interfaces
+@pytest.mark.parametrize(("n_rows", "n_flags", "categorical"), [(700, 5, None), (9000, 90, [3, 4]), (9000, 0, None)])
+def test_bundles_change_nothing(new_model, n_rows, n_flags, categorical, monkeypatch):
+    random = np.random.default_rng(0)
+    X, signal = table(n_rows, 3, missing=0.05)
+    codes = np.where(random.random((n_rows, 4)) < 0.05, np.nan, random.integers(5, size=(n_rows, 4)))
+    X = np.hstack([X, codes, np.eye(30)[random.integers(30, size=n_rows)], random.random((n_rows, n_flags)) < 0.4])
+    y = signal + np.nan_to_num(X[:, 3:]) @ random.normal(size=X.shape[1] - 3)
+    options = {"categorical_features": categorical, "max_leaf_nodes": 30}
+    alone, found = new_model(**options).fit(X, y), []
+    monkeypatch.setattr(bundles, "_MIN_ROWS_PER_LEAF", 1)
+    monkeypatch.setattr(layout, "find_bundles", lambda *given: found.extend(bundles.find_bundles(*given)) or found)
+    assert_array_equal(new_model(**options).fit(X, y).predict(X), alone.predict(X))
+    assert max(len(bundle.members) for bundle in found) > 20
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("patience", [None, 9])
+def test_values_read_in_place_give_the_same_trees(order, patience, monkeypatch):
+    X, signal = table(6000, missing=0.05)
+    model = GradientBoostingRegressor(n_estimators=4, n_iter_no_change=patience, random_state=0)
+    from_copy = model.fit(X.repeat(2, axis=1)[:, ::2], signal).predict(X)
+    monkeypatch.setattr(columns, "_MAX_COPIED_BYTES", 0)
+    assert_array_equal(model.fit(X.copy(order), signal).predict(X), from_copy)
+
+
+@both_interfaces
+@given(
+    seed=st.integers(0, 10**6),
+    groups=st.lists(st.sets(st.integers(0, 5), min_size=1, max_size=4), min_size=1, max_size=4) | st.just("pairwise"),
+    share=st.sampled_from([0.2, 1.0]),
+)
+def test_each_path_stays_in_one_interaction_group(new_model, seed, groups, share):
+    X, signal = table(200, 6, seed, missing=0.1)
+    model = new_model(interaction_cst=groups, max_features=share).fit(X, signal + np.nansum(X, axis=1) ** 2)
+    for tree in model._fitted_trees():
+        pending = [(0, set())]
+        for index, used in pending:
+            skip, feature = tree.nodes["skip"][index], tree.nodes["test"][index] & FEATURE_MASK
+            if skip:
+                pending += [(index + 1, used | {feature}), (index + skip, used | {feature})]
+            elif groups == "pairwise":
+                assert len(used) <= 2
+            else:
+                assert any(used <= group for group in [*groups, set(range(6)).difference(*groups)])

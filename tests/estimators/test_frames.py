@@ -138,3 +138,14 @@ def test_text_that_is_all_numbers_is_numeric(library):
 def test_arrow_dictionaries_match_by_value():
     frame = pd.DataFrame({"c": pd.Categorical(NUMBERS)})
     assert_array_equal(DecisionTreeRegressor().fit(frame, range(4)).predict(pa.Table.from_pandas(frame)), range(4))
+
+
+def test_single_rows_equal_the_batch():
+    random = np.random.default_rng(0)
+    ids = pd.Categorical.from_codes(random.integers(-1, 4, 200), 2**60 + np.arange(4))
+    words = pd.Categorical.from_codes(random.integers(-1, 3, 200), ["a", "b", "7"])
+    frame = pd.DataFrame({"id": ids, "word": words, "flag": random.random(200) < 0.5, "x": random.random(200, "f4")})
+    y = random.normal(size=200)
+    for X in (frame, frame.assign(id=ids.codes), frame.assign(id=ids.codes, text=ids.codes.astype(str))):
+        model = DecisionTreeRegressor().fit(X[:150], y[:150])
+        assert_array_equal(np.concatenate([model.predict(X[i : i + 2]) for i in range(0, 200, 2)]), model.predict(X))

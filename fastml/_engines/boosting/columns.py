@@ -70,6 +70,7 @@ class Columns:
         self.n_bins, self.first_bins, self.commonest_bins, self.n_uncommon = np.zeros((4, n_features), np.int64)
         self.dense_features, self.sparse_features = np.arange(n_features), np.arange(0)
         self.keys_row, self.values_row = np.full((2, n_features), NONE)
+        self.value_strides = 1, len(rows)
         self._described: list[tuple[NDArray[Any], NDArray[Any], NDArray[Any]]] = []
 
     def bin(self, n_threads: int) -> None:
@@ -103,7 +104,7 @@ class Columns:
         if self.reads_table:
             self.values, self.value_strides = (X, (X.shape[1], 1)) if X.flags.c_contiguous else (X.T, (1, len(X)))
         else:  # Room for every column that could need it. Pages that stay unused are never touched.
-            self.values, self.value_strides = np.empty((len(may_need), n_rows), dtype), (1, n_rows)
+            self.values = np.empty((len(may_need), n_rows), dtype)
 
     def _bin_sparse_columns(self) -> None:
         X, order, n_training, more = self.rows.X, self.rows.order, self.rows.n_training, self.rows.more

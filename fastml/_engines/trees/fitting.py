@@ -4,7 +4,7 @@ import contextlib
 import math
 import queue
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,11 +21,9 @@ from fastml._engines.trees.store import Tree
 from fastml._engines.trees.workspace import new_grower, new_sample
 
 _BATCH_ROWS = 1 << 17  # Small trees grow in batches of about this size, to spread Python's cost.
-_CELLS_WORTH_A_THREAD = 1 << 13
+CELLS_WORTH_A_THREAD = 1 << 13
 _MAX_SHARED_LEVELS = 24  # A node that is still large by then heads a chain, which threads cannot share.
-_STUMP_PARTS, _CELLS_WORTH_PARTS = 4, 1 << 18
 _NO_LIMIT = -1
-Task = TypeVar("Task")
 
 
 def fit_trees(
@@ -43,8 +41,8 @@ def fit_trees(
 
     With a bootstrap, `balances_samples` gives all classes the same weight within each tree's draw.
     """
-    table, cancellation = _encode(problem, rules, n_threads), Cancellation()
-    if len(seeds) * problem.n_rows * rules.max_features < _CELLS_WORTH_A_THREAD:
+    table, cancellation = encode_table(problem, rules, n_threads), Cancellation()
+    if len(seeds) * problem.n_rows * rules.max_features < CELLS_WORTH_A_THREAD:
         n_threads = 0
     rows_per_tree = min(problem.n_rows, bootstrap.n_draws) if bootstrap else problem.n_rows
     batch_size = max(1, min(_BATCH_ROWS // problem.n_rows, math.ceil(len(seeds) / (3 * n_threads or 1))))
@@ -66,64 +64,20 @@ def fit_trees(
         return trees
 
     def grow_batch(batch: Sequence[int]) -> list[Tree]:
-        with _borrowed(growers) as grower:
+        with borrowed(growers) as grower:
             roots = _plant(grower, problem, batch, bootstrap, balances_samples)
-            _grow(grower, roots)
+            grow_branches(grower, roots)
             return [] if cancellation.requested else finish(grower, roots)
 
     if not shares_one_tree:
         return [tree for trees in map_tasks(grow_batch, batches, n_threads, cancellation) for tree in trees]
-    with _borrowed(growers) as grower:
+    with borrowed(growers) as grower:
         roots = _plant(grower, problem, seeds, bootstrap, balances_samples)
     _grow_together(growers, roots, n_threads, cancellation)
     return finish(grower, roots)
 
 
-class Nursery:
-    """One encoding of a problem, on which trees grow with weights and features of their own."""
-
-    def __init__(self, problem: Problem, rules: Rules, n_threads: int, ccp_alpha: float) -> None:
-        self._problem, self._rules, self._ccp_alpha, self._cancellation = problem, rules, ccp_alpha, Cancellation()
-        self._n_threads = n_threads if problem.n_rows * rules.max_features >= _CELLS_WORTH_A_THREAD else 0
-        table, self._growers = _encode(problem, rules, n_threads), queue.SimpleQueue[Grower]()
-        for _ in range(self._n_threads or 1):
-            self._growers.put(
-                new_grower(problem, table, rules, *new_sample(problem, problem.n_rows), self._cancellation)
-            )
-
-    def map(self, work: Callable[[Task], Any], tasks: Sequence[Task]) -> list[Any]:
-        """Do tasks that call `grow` on all threads."""
-        return map_tasks(work, tasks, self._n_threads, self._cancellation)
-
-    def grow(self, seed: int, weights: NDArray[Any], features: NDArray[Any] | None) -> Tree | None:
-        """`weights` multiply the problem's, and some must be positive. Return None once cancelled."""
-        problem, rules, n_features = self._problem, self._rules, self._problem.X.shape[1]
-        is_long_search = problem.n_rows * n_features >= _CELLS_WORTH_PARTS and n_features >= _STUMP_PARTS
-        if (
-            features is None
-            and rules.max_depth == 1
-            and rules.is_exact
-            and rules.max_features == n_features
-            and is_long_search
-        ):
-            # The best stump is the best of those on parts of the features. The parts fix how ties fall.
-            parts = [np.arange(first, n_features, _STUMP_PARTS) for first in range(_STUMP_PARTS)]
-            stumps = self.map(lambda part: self.grow(seed, weights, part), parts)
-            # The leaves, two or one, are last whether or not a tree describes its root.
-            return min(stumps, key=lambda stump: stump.impurities[-2:] @ stump.weights[-2:])
-        factors = weights * problem.weights if len(problem.weights) else np.ascontiguousarray(weights, np.float64)
-        with _borrowed(self._growers) as grower:
-            drawn = np.arange(n_features) if features is None else features
-            grower.features, grower.feature_order = drawn.astype(np.int32), drawn.astype(np.int32)
-            roots = _plant_from(grower, Source(n_rows=problem.n_rows, targets=problem.targets, weights=factors), [seed])
-            _grow(grower, roots)
-            if self._cancellation.requested:
-                return None
-            (tree,) = finish_trees(grower, problem, roots)
-        return prune(tree, self._ccp_alpha) if self._ccp_alpha else tree
-
-
-def _encode(problem: Problem, rules: Rules, n_threads: int) -> Table:
+def encode_table(problem: Problem, rules: Rules, n_threads: int) -> Table:
     if problem.is_sparse:
         table = encode_sparse(problem.X, problem.X_by_row, rules.is_random)
     else:
@@ -137,7 +91,7 @@ def _encode(problem: Problem, rules: Rules, n_threads: int) -> Table:
 
 
 @contextlib.contextmanager
-def _borrowed(growers: queue.SimpleQueue[Grower]) -> Iterator[Grower]:
+def borrowed(growers: queue.SimpleQueue[Grower]) -> Iterator[Grower]:
     grower = growers.get()
     try:
         yield grower
@@ -156,17 +110,17 @@ def _plant(
         source.n_draws, source.cumulative, source.guide = bootstrap.n_draws, bootstrap.cumulative, bootstrap.guide
         if balances_samples:
             source.weights = balancing_weights(problem.targets.T.astype(np.intp), bootstrap.counts(seeds[0]))
-    return _plant_from(grower, source, seeds)
+    return plant_from(grower, source, seeds)
 
 
-def _plant_from(grower: Grower, source: Source, seeds: Sequence[int]) -> NDArray[Any]:
+def plant_from(grower: Grower, source: Source, seeds: Sequence[int]) -> NDArray[Any]:
     roots = np.zeros(len(seeds), Branch.dtype())
     roots["seed"] = seeds
     plant_trees(grower, source, roots, np.empty(source.n_rows if source.n_draws else 0, np.int32))
     return roots
 
 
-def _grow(grower: Grower, branches: NDArray[Any]) -> None:
+def grow_branches(grower: Grower, branches: NDArray[Any]) -> None:
     if grower.rules.max_splits:
         grow_best_first(grower, branches, len(branches))
     else:
@@ -180,13 +134,13 @@ def _grow_together(
     """Split large nodes level by level, then hand out whole subtrees, largest first."""
 
     def split_once(branch: NDArray[Any]) -> NDArray[Any]:
-        with _borrowed(growers) as grower:
+        with borrowed(growers) as grower:
             grower.branches[:1] = branch
             return grower.branches[: grow_depth_first(grower, 1, 1)].copy()
 
     def grow_subtree(branch: NDArray[Any]) -> None:
-        with _borrowed(growers) as grower:
-            _grow(grower, branch.reshape(1))
+        with borrowed(growers) as grower:
+            grow_branches(grower, branch.reshape(1))
 
     largest = max(roots["stop"][0] // (2 * n_threads), 1024)
     branches = roots

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastml._core.cpu import REGISTER_BYTES
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import (
     Bytes,
@@ -27,7 +28,7 @@ from fastml._core.memory import (
     Struct,
     invoke,
 )
-from fastml._core.simd import LANES, Vector, gather, load, load_256, padded, store, where
+from fastml._core.simd import LANES, Vector, gather, load, load_256, padded, permute, store, to_longs, where
 from fastml._core.spans import prefetch
 from fastml._engines.trees.routing import Cells, TreeView, Walk, goes_left, rows_of_part
 from fastml._engines.trees.store import FEATURE_MASK, IS_CATEGORICAL, MISSING_GOES_LEFT, NODE, Tree, unbox_all
@@ -39,6 +40,7 @@ _ROWS_AT_ONCE = 32  # Wide rows stay in the cache only so many at a time.
 _SETS_PER_PLANE = 7  # The eighth bit is the sign.
 _PLANES_PER_TREE = 8  # With more, filling them costs more than walking would.
 _MIN_TREES = 4
+_LEAVES_IN_REGISTERS = 4 * LANES
 _MAX_SET_BYTES = 1 << 24
 
 
@@ -113,7 +115,7 @@ def build_sieve(trees: Sequence[Tree], views: NDArray[Any], n_categories: NDArra
     sieve = Sieve(
         tests=tests,
         test_starts=np.append(0, np.cumsum(sizes // 2)),
-        values=np.concatenate([tree.values for tree in trees])[value_rows].T.copy(),
+        values=np.append(np.concatenate([tree.values for tree in trees])[value_rows].T, np.zeros(_LEAVES_IN_REGISTERS)),
         features=np.concatenate([numeric_features, set_features], dtype=np.int64),
         n_numeric=len(numeric_features),
         float32_tables=search_tables(distinct.imag, np.bincount(planes), np.float32),
@@ -184,8 +186,7 @@ def sift(job: Sifting, part: int) -> None:
             for column in range(walk.width):
                 values = sieve.values[column * n_leaves + sieve.test_starts[tree] + tree :]
                 totals = sums[(walk.trees[tree].first_column + column) * BLOCK :]
-                for row in range(0, size, LANES):
-                    store(totals, row, load(totals, row) + gather(values, leaves[row:], 1))
+                _add_values(values, len(tests) + 1, leaves[: size + -size % LANES], totals)
         for column in range(walk.n_sums):
             for row in range(size):
                 output[row * walk.n_sums + column] = sums[column * BLOCK + row]
@@ -199,6 +200,21 @@ def _find_leaves(tests: Records[Test], planes: Int8s, leaves: Bytes, is_masked: 
         low, high = _move(low, tests[index], planes, is_masked), _move(high, tests[index], planes[256:], is_masked)
     store(leaves, 0, low)
     store(leaves, 256, high)
+
+
+@helper
+def _add_values(values: Float64s, n_leaves: int, leaves: Bytes, totals: Float64s) -> None:
+    if REGISTER_BYTES == 8 * LANES and n_leaves <= _LEAVES_IN_REGISTERS:
+        table = load(values, 0), load(values, LANES), load(values, 2 * LANES), load(values, 3 * LANES)
+        for row in range(0, len(leaves), LANES):
+            reached = to_longs(load(leaves, row))
+            lanes, is_odd = reached & LANES - 1, reached & LANES != 0
+            low = where(is_odd, permute(table[1], lanes), permute(table[0], lanes))
+            high = where(is_odd, permute(table[3], lanes), permute(table[2], lanes))
+            store(totals, row, load(totals, row) + where(reached >= 2 * LANES, high, low))
+    else:
+        for row in range(0, len(leaves), LANES):
+            store(totals, row, load(totals, row) + gather(values, leaves[row:], 1))
 
 
 @helper
