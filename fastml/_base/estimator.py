@@ -1,6 +1,7 @@
 """What every fastml estimator has: a fit that succeeds or changes nothing, and versioned state."""
 
 import contextlib
+from abc import ABCMeta
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, Self
@@ -15,7 +16,7 @@ class Cache(dict[str, Any]):
     """Things derived from the fitted state on demand. They are never saved."""
 
 
-class Estimator(BaseEstimator):
+class Estimator(BaseEstimator, metaclass=ABCMeta):
     """Base of all estimators.
 
     A pickle holds only builtins, NumPy arrays, the user's own labels and public estimators, so that

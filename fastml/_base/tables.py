@@ -1,4 +1,4 @@
-"""Checking X, for estimators that take missing values and categories."""
+"""Checking X: as a table that may have missing values and categories, or as points."""
 
 import math
 from typing import Any
@@ -29,8 +29,7 @@ def read_training_table(
     """
     if not hasattr(X, "shape"):
         X = np.asarray(X, dtype=None if declared is None else object)
-    if max(X.shape, default=0) > MAX_SIDE:
-        raise ValueError(f"X has shape {X.shape}, but at most {MAX_SIDE} rows and columns are supported.")
+    _check_size(X)
     categories = {index: dict(codes) for index, codes in (known or {}).items()}
     if known is None and len(X.shape) == 2:
         is_declared = None if declared is None else resolve_categorical_features(X, declared)
@@ -49,6 +48,42 @@ def read_table(estimator: Any, X: Any, categories: Categories) -> tuple[Matrix, 
     if not (_is_plain_array(X) and not categories and _matches_training(estimator, None, X.shape[1])):
         X = _convert(estimator, X, categories, is_training=False, reset=False)
     return X, _has_missing(estimator, X)
+
+
+def read_points(estimator: Any, X: Any, *, reset: bool, finite: bool | str = True) -> Matrix:
+    """Return X as a C-contiguous array or canonical CSR array of floats, without losing any digit."""
+    if hasattr(X, "shape"):
+        _check_size(X)
+    if not (_is_plain_array(X) and not reset and _matches_training(estimator, None, X.shape[1])):
+        X = _convert(estimator, X, {}, is_training=False, reset=reset)
+    dtype = np.float32 if np.can_cast(X.dtype, np.float32) else np.float64
+    if not isinstance(X, np.ndarray):
+        X = X.astype(dtype, copy=False)
+    elif not (X.dtype == dtype and X.flags.c_contiguous and X.flags.aligned):
+        X = np.array(X, dtype, order="C")
+    values = X if isinstance(X, np.ndarray) else X.data
+    if finite and not _has_finite_sum(values):
+        assert_all_finite(
+            values, allow_nan=finite == "allow-nan", estimator_name=type(estimator).__name__, input_name="X"
+        )
+    return X
+
+
+def result_type(X: Any) -> type:
+    """Return the type of results that scikit-learn gives in X's own: float32 if that is what it holds."""
+    if is_frame(X):
+        X = (X if is_pandas_dataframe(X) else nw.from_native(X, eager_only=True)).head(1).to_numpy()
+    return np.float32 if getattr(X, "dtype", None) == np.float32 else np.float64
+
+
+def _check_size(X: Any) -> None:
+    if max(X.shape, default=0) > MAX_SIDE:
+        raise ValueError(f"X has shape {X.shape}, but at most {MAX_SIDE} rows and columns are supported.")
+
+
+def _has_finite_sum(values: Any) -> bool:
+    with np.errstate(all="ignore"):
+        return math.isfinite(np.add.reduce(values, axis=None))
 
 
 def _is_plain_array(X: Any) -> bool:
@@ -121,11 +156,8 @@ def _has_missing(estimator: Any, X: Matrix) -> bool:
     if estimator._takes_infinities:
         return True
     values = X if isinstance(X, np.ndarray) else X.data
-    if values.dtype.kind != "f" or values.size == 0:
+    if values.dtype.kind != "f" or _has_finite_sum(values):
         return False
-    with np.errstate(all="ignore"):
-        if math.isfinite(np.add.reduce(values, axis=None)):
-            return False
     extremes = np.array([np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)])
     assert_all_finite(extremes, allow_nan=True, estimator_name=type(estimator).__name__, input_name="X")
     return True

@@ -119,9 +119,15 @@ class Struct:
             return getattr(self._memory, name)
 
 
+class _Copies(np.ndarray):
+    originals: list[Struct]  # They own what the copies' spans point to.
+
+
 def as_records(structs: list[Any]) -> NDArray[Any]:
-    """Copy structs into an array. Keep them alive for as long as the copies' spans are used."""
-    return np.frombuffer(bytearray().join(bytes(each._memory) for each in structs), structs[0].dtype())
+    """Copy structs into an array."""
+    copies = np.frombuffer(bytearray().join(bytes(each._memory) for each in structs), structs[0].dtype()).view(_Copies)
+    copies.originals = structs
+    return copies
 
 
 def native_type(annotation: Any) -> types.Type:

@@ -3,7 +3,7 @@
 A vector has `LANES` lanes unless its loader says otherwise, and LLVM spreads them over whatever
 registers the CPU has. Sums therefore run in the same order, and give the same bits, on every machine.
 Vectors take the usual operators, with a vector or a scalar on the other side;
-comparisons give masks. Shuffles, conversions and reductions are for `LANES` lanes only.
+comparisons give masks. Shuffles and conversions are for `LANES` lanes only.
 """
 
 import operator
@@ -50,17 +50,17 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, ir.VectorType(lane, kind.n_lanes))
 
 
-def _constant_lanes(values: Iterable[int]) -> Any:
+def constant_lanes(values: Iterable[int]) -> Any:
     lanes = list(values)
     return ir.VectorType(_INT32, len(lanes))(lanes)
 
 
-def _broadcast(context: Any, builder: Any, value: Any, kind: types.Type, to: VectorType) -> Any:
+def broadcast(context: Any, builder: Any, value: Any, kind: types.Type, to: VectorType) -> Any:
     if kind == to:
         return value
     empty = context.get_value_type(to)(None)
     first = builder.insert_element(empty, context.cast(builder, value, kind, to.element), _INT32(0))
-    return builder.shuffle_vector(first, empty, _constant_lanes([0] * to.n_lanes))
+    return builder.shuffle_vector(first, empty, constant_lanes([0] * to.n_lanes))
 
 
 def _define_operator(operations: list[Any], on_floats: str, on_integers: str) -> None:
@@ -74,7 +74,7 @@ def _define_operator(operations: list[Any], on_floats: str, on_integers: str) ->
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         kind = next(each for each in signature.args if isinstance(each, VectorType))
-        left, right = (_broadcast(context, builder, *pair, kind) for pair in zip(values, signature.args, strict=True))
+        left, right = (broadcast(context, builder, *pair, kind) for pair in zip(values, signature.args, strict=True))
         if compares:
             compare = builder.fcmp_ordered if kind.is_float else builder.icmp_signed
             return compare(on_floats, left, right)
@@ -104,7 +104,7 @@ def _filled_with(element: types.Type) -> Any:
         kind = VectorType(element)
 
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return _broadcast(context, builder, values[0], element, kind)
+            return broadcast(context, builder, values[0], element, kind)
 
         return kind(element), emit
 
@@ -121,7 +121,7 @@ def pair_of(typing: Any, first: Any, second: Any) -> Any:
     kind = VectorType(types.unliteral(first), 2)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.insert_element(_broadcast(context, builder, values[0], kind.element, kind), values[1], _INT32(1))
+        return builder.insert_element(broadcast(context, builder, values[0], kind.element, kind), values[1], _INT32(1))
 
     return kind(kind.element, kind.element), emit
 
@@ -129,22 +129,22 @@ def pair_of(typing: Any, first: Any, second: Any) -> Any:
 @intrinsic
 def lane_numbers(typing: Any) -> Any:
     """Return 0, 1, 2... as int32."""
-    return VectorType(types.int32)(), lambda *_: _constant_lanes(range(LANES))
+    return VectorType(types.int32)(), lambda *_: constant_lanes(range(LANES))
 
 
-def _vector_address(context: Any, builder: Any, span: SpanType, values: Any, kind: VectorType) -> Any:
+def vector_address(context: Any, builder: Any, span: SpanType, values: Any, kind: VectorType) -> Any:
     address = element_address(context, builder, span, values[0], values[1], kind.n_lanes)
     return builder.bitcast(address, context.get_value_type(kind).as_pointer())
 
 
-def _loader(n_lanes: int) -> Any:
+def loader(n_lanes: int) -> Any:
     @intrinsic
     def load(typing: Any, span: Any, index: Any) -> Any:
         """Return `span[index : index + n_lanes]`."""
         kind = VectorType(span.element, n_lanes)
 
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            address = _vector_address(context, builder, span, values, kind)
+            address = vector_address(context, builder, span, values, kind)
             return in_region(builder, builder.load(address, align=1), span.name)
 
         return kind(span, types.int64), emit
@@ -152,7 +152,7 @@ def _loader(n_lanes: int) -> Any:
     return load
 
 
-load, load_pair, load_16, load_256 = map(_loader, (LANES, 2, 16, 256))
+load, load_pair, load_16, load_256 = map(loader, (LANES, 2, 16, 256))
 
 
 @intrinsic
@@ -161,7 +161,7 @@ def store(typing: Any, span: Any, index: Any, vector: Any) -> Any:
     kind = VectorType(span.element, vector.n_lanes)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address = _vector_address(context, builder, span, values, kind)
+        address = vector_address(context, builder, span, values, kind)
         in_region(builder, builder.store(values[2], address, align=1), span.name)
 
     return types.none(span, types.int64, kind), emit
@@ -254,7 +254,7 @@ def _shuffler(sources: list[int]) -> Any:
     @intrinsic
     def shuffle(typing: Any, first: Any, second: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            halves = (_constant_lanes(sources[start : start + LANES]) for start in (0, LANES))
+            halves = (constant_lanes(sources[start : start + LANES]) for start in (0, LANES))
             parts = [builder.shuffle_vector(*values, half) for half in halves]
             return context.make_tuple(builder, signature.return_type, parts)
 
@@ -274,7 +274,7 @@ def where(typing: Any, mask: Any, chosen: Any, otherwise: Any) -> Any:
     kind = types.unliteral(chosen)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        convert = _broadcast if isinstance(kind, VectorType) else type(context).cast
+        convert = broadcast if isinstance(kind, VectorType) else type(context).cast
         selected = builder.select(values[0], values[1], convert(context, builder, values[2], otherwise, kind))
         # Or LLVM may turn a scalar choice back into a branch.
         selected.set_metadata("unpredictable", builder.module.add_metadata([]))
@@ -302,10 +302,10 @@ def _reduction(combine: Callable[[Any, bool, Any, Any], Any]) -> Any:
     @intrinsic
     def reduce(typing: Any, vector: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            partial, width = values[0], LANES
+            partial, width = values[0], vector.n_lanes
             while width > 1:
                 width //= 2
-                halves = (_constant_lanes(range(start, start + width)) for start in (0, width))
+                halves = (constant_lanes(range(start, start + width)) for start in (0, width))
                 low, high = (builder.shuffle_vector(partial, partial, half) for half in halves)
                 partial = combine(builder, vector.is_float, low, high)
             result = builder.extract_element(partial, _INT32(0))
@@ -342,7 +342,7 @@ def running_sum(typing: Any, vector: Any) -> Any:
             # most shuffles inside one register.
             sources = [lane // block * block - 1 if lane & block else LANES for lane in range(LANES)]
             nothing = sums.type([-0.0] * LANES) if vector.is_float else sums.type(None)
-            carried = builder.shuffle_vector(sums, nothing, _constant_lanes(sources))
+            carried = builder.shuffle_vector(sums, nothing, constant_lanes(sources))
             sums, block = _add(builder, vector.is_float, sums, carried), 2 * block
         return sums
 
@@ -380,7 +380,7 @@ def store_packed(typing: Any, span: Any, index: Any, vector: Any, bits: Any) -> 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         data, index, vector, bits = values
         for first in range(0, LANES, n_lanes):
-            lanes = builder.shuffle_vector(vector, vector, _constant_lanes(range(first, first + n_lanes)))
+            lanes = builder.shuffle_vector(vector, vector, constant_lanes(range(first, first + n_lanes)))
             mask = builder.and_(builder.lshr(bits, INT64(first)), INT64(2**n_lanes - 1))
             order = builder.load(builder.gep(_packing_orders(builder.module, words_per_lane), [INT64(0), mask]))
             order = builder.zext(order, words_type)

@@ -8,7 +8,8 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
@@ -22,6 +23,7 @@ from fastml._core.memory import Struct, StructType, invoke, marshal
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
+_BATCH_SECONDS = 0.1  # Python then gets to see Ctrl-C.
 _FORKED_WITHOUT_EXEC = 0x40  # Among the process flags of Linux.
 
 
@@ -68,6 +70,14 @@ def map_tasks(
                 cancellation.requested = True
             pool.shutdown(cancel_futures=True)
             raise
+
+
+def batches(start: int, stop: int, size: int) -> Iterator[tuple[int, int]]:
+    """Yield ranges that grow from `size` for as long as the caller takes little time over each."""
+    while start < stop:
+        began = time.perf_counter()
+        yield start, min(start + size, stop)
+        start, size = start + size, size * 2 if time.perf_counter() - began < _BATCH_SECONDS else size
 
 
 def run_parallel(part: Kernel, job: Struct, n_parts: int) -> None:

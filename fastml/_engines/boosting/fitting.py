@@ -69,14 +69,13 @@ class Boosting:
     def __init__(self, task: Task, rules: Rules, n_threads: int) -> None:
         columns = Columns(task.rows, task.is_categorical, task.max_bins, rules.min_samples_leaf, rules.is_classic)
         columns.bin(n_threads)
-        bins, self._bands = lay_out(columns, task.directions, rules, n_threads)
+        bins = lay_out(columns, task.directions, rules, n_threads)
         self._loss, self._quantile, self._n_training = task.loss, task.quantile, task.rows.n_training
         self._booster = booster = Booster(bins=bins, rules=rules, scales=Scales(), scores=_new_scores(task, rules))
         booster.team = new_team(n_threads if bins.n_rows * bins.cells_per_row > _CELLS_WORTH_A_TEAM else 1, booster)
         _add_rows(booster, len(task.rows), task.subsample)
         _add_tree_space(booster)
-        self._desks = [_new_desk(booster) for _ in range(booster.team.size)]
-        booster.desks = as_records(self._desks)
+        booster.desks = as_records([_new_desk(booster) for _ in range(booster.team.size)])
         _pick_routines(booster, task)
         self.raw = booster.scores.raw[:, : len(task.rows)]
         weights = np.broadcast_to(1.0, len(task.rows)) if task.weights is None else task.weights

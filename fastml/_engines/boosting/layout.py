@@ -24,8 +24,7 @@ _ENTRIES_PER_BAND = 12  # Per row. A band with fewer is mostly overhead.
 Bundles = dict[int, Bundle]  # By a number below NONE, which stands in for a feature's.
 
 
-def lay_out(columns: Columns, directions: NDArray[Any], rules: Rules, n_threads: int) -> tuple[Bins, list[Band]]:
-    """Return the table, and the bands that must outlive it."""
+def lay_out(columns: Columns, directions: NDArray[Any], rules: Rules, n_threads: int) -> Bins:
     n_rows, (dense, bundles, listed, wide) = columns.rows.n_training, _group_features(columns, rules)
     members = [_members_of(dense[first : first + LANES], bundles, columns) for first in range(0, len(dense), LANES)]
     groups = [np.pad(each, (0, -len(each) % LANES), constant_values=NONE) for each in (dense, *members, listed)]
@@ -67,7 +66,7 @@ def lay_out(columns: Columns, directions: NDArray[Any], rules: Rules, n_threads:
     bands = map_tasks(lambda span: _fill_band(columns, bins, *span), spans, n_threads)
     if bands:
         bins.bands = as_records(bands)
-    return bins, bands
+    return bins
 
 
 def _group_features(columns: Columns, rules: Rules) -> tuple[NDArray[Any], Bundles, NDArray[Any], NDArray[Any]]:

@@ -1,0 +1,71 @@
+"""Vector operations along rows of floats, whose length and type the caller doesn't choose."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from fastml._core.jit import helper
+from fastml._core.memory import INT64, element_address
+from fastml._core.simd import LANES, Vector, VectorType, broadcast, constant_lanes, load
+
+_INT32 = ir.IntType(32)
+
+
+@intrinsic
+def _load_some(typing: Any, span: Any, index: Any, count: Any) -> Any:
+    kind = VectorType(span.element)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data, index, count = values
+        element_address(context, builder, span, data, builder.sub(builder.add(index, count), INT64(1)))  # To check.
+        vector = context.get_value_type(kind)
+        address = builder.bitcast(element_address(context, builder, span, data, index), vector.as_pointer())
+        counts = broadcast(context, builder, count, types.int64, VectorType(types.int32))
+        arguments = [address, _INT32(1), builder.icmp_signed("<", constant_lanes(range(LANES)), counts), vector(None)]
+        name = f"llvm.masked.load.v{LANES}f{span.element.bitwidth}.p0"
+        function = ir.FunctionType(vector, [each.type for each in arguments])
+        return builder.call(cgutils.get_or_insert_function(builder.module, function, name), arguments)
+
+    return kind(span, types.int64, types.int64), emit
+
+
+@intrinsic
+def widen(typing: Any, vector: Any) -> Any:
+    """Return float32 or float64 lanes as float64."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.fpext(values[0], context.get_value_type(signature.return_type))
+
+    return VectorType(types.float64)(vector), emit
+
+
+@helper
+def load_floats(span: Any, index: int, count: int) -> Vector:
+    """Return up to `LANES` of the `count` values from `span[index]` on, as float64, and then zeros."""
+    return widen(load(span, index) if count >= LANES else _load_some(span, index, count))
+
+
+@intrinsic
+def shift_in(typing: Any, before: Any, vector: Any) -> Any:
+    """Return the last lane of `before`, and then all but the last of `vector`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.shuffle_vector(*values, constant_lanes(range(LANES - 1, 2 * LANES - 1)))
+
+    return vector(vector, vector), emit
+
+
+@helper
+def round_up(length: int) -> int:
+    """Return the length of the whole vectors that hold so many."""
+    return length + LANES - 1 & -LANES
+
+
+@helper
+def add_exactly(high: Vector, low: Vector, more: Vector) -> tuple[Vector, Vector]:
+    """Add to a sum held in two parts, of which the second collects the first's rounding errors. Takes scalars too."""
+    total = high + more
+    taken = total - high
+    return total, low + ((high - (total - taken)) + (more - taken))

@@ -1,0 +1,150 @@
+"""Arithmetic on 32-bit words that pack four bytes, two int16, or one float32. All are typed as int32.
+
+Each `add_*` takes sums, one word, and a vector of words. It combines the word with each lane, and adds
+the outcome to that lane's sum. Float sums are never negative, so their bits order as they do.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from fastml._core import cpu
+from fastml._core.simd import LANES, VectorType, broadcast, constant_lanes
+
+_INT32, _FLOAT = ir.IntType(32), ir.FloatType()
+HAS_BYTE_PRODUCTS = cpu.has("avx512vnni") or cpu.has("avxvnni")
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [each.type for each in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def _split(builder: Any, words: Any, bits: int) -> Any:
+    return builder.bitcast(words, ir.VectorType(ir.IntType(bits), words.type.count * 32 // bits))
+
+
+def _portable_products(builder: Any, sums: Any, word: Any, lanes: Any, bits: int) -> Any:
+    n_parts = 32 // bits
+    wide = ir.VectorType(_INT32, sums.type.count * n_parts)
+    extend = builder.zext if bits == 8 else builder.sext
+    products = builder.mul(extend(_split(builder, word, bits), wide), builder.sext(_split(builder, lanes, bits), wide))
+    parts = [
+        builder.shuffle_vector(products, products, constant_lanes(range(i, wide.count, n_parts)))
+        for i in range(n_parts)
+    ]
+    total = parts[0]
+    for part in parts[1:]:
+        total = builder.add(total, part)
+    return builder.add(sums, total)
+
+
+def _byte_products(builder: Any, sums: Any, word: Any, lanes: Any) -> Any:
+    if HAS_BYTE_PRODUCTS:
+        return _call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}", sums.type, sums, word, lanes)
+    return _portable_products(builder, sums, word, lanes, 8)
+
+
+def _short_products(builder: Any, sums: Any, word: Any, lanes: Any) -> Any:
+    if HAS_BYTE_PRODUCTS:
+        return _call(builder, f"llvm.x86.avx512.vpdpwssd.{32 * sums.type.count}", sums.type, sums, word, lanes)
+    if cpu.has("avx2"):
+        name = "llvm.x86.avx2.pmadd.wd" if sums.type.count == 8 else "llvm.x86.avx512.pmaddw.d.512"
+        return builder.add(sums, _call(builder, name, sums.type, _split(builder, word, 16), _split(builder, lanes, 16)))
+    return _portable_products(builder, sums, word, lanes, 16)
+
+
+def _on_gaps(combine: Callable[[Any, Any, Any], Any]) -> Callable[..., Any]:
+    def operate(builder: Any, *operands: Any) -> Any:
+        sums, word, lanes = (builder.bitcast(each, ir.VectorType(_FLOAT, each.type.count)) for each in operands)
+        return builder.bitcast(combine(builder, sums, builder.fsub(lanes, word)), operands[0].type)
+
+    return operate
+
+
+def _size(builder: Any, gaps: Any) -> Any:
+    return _call(builder, f"llvm.fabs.v{gaps.type.count}f32", gaps.type, gaps)
+
+
+def _add_square(builder: Any, sums: Any, gaps: Any) -> Any:
+    return _call(builder, f"llvm.fmuladd.v{sums.type.count}f32", sums.type, gaps, gaps, sums)
+
+
+def _keep_larger(builder: Any, sums: Any, gaps: Any) -> Any:
+    sizes = _size(builder, gaps)
+    return builder.select(builder.fcmp_ordered(">", sums, sizes), sums, sizes)
+
+
+def _accumulator(operate: Callable[..., Any]) -> Any:
+    """Return an intrinsic that applies `operate` a register at a time, as x86's own intrinsics need."""
+
+    @intrinsic
+    def accumulate(typing: Any, sums: Any, word: Any, lanes: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            operands = values[0], broadcast(context, builder, values[1], types.int64, sums), values[2]
+            width, parts = min(sums.n_lanes, cpu.REGISTER_BYTES // 4), []
+            for first in range(0, sums.n_lanes, width):
+                some = constant_lanes(range(first, first + width))
+                parts.append(operate(builder, *(builder.shuffle_vector(each, each, some) for each in operands)))
+            while len(parts) > 1:
+                both = constant_lanes(range(2 * parts[0].type.count))
+                parts = [builder.shuffle_vector(*pair, both) for pair in zip(parts[::2], parts[1::2], strict=True)]
+            return parts[0]
+
+        return sums(sums, types.int64, sums), emit
+
+    return accumulate
+
+
+add_byte_products = _accumulator(_byte_products)  # The word's bytes are unsigned, and the lanes' are signed.
+add_short_products = _accumulator(_short_products)
+add_squared_gaps = _accumulator(_on_gaps(_add_square))
+add_absolute_gaps = _accumulator(_on_gaps(lambda builder, sums, gaps: builder.fadd(sums, _size(builder, gaps))))
+keep_largest_gaps = _accumulator(_on_gaps(_keep_larger))
+
+
+def _packer(bits: int) -> Any:
+    @intrinsic
+    def pack(typing: Any, vector: Any) -> Any:
+        """Return float64 lanes as words. For integers, they must be whole and fit, with or without a sign."""
+        kind = VectorType(types.int32, LANES * bits // 32)
+
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            if bits == 32:
+                narrow = builder.fptrunc(values[0], ir.VectorType(_FLOAT, LANES))
+            else:
+                whole = builder.fptosi(values[0], ir.VectorType(_INT32, LANES))
+                narrow = builder.trunc(whole, ir.VectorType(ir.IntType(bits), LANES))
+            return builder.bitcast(narrow, context.get_value_type(kind))
+
+        return kind(vector), emit
+
+    return pack
+
+
+pack_bytes, pack_shorts, pack_singles = map(_packer, (8, 16, 32))
+
+
+@intrinsic
+def unpack_singles(typing: Any, words: Any) -> Any:
+    """Return the float32 in a word, or in each of `LANES` words, as float64."""
+    is_vector = isinstance(words, VectorType)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        singles = builder.bitcast(values[0], ir.VectorType(_FLOAT, LANES) if is_vector else _FLOAT)
+        return builder.fpext(singles, context.get_value_type(signature.return_type))
+
+    return VectorType(types.float64)(words) if is_vector else types.float64(types.int32), emit
+
+
+@intrinsic
+def word_of_single(typing: Any, value: Any) -> Any:
+    """Return the bits of the nearest float32."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.sext(builder.bitcast(builder.fptrunc(values[0], _FLOAT), _INT32), ir.IntType(64))
+
+    return types.int64(types.float64), emit

@@ -1,0 +1,1 @@
+"""Exact distances between rows, and the searches that avoid computing most of them."""

@@ -1,0 +1,215 @@
+"""Searching few columns with a kd-tree whose leaves are measured a vector of rows at a time."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fastml._core.bits import count_bits
+from fastml._core.jit import Kernel, helper, kernel
+from fastml._core.memory import Float32s, Float64s, Int32s, Int64s, Records, Struct, as_records, invoke
+from fastml._core.rows import round_up, widen
+from fastml._core.simd import LANES, Vector, floats, lane_of, load, mask_bits, minimum, padded, store, store_packed
+from fastml._core.threads import run_parallel
+from fastml._engines.distances.collecting import Collector, Request, close_slot, is_wanted, offer, open_slot
+from fastml._engines.distances.metrics import CHEBYSHEV, EUCLIDEAN, WIDE, Metric, add_gap, add_gaps, reach_of
+from fastml._engines.distances.points import Points, coordinate, prefetch_row
+from fastml._engines.distances.splitting import Splits, parts_for, split
+
+_MAX_DEPTH = 32
+_QUERIES_AT_ONCE = 64
+
+
+class Strips(Struct):
+    """Rows in groups of `LANES`, each stored column by column. NaN fills the last."""
+
+    float32s: Float32s
+    float64s: Float64s
+
+
+class KdTree(Struct):
+    metric: Metric
+    splits: Splits
+    strips: Strips
+    boxes: Float64s  # Per node and column, the least and the greatest value.
+    first_rows: Int32s  # Per node, its lowest row number.
+    n_parts: int
+
+
+class _Desk(Struct):
+    point: Float64s
+    nodes: Int64s  # Still to visit,
+    gaps: Float64s  # and how far away each is at least.
+    totals: Float64s
+    rows: Int32s
+
+
+class _Walk(Struct):
+    tree: KdTree
+    request: Request
+    collectors: Records[Collector]
+    desks: Records[_Desk]
+
+
+class TreeIndex:
+    """For dense rows of fewer than `WIDE` columns, under any metric but the cosine."""
+
+    n_slots = 1
+
+    def __init__(self, points: Points, metric: Metric, n_threads: int) -> None:
+        self._leaf_size = 64 if points.n_columns <= 4 else 128
+        self.splits = splits = split(points, self._leaf_size, LANES, n_threads)
+        name, strips = "float32s" if "float32s" in vars(points) else "float64s", Strips()
+        setattr(strips, name, padded(round_up(points.n_rows) * points.n_columns, name[:-1]))
+        self._tree = tree = KdTree(metric=metric, splits=splits, strips=strips, n_parts=parts_for(points, n_threads))
+        tree.boxes = np.empty(4 * splits.n_leaves * points.n_columns)
+        tree.first_rows = np.empty(2 * splits.n_leaves, np.int32)
+        run_parallel(_fill_leaves, tree, tree.n_parts)
+        _fill_inner_nodes(tree)
+        self.kernel = _WALKERS[metric.norm]
+
+    def new_job(self, request: Request, n_parts: int, _n_slots: int) -> Any:
+        sizes = {"point": (WIDE, "f8"), "nodes": (_MAX_DEPTH, "i8"), "gaps": (_MAX_DEPTH, "f8")}
+        sizes |= {"totals": (self._leaf_size, "f8"), "rows": (self._leaf_size, "i4")}
+        desks = [_Desk(**{name: padded(*size) for name, size in sizes.items()}) for _ in range(n_parts)]
+        return _Walk(tree=self._tree, request=request, desks=as_records(desks))
+
+
+@kernel
+def _fill_leaves(tree: KdTree, part: int) -> None:
+    splits, points, width = tree.splits, tree.splits.points, tree.splits.points.n_columns
+    for leaf in range(splits.n_leaves * part // tree.n_parts, splits.n_leaves * (part + 1) // tree.n_parts):
+        start, stop, node = splits.starts[leaf], splits.starts[leaf + 1], splits.n_leaves + leaf
+        for i in range(stop, min(2 * stop - start, points.n_rows)):
+            prefetch_row(points, splits.rows[i])
+        tree.first_rows[node] = splits.rows[start]
+        for column in range(width):
+            low, high = math.inf, -math.inf
+            for i in range(start, round_up(stop)):
+                value, place = math.nan, (i & -LANES) * width + column * LANES + i % LANES
+                if i < stop:
+                    value = coordinate(points, splits.rows[i], column)
+                    low, high = min(low, value), max(high, value)
+                if len(tree.strips.float32s):
+                    tree.strips.float32s[place] = value
+                else:
+                    tree.strips.float64s[place] = value
+            tree.boxes[2 * (node * width + column)], tree.boxes[2 * (node * width + column) + 1] = low, high
+
+
+@kernel
+def _fill_inner_nodes(tree: KdTree) -> None:
+    size = 2 * tree.splits.points.n_columns
+    for node in range(tree.splits.n_leaves - 1, 0, -1):
+        box, left, right = tree.boxes[node * size :], tree.boxes[2 * node * size :], tree.boxes[(2 * node + 1) * size :]
+        for i in range(0, size, 2):
+            box[i], box[i + 1] = min(left[i], right[i]), max(left[i + 1], right[i + 1])
+        tree.first_rows[node] = min(tree.first_rows[2 * node], tree.first_rows[2 * node + 1])
+
+
+@helper
+def strip_totals(values: Float32s | Float64s, point: Float64s, norm: int) -> Vector:
+    totals = floats(0.0)
+    for column in range(len(point)):
+        totals = add_gaps(totals, widen(load(values, column * LANES)) - point[column], norm)
+    return totals
+
+
+def _walker(norm: int) -> Kernel:
+    def walk(job: _Walk, part: int) -> None:
+        request, collector, desk = job.request, job.collectors[part], job.desks[part]
+        for start in range(request.start + part * _QUERIES_AT_ONCE, request.stop, request.n_parts * _QUERIES_AT_ONCE):
+            for i in range(start, min(start + _QUERIES_AT_ONCE, request.stop)):
+                prefetch_row(request.queries, request.order[min(i + 4, request.stop - 1)])
+                open_slot(collector, 0, request.order[i])
+                _answer(job.tree, collector, desk, norm)
+                close_slot(collector, 0)
+
+    return Kernel(walk, variant=str(norm))
+
+
+_WALKERS = [_walker(norm) for norm in range(CHEBYSHEV + 1)]
+
+
+@helper
+def _bound_of(tree: KdTree, collector: Collector, norm: int) -> float:
+    """Return the largest total, before any root, that a row of interest can have."""
+    reach = reach_of(tree.metric, collector.limits[0])
+    return reach * reach if norm == EUCLIDEAN else reach
+
+
+@helper
+def _answer(tree: KdTree, collector: Collector, desk: _Desk, norm: int) -> None:
+    splits, width = tree.splits, tree.splits.points.n_columns
+    point = desk.point[:width]
+    for column in range(width):
+        point[column] = coordinate(collector.request.queries, collector.queries[0], column)
+    desk.nodes[0], desk.gaps[0], n_waiting, bound = 1, 0.0, 1, _bound_of(tree, collector, norm)
+    while n_waiting:
+        n_waiting -= 1
+        node = desk.nodes[n_waiting]
+        if desk.gaps[n_waiting] > bound or not _is_worth_a_visit(tree, collector, point, node, bound, norm):
+            continue
+        while node < splits.n_leaves:
+            column = splits.columns[node]
+            goes_right = point[column] > splits.cuts[node]
+            node, other = 2 * node + goes_right, 2 * node + 1 - goes_right
+            box = tree.boxes[2 * (other * width + column) :]
+            gap = max(box[0] - point[column], point[column] - box[1], 0.0)
+            desk.nodes[n_waiting], desk.gaps[n_waiting] = other, add_gap(0.0, gap, norm)
+            n_waiting += desk.gaps[n_waiting] <= bound
+        _scan_leaf(tree, collector, desk, node - splits.n_leaves, bound, norm)
+        bound = _bound_of(tree, collector, norm)
+
+
+@helper
+def _is_worth_a_visit(tree: KdTree, collector: Collector, point: Float64s, node: int, bound: float, norm: int) -> bool:
+    box, total = tree.boxes[2 * node * len(point) :], 0.0
+    for column in range(len(point)):
+        total = add_gap(total, max(box[2 * column] - point[column], point[column] - box[2 * column + 1], 0.0), norm)
+    if total > bound:
+        return False
+    # Rounding is monotonic, and a row's total takes the same steps on gaps at least as large. So this is an exact
+    # lower bound, which can settle ties too, and spares looking at all of many duplicates.
+    least = 0.0 if tree.metric.kind != norm else math.sqrt(total) if norm == EUCLIDEAN else total
+    return is_wanted(collector, 0, least, tree.first_rows[node])
+
+
+@helper
+def _scan_leaf(tree: KdTree, collector: Collector, desk: _Desk, leaf: int, bound: float, norm: int) -> None:
+    splits, metric, width = tree.splits, tree.metric, tree.splits.points.n_columns
+    start, size, least = splits.starts[leaf], splits.starts[leaf + 1] - splits.starts[leaf], floats(math.inf)
+    for i in range(0, size, LANES):
+        if len(tree.strips.float32s):
+            totals = strip_totals(tree.strips.float32s[(start + i) * width :], desk.point[:width], norm)
+        else:
+            totals = strip_totals(tree.strips.float64s[(start + i) * width :], desk.point[:width], norm)
+        store(desk.totals, i, totals)
+        least = minimum(totals, least)
+    if not mask_bits(least <= bound):
+        return
+    n_needed = collector.k + collector.request.skips_own
+    if bound == math.inf and collector.k and n_needed <= LANES and metric.kind == norm:
+        bound = _smallest_with(least, n_needed) * metric.stretch
+    n_near = 0
+    for i in range(0, size, LANES):
+        totals = load(desk.totals, i)
+        near = mask_bits(totals <= bound)
+        store_packed(desk.totals, n_near, totals, near)
+        store_packed(desk.rows, n_near, load(splits.rows, start + i), near)
+        n_near += count_bits(near)
+    if metric.kind != norm:
+        queries = collector.request.queries
+        invoke(metric.measure, metric, queries, collector.queries[0], splits.points, desk.rows[:n_near], desk.totals)
+    for i in range(n_near):
+        offer(collector, 0, math.sqrt(desk.totals[i]) if metric.kind == EUCLIDEAN else desk.totals[i], desk.rows[i])
+
+
+@helper
+def _smallest_with(values: Vector, count: int) -> float:
+    """Return the smallest lane that at least `count` lanes don't exceed."""
+    best = math.inf
+    for lane in range(LANES):
+        value = lane_of(values, lane)
+        best = min(best, value if count_bits(mask_bits(values <= value)) >= count else math.inf)
+    return best

@@ -1,0 +1,192 @@
+"""Choosing an index, and putting queries to it in batches."""
+
+import queue
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+
+from fastml._core.memory import as_records
+from fastml._core.threads import batches, run_parallel
+from fastml._engines.distances.blocks import BLOCK_ROWS
+from fastml._engines.distances.codes import FLOATS
+from fastml._engines.distances.collecting import Request, new_collector, sort_by_distance
+from fastml._engines.distances.kdtree import TreeIndex
+from fastml._engines.distances.metrics import COSINE, MINKOWSKI, WIDE, new_metric
+from fastml._engines.distances.points import Matrix, Points, as_points
+from fastml._engines.distances.scanning import BlockIndex, coarsest_precision
+from fastml._engines.distances.sparse import SparseIndex
+from fastml._engines.distances.splitting import order_by_leaf, split
+from fastml._engines.distances.tile import HEIGHT, WIDTH
+
+Index = Any  # It has `splits`, `n_slots`, `new_job` and a `kernel` to run that with.
+_FIRST_BATCH_CELLS = 1 << 31
+_CELLS_WORTH_A_THREAD = 1 << 17
+_KEPT_PER_THREAD = 1 << 15  # The neighbours of all open queries should stay in the cache.
+_CONVERTED_CELLS = 1 << 22
+_PILOT = 4 * HEIGHT
+_MOST_MEASURED = 1 / 12  # Measuring a larger share of all pairs costs more than float32 codes would.
+
+
+class Neighbours(NamedTuple):
+    """Each query's stretch of rows and distances, as in a CSR array."""
+
+    starts: NDArray[np.int64]
+    distances: NDArray[np.float64]
+    rows: NDArray[np.int64]
+
+
+class Search:
+    """The threads' collectors, and all that they have found by radius. k is 0 to search by radius."""
+
+    def __init__(self, k: int, n_parts: int, n_slots: int) -> None:
+        self.k, self.request = k, Request(n_parts=n_parts)
+        self._collectors = [new_collector(self.request, k, n_slots) for _ in range(n_parts)]
+        self._found: list[list[NDArray[Any]]] = []
+        self.collectors = as_records(self._collectors)
+        if not k:
+            self._make_room(1 << 16)
+
+    def begin(self, n_queries: int, radii: NDArray[np.float64] | None, skips_own: bool) -> None:
+        request = self.request
+        request.skips_own = skips_own
+        if radii is None:
+            request.distances, request.rows = np.empty((n_queries, self.k)), np.empty((n_queries, self.k), np.int64)
+        else:
+            request.radii = radii
+
+    def answer(self, start: int, stop: int, work: Callable[[Any], None]) -> None:
+        """Have `work` fill the collectors that it is given, as often as it takes for them to have room."""
+        self.request.start, self.request.stop = start, stop
+        work(self.collectors)
+        if self.k:
+            return
+        if (most := self.collectors["n_found"].max()) > len(self._collectors[0].found_rows):
+            self._make_room(4 * most)  # Only the pages that get used take memory.
+            work(self.collectors)
+        for each, count in zip(self._collectors, self.collectors["n_found"], strict=True):
+            self._found.append(
+                [part[:count].copy() for part in (each.found_distances, each.found_queries, each.found_rows)]
+            )
+        self.collectors["n_found"] = 0
+
+    def _make_room(self, size: int) -> None:
+        for each in self._collectors:
+            each.found_queries, each.found_rows = np.empty((2, size), np.int32)
+            each.found_distances = np.empty(size)
+        self.collectors = as_records(self._collectors)
+
+    def neighbours(self, n_rows: int, sorts: bool) -> Neighbours:
+        """Return what was found by radius, in the order of the rows or, if `sorts`, of the distances."""
+        distances, queries, rows = map(np.concatenate, zip(*self._found, strict=True))
+        self._found.clear()
+        graph = scipy.sparse.csr_array((distances, (queries, rows)), shape=(len(self.request.radii), n_rows))
+        found = Neighbours(graph.indptr.astype(np.int64), graph.data, graph.indices.astype(np.int64))
+        if sorts:
+            sort_by_distance(*found)
+        return found
+
+
+class Searcher:
+    """An index over X, which it refers to and doesn't copy. `prefers_tree` overrides the choice of its kind."""
+
+    def __init__(self, X: Matrix, kind: int, p: float, n_threads: int, prefers_tree: bool | None = None) -> None:
+        (n_rows, n_columns), self._X, self._is_dense = X.shape, X, isinstance(X, np.ndarray)
+        self._points, self._metric = (
+            as_points(X, kind == COSINE),
+            new_metric(kind, n_columns, p, is_dense=self._is_dense),
+        )
+        self._idle: queue.SimpleQueue[tuple[Search, Any]] = queue.SimpleQueue()
+        self._index: Index
+        if prefers_tree is None:
+            prefers_tree = n_columns <= 5 + max(n_rows.bit_length() - 12, 0) // 3
+        if not self._is_dense:
+            self._index = SparseIndex(X, self._points, self._metric)
+        elif prefers_tree and n_columns < WIDE and kind != COSINE:
+            self._index = TreeIndex(self._points, self._metric, n_threads)
+        else:
+            splits = split(self._points, BLOCK_ROWS, WIDTH, n_threads)
+            self._index = BlockIndex(splits, self._metric, coarsest_precision(self._metric, n_columns), n_threads)
+
+    def nearest(self, queries: Matrix | None, k: int, n_threads: int) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+        """Return distances and rows. Without queries, each indexed row looks for others."""
+        if queries is not None and queries.shape[0] == 1:
+            return self._nearest_to_one(next(self._readable(queries))[1], k)
+        searches = [self._search(points, k, None, n_threads).request for _, points in self._readable(queries)]
+        return _joined([each.distances for each in searches]), _joined([each.rows for each in searches])
+
+    def within(self, queries: Matrix | None, radii: NDArray[np.float64], sorts: bool, n_threads: int) -> Neighbours:
+        parts = [
+            self._search(points, 0, radii[start : start + points.n_rows], n_threads).neighbours(self._X.shape[0], sorts)
+            for start, points in self._readable(queries)
+        ]
+        starts = np.append(0, np.concatenate([np.diff(each.starts) for each in parts]).cumsum())
+        return Neighbours(starts, _joined([each.distances for each in parts]), _joined([each.rows for each in parts]))
+
+    def _readable(self, queries: Matrix | None) -> Iterator[tuple[int, Points]]:
+        """Yield first queries, and those from there on, dense or sparse as the index is."""
+        normalises = self._metric.kind == COSINE
+        if queries is None:
+            yield 0, self._points
+        elif isinstance(queries, np.ndarray) == self._is_dense:
+            yield 0, as_points(queries, normalises)
+        else:
+            step = max(_CONVERTED_CELLS // queries.shape[1], 1)
+            for start in range(0, queries.shape[0], step):
+                some = queries[start : start + step]
+                yield start, as_points(some.toarray() if self._is_dense else scipy.sparse.csr_array(some), normalises)
+
+    def _nearest_to_one(self, query: Points, k: int) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+        """Setting up a search costs more than making it, so searches are kept. Each serves one caller at a time."""
+        try:
+            search, job = self._idle.get_nowait()
+        except queue.Empty:
+            search = job = None
+        if search is None or search.k != k:
+            search = Search(k, 1, 1)
+            search.begin(1, None, False)
+            search.request.order, search.request.stop = np.zeros(1, np.int64), 1
+            job = self._index.new_job(search.request, 1, 1)
+            job.collectors = search.collectors
+        search.request.queries = query
+        self._index.kernel(job, 0)
+        found = search.request.distances.copy(), search.request.rows.copy()
+        self._idle.put((search, job))
+        return found
+
+    def _search(self, queries: Points, k: int, radii: NDArray[np.float64] | None, n_threads: int) -> Search:
+        index, n_queries, n_cells = self._index, queries.n_rows, max(self._X.size, self._X.shape[0])
+        n_parts = max(1, min(n_threads, n_queries, n_queries * n_cells // _CELLS_WORTH_A_THREAD))
+        n_slots = min(index.n_slots, max(_KEPT_PER_THREAD // max(k, 1), HEIGHT), n_queries)
+        search = Search(k, n_parts, n_slots)
+        search.begin(n_queries, radii, queries is self._points)
+        request, is_split = search.request, index.splits is not None and index.splits.n_leaves > 1
+        request.queries = queries
+        request.order = order_by_leaf(index.splits, queries, n_threads) if is_split else np.arange(n_queries)
+        job = index.new_job(request, n_parts, n_slots)
+
+        def work(collectors: Any) -> None:
+            job.collectors = collectors
+            run_parallel(index.kernel, job, n_parts)
+
+        first = 0
+        if isinstance(index, BlockIndex) and index.precision != FLOATS and n_queries > 4 * _PILOT:
+            # Some queries from all over go first, and show whether whole numbers are fine enough.
+            chosen, first = np.arange(_PILOT) * n_queries // _PILOT, _PILOT
+            request.order = np.concatenate([request.order[chosen], np.delete(request.order, chosen)])
+            search.answer(0, _PILOT, work)
+            n_wasted = job.desks["n_measured"].sum() / _PILOT - 12 * k - 2 * WIDTH
+            if n_wasted > _MOST_MEASURED * self._X.shape[0] and self._metric.kind != MINKOWSKI:
+                index = BlockIndex(index.splits, self._metric, FLOATS, n_threads)
+                job = index.new_job(request, n_parts, n_slots)
+        is_slow = not k or self._metric.kind == MINKOWSKI or not self._is_dense
+        size = _FIRST_BATCH_CELLS // (n_cells + 1024 * k) // (64 if is_slow else 1)
+        for start, stop in batches(first, n_queries, n_parts * max(size, 1 if is_slow else min(n_slots, 8 * HEIGHT))):
+            search.answer(start, stop, work)
+        return search
+
+
+def _joined(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)

@@ -1,0 +1,52 @@
+"""The register tile: the keys (see `codes`) between six rows and a panel of lanes."""
+
+from typing import Any
+
+from fastml._core import cpu, words
+from fastml._core.jit import helper
+from fastml._core.memory import Int32s
+from fastml._core.simd import loader
+from fastml._engines.distances.codes import BYTES, FLOATS, SHORTS
+from fastml._engines.distances.metrics import CHEBYSHEV, EUCLIDEAN, MANHATTAN
+
+HEIGHT = 6
+WIDTH = 64 if cpu.REGISTER_BYTES == 64 else 16  # The sums then fill three quarters of the registers.
+
+OPERATIONS = {
+    (BYTES, EUCLIDEAN): words.add_byte_products,
+    (SHORTS, EUCLIDEAN): words.add_short_products,
+    (FLOATS, EUCLIDEAN): words.add_squared_gaps,
+    (FLOATS, MANHATTAN): words.add_absolute_gaps,
+    (FLOATS, CHEBYSHEV): words.keep_largest_gaps,
+}
+
+
+def new_tile(precision: int, norm: int, width: int) -> Any:
+    """Return a helper that gives six vectors of keys."""
+    add, load_lanes = OPERATIONS[precision, norm], loader(width)
+
+    @helper
+    def tile(rows: Any, panel: Int32s, n_words: int) -> Any:
+        first = second = third = fourth = fifth = sixth = load_lanes(panel, 0)
+        for word in range(n_words):
+            lanes = load_lanes(panel, (word + 1) * width)
+            first, second = add(first, rows[0][word], lanes), add(second, rows[1][word], lanes)
+            third, fourth = add(third, rows[2][word], lanes), add(fourth, rows[3][word], lanes)
+            fifth, sixth = add(fifth, rows[4][word], lanes), add(sixth, rows[5][word], lanes)
+        return first, second, third, fourth, fifth, sixth
+
+    return tile
+
+
+@helper
+def six_rows(codes: Int32s, pitch: int, numbers: Int32s) -> Any:
+    """Return the codes of the first six numbers. If there are fewer, the last is repeated."""
+    last = len(numbers) - 1
+    return (
+        codes[numbers[0] * pitch :],
+        codes[numbers[min(1, last)] * pitch :],
+        codes[numbers[min(2, last)] * pitch :],
+        codes[numbers[min(3, last)] * pitch :],
+        codes[numbers[min(4, last)] * pitch :],
+        codes[numbers[min(5, last)] * pitch :],
+    )

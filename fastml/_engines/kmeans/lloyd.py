@@ -1,0 +1,123 @@
+"""Lloyd's iteration, its step on a small batch, and labelling new rows."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastml._core.threads import run_parallel
+from fastml._engines.distances.points import Matrix
+from fastml._engines.kmeans import sparse
+from fastml._engines.kmeans.assigning import Assignment
+from fastml._engines.kmeans.sums import Sums
+from fastml._engines.kmeans.table import Table
+
+_BATCH_CELLS, _BATCH_ROWS = 1 << 21, 1 << 16  # New rows are coded this much at a time.
+
+
+class Clustering(NamedTuple):
+    centres: NDArray[Any]
+    labels: NDArray[np.int32]
+    inertia: float
+    n_rounds: int
+
+
+def run_lloyd(
+    table: Table,
+    start: NDArray[Any],
+    max_rounds: int,
+    tolerance: float,
+    dtype: Any,
+    report: Callable[[str], None] | None,
+) -> Clustering:
+    """Iterate in float64. The centres are then rounded to `dtype`, and the labels and inertia are for those."""
+    centres, assignment = np.array(start, np.float64, order="C"), Assignment(table, len(start))
+    sums, n_rounds, outcome = Sums(assignment), 0, ""
+    assignment.move_to(centres)
+    while n_rounds < max_rounds and not outcome:
+        n_moved = assignment.update()
+        sums.follow(n_moved)
+        if report:
+            report(f"Iteration {n_rounds}, inertia {assignment.inertia(table.weights)}.")
+        n_moved += _fill_empty_clusters(assignment, sums)
+        sums.write_means(centres)
+        shift, n_rounds = assignment.move_to(centres), n_rounds + 1
+        if n_moved == 0:
+            outcome = "strict convergence"
+        elif shift <= tolerance:
+            outcome = f"center shift {shift} within tolerance {tolerance}"
+    if report and outcome:
+        report(f"Converged at iteration {n_rounds - 1}: {outcome}.")
+    rounded = centres.astype(dtype)
+    assignment.move_to(rounded.astype(np.float64))
+    assignment.update()
+    return Clustering(rounded, assignment.labels, assignment.inertia(table.weights), n_rounds)
+
+
+def _fill_empty_clusters(assignment: Assignment, sums: Sums) -> int:
+    """Give each the row that is farthest from its centre, for as long as any row is not on its centre."""
+    empty = sums.empty_clusters()
+    if not len(empty):
+        return 0
+    squares, table = assignment.squared_distances(), assignment.table
+    # The mean of equal rows can be a few roundings away from them.
+    noise = np.square(assignment.centres * 2.0**-51).sum(axis=1)
+    rows = np.flatnonzero((squares > noise[assignment.labels]) & (table.weights is None or table.weights > 0))
+    if len(rows) > len(empty):
+        rows = rows[squares[rows] >= np.partition(squares[rows], -len(empty))[-len(empty)]]
+    rows = rows[np.argsort(-squares[rows], kind="stable")][: len(empty)]
+    for row, label in zip(rows.tolist(), empty.tolist(), strict=False):
+        sums.force(row, label)
+    return len(rows)
+
+
+class BatchStepper:
+    """Moves centres toward the means of one batch after another (Sculley, 2010)."""
+
+    def __init__(self, table: Table, n_centres: int) -> None:
+        self.table, self._assignment = table, Assignment(table, n_centres)
+        self._sums = Sums(self._assignment)
+
+    def step(self, centres: NDArray[np.float64], counts: NDArray[np.float64]) -> float:
+        """Update centres, and the weight that each has seen, by the table's rows; return their inertia before."""
+        assignment, sums, means = self._assignment, self._sums, centres.copy()
+        assignment.restart()
+        assignment.move_to(centres)
+        sums.clear()
+        sums.follow(assignment.update())
+        sums.write_means(means)
+        counts += sums.weights
+        means -= centres
+        means *= (sums.weights / np.where(counts > 0, counts, 1))[:, None]
+        centres += means
+        return assignment.inertia(self.table.weights)
+
+
+def label_rows(
+    X: Matrix, centres: NDArray[Any], n_threads: int, *, measures: bool = False, weights: Any = None
+) -> tuple[NDArray[np.int32], float]:
+    """Return each row's nearest centre and, if `measures`, the inertia."""
+    n_rows, is_dense = X.shape[0], isinstance(X, np.ndarray)
+    step = min(max(_BATCH_CELLS // X.shape[1], 4 * len(centres), 1024), _BATCH_ROWS) if is_dense else n_rows
+    table, labels, inertia = Table(X[:step] if is_dense else X, None, n_threads), np.empty(n_rows, np.int32), 0.0
+    assignment, centres = Assignment(table, len(centres)), np.ascontiguousarray(centres, np.float64)
+    for start in range(0, n_rows, step):
+        if start:
+            table.load(X[start : start + step])
+            assignment.restart()
+        assignment.move_to(centres)
+        assignment.update()
+        labels[start : start + step] = assignment.labels
+        if measures:
+            inertia += assignment.inertia(None if weights is None else weights[start : start + step])
+    return labels, inertia
+
+
+def sparse_distances(X: Matrix, centres: NDArray[np.float64], n_threads: int) -> NDArray[np.float64]:
+    """Return each sparse row's distance to each centre."""
+    assignment = Assignment(Table(X, None, n_threads), len(centres))
+    assignment.move_to(centres)
+    assignment.job.distances = distances = np.empty((X.shape[0], len(centres)))
+    run_parallel(sparse.measure_all, assignment.job, assignment.job.n_parts)
+    return distances

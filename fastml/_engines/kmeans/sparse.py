@@ -1,0 +1,87 @@
+"""Finding sparse rows' nearest centres, in time that grows with their entries and not with the columns."""
+
+import math
+
+from fastml._core.jit import helper, kernel
+from fastml._core.memory import Float64s, Int32s
+from fastml._core.rows import add_exactly, round_up
+from fastml._core.simd import LANES, floats, load, store, where
+from fastml._engines.distances.points import extent_of, value_at
+from fastml._engines.distances.sparse import MOST_CANCELLED
+from fastml._engines.kmeans.state import Desk, Labelling, give_label, margin_between
+
+
+@kernel
+def place(job: Labelling, centre: int) -> None:
+    width, pitch, high, low = job.centres.n_columns, round_up(job.n_centres), 0.0, 0.0
+    for column in range(width):
+        value = job.centres.float64s[centre * width + column]
+        job.by_column[column * pitch + centre] = value
+        if value:
+            high, low = add_exactly(high, low, value * value)
+    job.lengths[centre], job.length_errors[centre], job.farthest = high, low, max(job.farthest, high)
+
+
+@helper
+def _squared_distance(job: Labelling, row: int, centre: int) -> float:
+    """Take direct differences in the row's columns. The centre's other squares are what is left of an exact sum."""
+    points, values = job.rows.points, job.centres.float64s[centre * job.centres.n_columns :]
+    (start, stop), total, high, low = extent_of(points, row), 0.0, 0.0, 0.0
+    for entry in range(start, stop):
+        value = values[points.columns[entry]]
+        total += (value_at(points, entry) - value) * (value_at(points, entry) - value)
+        high, low = add_exactly(high, low, value * value)
+    return total + max((job.lengths[centre] - high) + (job.length_errors[centre] - low), 0.0)
+
+
+@kernel
+def judge(job: Labelling, desk: Desk, due: Int32s) -> None:
+    points, squares = job.rows.points, desk.values
+    for i in range(len(due)):
+        (start, stop), own = extent_of(points, due[i]), _estimate_squares(job, due[i], squares)
+        label, best, second = 0, math.inf, math.inf
+        for centre in range(job.n_centres):
+            square = squares[centre]
+            label, best, second = where(square < best, centre, label), min(best, square), min(second, max(best, square))
+        error = (stop - start + 8) * 2.0**-51 * (own + job.farthest)
+        margin = margin_between(math.sqrt(best + error), math.sqrt(max(second - error, 0.0)))
+        if not margin > 0:
+            last, best, margin = best + 2 * error, math.inf, 0.0
+            for centre in range(job.n_centres):
+                square = _squared_distance(job, due[i], centre) if squares[centre] <= last else math.inf
+                label, best = where(square < best, centre, label), min(best, square)
+        give_label(job, desk, due[i], label, margin)
+
+
+@helper
+def _estimate_squares(job: Labelling, row: int, squares: Float64s) -> float:
+    """Fill in the squared distances to all centres, by dot products; return the row's squared length."""
+    points, pitch, own = job.rows.points, round_up(job.n_centres), 0.0
+    for first in range(0, pitch, LANES):
+        store(squares, first, floats(0.0))
+    for entry in range(points.row_starts[row], points.row_starts[row + 1]):
+        value, column = value_at(points, entry), job.by_column[points.columns[entry] * pitch :]
+        own += value * value
+        for first in range(0, pitch, LANES):
+            store(squares, first, load(squares, first) + load(column, first) * value)
+    for first in range(0, pitch, LANES):
+        store(squares, first, (load(job.lengths, first) + own) - load(squares, first) * 2.0)
+    return own
+
+
+@kernel
+def measure_all(job: Labelling, part: int) -> None:
+    n_rows, squares = job.rows.points.n_rows, job.desks[part].values
+    for row in range(n_rows * part // job.n_parts, n_rows * (part + 1) // job.n_parts):
+        own = _estimate_squares(job, row, squares)
+        for centre in range(job.n_centres):
+            is_sound = squares[centre] >= (own + job.lengths[centre]) * MOST_CANCELLED
+            square = squares[centre] if is_sound else _squared_distance(job, row, centre)
+            job.distances[row * job.n_centres + centre] = math.sqrt(square)
+
+
+@kernel
+def measure_own(job: Labelling, part: int) -> None:
+    n_rows = job.rows.points.n_rows
+    for row in range(n_rows * part // job.n_parts, n_rows * (part + 1) // job.n_parts):
+        job.distances[row] = _squared_distance(job, row, job.labels[row])

@@ -1,0 +1,72 @@
+"""The records that the kernels of an assignment share."""
+
+from fastml._core.jit import helper
+from fastml._core.memory import Float64s, Int32s, Int64s, Records, Routine, Struct
+from fastml._engines.distances.codes import Note
+from fastml._engines.distances.metrics import ROUNDING, UNDERFLOW
+from fastml._engines.distances.points import Points
+from fastml._engines.kmeans.table import Rows
+
+
+class Desk(Struct):
+    """One thread's work space."""
+
+    due: Int32s  # The rows of a shard whose labels may have changed.
+    keys: Int32s
+    rivals: Int32s
+    values: Float64s
+    next_move: int
+    n_measured: int
+
+
+class Labelling(Struct):
+    """Each row's nearest centre. Before its first judgement, a row has the label `n_centres`.
+
+    A label holds until the centres have moved enough to use up its *margin*, the least by which the second
+    nearest centre is farther (Hamerly, 2010). Each move adds to every centre's *drift* the most that it
+    can take off the margins of that centre's rows, so a row needs no update until its label expires.
+    """
+
+    rows: Rows
+    n_parts: int
+    first_shard: int  # Those that the parts share out.
+    stop_shard: int
+    n_centres: int
+    centres: Points  # As float64.
+    shifts: Float64s  # Per centre: its last move,
+    drifts: Float64s
+    is_stale: bool  # Whether `place` must treat even those that didn't move.
+    farthest: float  # The largest squared distance of a centre from the frame's.
+    labels: Int32s
+    expiries: Float64s  # Per row, its centre's drift at which its margin is gone.
+    moved_rows: Int32s  # Those whose label has just changed, from each shard's first row on,
+    old_labels: Int32s
+    n_moved: Int64s  # Per shard.
+    desks: Records[Desk]
+    place: Routine
+    judge: Routine
+    distances: Float64s
+
+    encode: Routine  # For dense rows: the centres as lanes,
+    width: int
+    panels: Int32s
+    words: Int32s
+    note: Note
+    lane_error: float
+    by_column: Float64s  # For sparse rows: the centres' transpose, in whole vectors,
+    lengths: Float64s  # and their squared lengths, as `add_exactly` gives them.
+    length_errors: Float64s
+
+
+@helper
+def margin_between(nearest: float, second: float) -> float:
+    """Turn bounds on two true distances into a gap that rounding cannot close."""
+    return second * (2 - ROUNDING) - nearest * ROUNDING - UNDERFLOW
+
+
+@helper
+def give_label(job: Labelling, desk: Desk, row: int, label: int, margin: float) -> None:
+    job.expiries[row] = (job.drifts[label] + margin) * (1 - 2.0**-50)
+    job.moved_rows[desk.next_move], job.old_labels[desk.next_move] = row, job.labels[row]
+    desk.next_move += label != job.labels[row]
+    job.labels[row] = label

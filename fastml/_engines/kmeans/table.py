@@ -1,0 +1,159 @@
+"""The rows to cluster, in fixed shards, and coded in one frame (see `distances.codes`)."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastml._core.jit import helper, kernel
+from fastml._core.memory import Float64s, Int32s, Records, Routine, Struct, invoke
+from fastml._core.rows import round_up
+from fastml._core.simd import LANES, floats, load, padded, store, sum_of
+from fastml._core.threads import run_parallel
+from fastml._engines.distances.codes import (
+    FLOAT_LIMIT,
+    FLOATS,
+    MAX_COLUMNS,
+    ROW_ENCODERS,
+    SHORTS,
+    Format,
+    Frame,
+    Note,
+    new_format,
+)
+from fastml._engines.distances.metrics import EUCLIDEAN, ROUNDING, SQUARED, UNDERFLOW, Metric, new_metric
+from fastml._engines.distances.points import Matrix, Points, as_points, values_at
+
+_SHARDS, _SHARD_ROWS = 32, (64, 2048)  # So many shards, if their size is then in this range.
+_LENGTHS = {SHORTS: 32000.0, FLOATS: 2.0**40}  # Of the longest code.
+_LIMITS = {SHORTS: 32767.0, FLOATS: FLOAT_LIMIT}
+_CELLS_WORTH_A_THREAD = 1 << 13
+_SAMPLE = 31
+
+
+class Rows(Struct):
+    points: Points
+    metric: Metric  # Squared distances.
+    weights: Float64s  # Empty if all are 1.
+    shard_size: int
+    n_shards: int
+    n_parts: int
+    form: Format  # The rest is for dense rows.
+    frame: Frame
+    encode: Routine
+    codes: Int32s
+    notes: Records[Note]
+    sums: Float64s  # Per shard, about the frame's centre: of the rows,
+    squares: Float64s  # of their squared lengths,
+    longest: Float64s  # and the largest of those.
+
+
+class Table:
+    """`load` replaces the rows by as many others or fewer. No row, and no centre once `cover`ed, is clipped."""
+
+    def __init__(self, X: Matrix, weights: NDArray[np.float64] | None, n_threads: int) -> None:
+        (self.capacity, n_columns), self.is_dense = X.shape, isinstance(X, np.ndarray)
+        size = round_up(min(max(self.capacity // _SHARDS, _SHARD_ROWS[0]), _SHARD_ROWS[1]))
+        self.n_threads, self.max_shards = n_threads, math.ceil(self.capacity / size)
+        self.rows = rows = Rows(shard_size=size, metric=new_metric(SQUARED, n_columns, is_dense=self.is_dense))
+        self.weights, self.radius = weights, 0.0
+        if weights is not None:
+            rows.weights = weights
+        if self.is_dense:
+            rows.frame = Frame(centre=padded(round_up(n_columns), np.float64))
+            sample = X[:: math.ceil(len(X) / _SAMPLE)]
+            rows.frame.centre[:n_columns] = np.sort(sample, axis=0)[len(sample) // 2]
+            rows.sums = np.empty((self.max_shards, round_up(n_columns)))
+            rows.squares, rows.longest = np.empty((2, self.max_shards))
+            rows.notes = np.empty(self.capacity, Note.dtype())
+            self._use_precision(SHORTS if n_columns <= MAX_COLUMNS[SHORTS] else FLOATS, n_columns)
+        self.load(X)
+
+    def load(self, X: Matrix) -> None:
+        rows, self.X = self.rows, X
+        rows.points, rows.n_shards = as_points(X), math.ceil(X.shape[0] / rows.shard_size)
+        rows.n_parts = self.parts_for(X.size)
+        if self.is_dense:
+            run_parallel(_survey, rows, rows.n_parts)
+            self.cover(rows.longest[: rows.n_shards].max())
+        else:
+            _check_size(float(np.abs(X.data).max(initial=0)) * math.sqrt(X.shape[1]))
+
+    def parts_for(self, n_cells: int) -> int:
+        return max(1, min(self.n_threads, self.rows.n_shards, n_cells // _CELLS_WORTH_A_THREAD))
+
+    def cover(self, squared_radius: float) -> None:
+        """Code the rows, in a frame that reaches at least this far from its centre."""
+        self.radius = max(self.radius, _check_size(math.sqrt(squared_radius)) * ROUNDING + UNDERFLOW)
+        if self.is_dense:
+            self.rows.frame.scale = _LENGTHS[self.rows.form.precision] / self.radius
+            run_parallel(_encode, self.rows, self.rows.n_parts)
+
+    def refine(self) -> bool:
+        """Go over to float32 codes, as when outliers have made whole numbers too coarse; return whether it did."""
+        is_coarse = self.is_dense and self.rows.form.precision != FLOATS
+        if is_coarse:
+            self._use_precision(FLOATS, self.X.shape[1])
+            self.cover(0.0)
+        return is_coarse
+
+    def _use_precision(self, precision: int, n_columns: int) -> None:
+        rows = self.rows
+        rows.form, rows.encode = (
+            new_format(precision, EUCLIDEAN, n_columns, _LIMITS[precision]),
+            ROW_ENCODERS[precision],
+        )
+        rows.codes = padded(self.capacity * rows.form.pitch, np.int32)
+
+    def mean_variance(self) -> float:
+        """Return the mean of the columns' variances, without weights."""
+        X, rows, n_rows = self.X, self.rows, self.X.shape[0]
+        if self.is_dense:
+            mean = rows.sums[: rows.n_shards].sum(axis=0) / n_rows
+            return max((rows.squares[: rows.n_shards] / n_rows).sum() - np.square(mean).sum(), 0) / X.shape[1]
+        means = np.bincount(X.indices, X.data, X.shape[1]) / n_rows
+        n_zeros = n_rows - np.bincount(X.indices, minlength=X.shape[1])
+        return (np.square(X.data - means[X.indices]).sum() + (n_zeros * means**2).sum()) / n_rows / X.shape[1]
+
+
+def _check_size(radius: Any) -> Any:
+    if not radius < 1e140:
+        raise ValueError("X or the centres have values too large for their squared distances to be added up.")
+    return radius
+
+
+@helper
+def shard_of(rows: Rows, shard: int) -> tuple[int, int]:
+    return shard * rows.shard_size, min((shard + 1) * rows.shard_size, rows.points.n_rows)
+
+
+@helper
+def weight_of(rows: Rows, row: int) -> float:
+    return rows.weights[row] if len(rows.weights) else 1.0
+
+
+@kernel
+def _survey(rows: Rows, part: int) -> None:
+    points, width = rows.points, rows.points.n_columns
+    for shard in range(rows.n_shards * part // rows.n_parts, rows.n_shards * (part + 1) // rows.n_parts):
+        (start, stop), sums, total, longest = shard_of(rows, shard), rows.sums[shard * round_up(width) :], 0.0, 0.0
+        for column in range(0, width, LANES):
+            store(sums, column, floats(0.0))
+        for row in range(start, stop):
+            squares = floats(0.0)
+            for column in range(0, width, LANES):
+                gaps = values_at(points, row * width + column, width - column) - load(rows.frame.centre, column)
+                store(sums, column, load(sums, column) + gaps)
+                squares += gaps * gaps
+            total, longest = total + sum_of(squares), max(longest, sum_of(squares))
+        rows.squares[shard], rows.longest[shard] = total, longest
+
+
+@kernel
+def _encode(rows: Rows, part: int) -> None:
+    n_rows = rows.points.n_rows
+    for row in range(n_rows * part // rows.n_parts, n_rows * (part + 1) // rows.n_parts):
+        invoke(
+            rows.encode, rows.form, rows.frame, rows.points, row, rows.codes[row * rows.form.pitch :], rows.notes[row]
+        )

@@ -1,0 +1,149 @@
+"""What both K-means estimators share: their starts, and all that fitted centres can do."""
+
+import warnings
+from numbers import Integral, Real
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
+from sklearn.utils import check_array
+from sklearn.utils.validation import check_is_fitted
+
+from fastml._base.estimator import Estimator
+from fastml._base.tables import read_points, result_type
+from fastml._base.targets import Weights, read_weights, rows_with_weight
+from fastml._core.threads import thread_count
+from fastml._engines.distances.matrix import all_distances
+from fastml._engines.distances.metrics import EUCLIDEAN, SQUARED
+from fastml._engines.distances.points import Matrix, dense_rows
+from fastml._engines.kmeans.lloyd import label_rows, sparse_distances
+from fastml._engines.kmeans.seeding import kmeans_plus_plus
+from fastml._engines.kmeans.table import Table
+from fastml._sklearn_bridge import Interval, StrOptions
+
+_CELLS_WORTH_CODES = 1 << 20  # With less work than this, measuring every pair is faster.
+
+
+class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estimator):
+    """A model that is its centres."""
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        "n_clusters": [Interval(Integral, 1, None, closed="left")],
+        "init": [StrOptions({"k-means++", "random"}), callable, "array-like"],
+        "n_init": [StrOptions({"auto"}), Interval(Integral, 1, None, closed="left")],
+        "max_iter": [Interval(Integral, 1, None, closed="left")],
+        "tol": [Interval(Real, 0, None, closed="left")],
+        "verbose": ["verbose"],
+        "random_state": ["random_state"],
+    }
+    n_clusters: int
+    init: Any
+    n_init: Any
+    max_iter: int
+    tol: float
+    verbose: int
+    random_state: Any
+    cluster_centers_: NDArray[Any]
+    labels_: NDArray[np.int32]
+    n_features_in_: int
+
+    def _read_training_rows(self, X: Any, sample_weight: Any, *, reset: bool = True) -> tuple[Matrix, Weights]:
+        X = read_points(self, X, reset=reset)
+        if reset and X.shape[0] < self.n_clusters:
+            raise ValueError(f"n_samples={X.shape[0]} should be >= n_clusters={self.n_clusters}.")
+        weights = read_weights(sample_weight, X)
+        rows_with_weight(weights)
+        return X, weights
+
+    def _count_starts(self, usual: int) -> int:
+        """Resolve `n_init`. `usual` is what "auto" means for starts that vary a lot."""
+        is_given = not (isinstance(self.init, str) or callable(self.init))
+        if self.n_init == "auto":
+            return 1 if is_given or self.init == "k-means++" else usual
+        if is_given and self.n_init != 1:
+            warnings.warn(
+                f"Explicit initial center position passed: performing only one init in {type(self).__name__} "
+                f"instead of n_init={self.n_init}.",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+        return 1 if is_given else self.n_init
+
+    def _start_from(self, table: Table, random: np.random.RandomState) -> NDArray[np.float64]:
+        X, weights = table.X, np.ones(1) if table.weights is None else table.weights
+        if not isinstance(self.init, str):
+            given = self.init(X.copy(), self.n_clusters, random_state=random) if callable(self.init) else self.init
+            given = check_array(given, "csr", dtype=np.float64, input_name="init")
+            return self._checked_centres(dense_rows(given, slice(None)), "initial centers", self.n_clusters).copy()
+        if self.init == "k-means++":
+            seeds = kmeans_plus_plus(table, self.n_clusters, random)
+        else:
+            odds = np.full(X.shape[0], 1 / X.shape[0]) if table.weights is None else weights / weights.sum()
+            seeds = random.choice(X.shape[0], self.n_clusters, replace=np.count_nonzero(odds) < self.n_clusters, p=odds)
+        return dense_rows(X, seeds).astype(np.float64)
+
+    def _checked_centres(self, centres: NDArray[Any], name: str, n_centres: int) -> NDArray[Any]:
+        if len(centres) != n_centres or not n_centres:
+            raise ValueError(
+                f"The shape of the {name} {centres.shape} does not match the number of clusters {n_centres}."
+            )
+        if centres.shape[1:] != (self.n_features_in_,):
+            raise ValueError(
+                f"The shape of the {name} {centres.shape} does not match the number of features of the data {self.n_features_in_}."
+            )
+        return centres
+
+    def _centres(self) -> NDArray[np.float64]:
+        """Return `cluster_centers_`, which users may have changed, as kernels can trust them."""
+        if "cluster_centers_" not in vars(self):
+            check_is_fitted(self, "cluster_centers_")
+        centres = np.require(self.cluster_centers_, np.float64, ["C", "A"])
+        if not np.isfinite(centres).all():
+            raise ValueError("cluster_centers_ contains NaN or infinity.")
+        return self._checked_centres(centres, "cluster_centers_", len(centres))
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.cluster_centers_)
+
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> NDArray[np.int32]:
+        """Fit, and return each row's cluster."""
+        fitted = self.fit(X, sample_weight=sample_weight)
+        return fitted.labels_ if hasattr(fitted, "labels_") else fitted.predict(X)
+
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> NDArray[Any]:
+        """Fit, and return each row's distance to each centre."""
+        return self.fit(X, sample_weight=sample_weight)._distances(X)
+
+    def predict(self, X: Any) -> NDArray[np.int32]:
+        """Return each row's nearest centre, and of equally near ones the first."""
+        centres, X = self._centres(), read_points(self, X, reset=False)
+        if isinstance(X, np.ndarray) and (X.size + 8 * len(X)) * len(centres) < max(
+            _CELLS_WORTH_CODES, 16 * centres.size
+        ):
+            return (
+                all_distances(X, centres, SQUARED, 2.0, np.float64, thread_count(None)).argmin(axis=1).astype(np.int32)
+            )
+        return label_rows(X, centres, thread_count(None))[0]
+
+    def transform(self, X: Any) -> NDArray[Any]:
+        """Return each row's distance to each centre."""
+        return self._distances(X)
+
+    def _distances(self, X: Any) -> NDArray[Any]:
+        centres, rows = self._centres(), read_points(self, X, reset=False)
+        dtype = np.result_type(result_type(X), result_type(self.cluster_centers_))
+        if isinstance(rows, np.ndarray):
+            return all_distances(rows, centres, EUCLIDEAN, 2.0, dtype, thread_count(None))
+        return sparse_distances(rows, centres, thread_count(None)).astype(dtype, copy=False)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Return minus the weighted sum of the rows' squared distances to their nearest centres."""
+        centres, X = self._centres(), read_points(self, X, reset=False)
+        return -label_rows(X, centres, thread_count(None), measures=True, weights=read_weights(sample_weight, X))[1]
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse, tags.transformer_tags.preserves_dtype = True, ["float64", "float32"]
+        return tags

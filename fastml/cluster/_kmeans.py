@@ -1,0 +1,109 @@
+"""K-means by Lloyd's iteration."""
+
+import warnings
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_random_state
+
+from fastml._base.tables import result_type
+from fastml._core.threads import thread_count
+from fastml._engines.kmeans.lloyd import run_lloyd
+from fastml._engines.kmeans.table import Table
+from fastml._sklearn_bridge import StrOptions, validates_parameters
+from fastml.cluster._base import BaseKMeans
+
+
+class KMeans(BaseKMeans):
+    """K-means clustering, with the decisions that float64 direct differences give.
+
+    Parameters
+    ----------
+    n_clusters : int, default=8
+    init : {"k-means++", "random"}, array of shape (n_clusters, n_features) or callable, default="k-means++"
+        The starting centres. A callable gets X, the number of clusters and ``random_state=``.
+    n_init : "auto" or int, default="auto"
+        The number of starts, of which the best outcome is kept. "auto" is 10 for "random" and callables,
+        and otherwise 1.
+    max_iter : int, default=300
+    tol : float, default=1e-4
+        Stop once the centres' squared moves add up to at most this times the columns' mean variance.
+    verbose : int, default=0
+        Whether to print each iteration's inertia.
+    random_state : int, RandomState or None, default=None
+    copy_x : bool, default=True
+        Has no effect: X is never changed.
+    algorithm : {"lloyd", "elkan"}, default="lloyd"
+        Has no effect.
+
+    Attributes
+    ----------
+    cluster_centers_ : ndarray of shape (n_clusters, n_features)
+    labels_ : ndarray of shape (n_samples,)
+    inertia_ : float
+        The weighted sum of the rows' squared distances to their centres.
+    n_iter_ : int
+    n_features_in_ : int
+    feature_names_in_ : ndarray of str
+        Only if X had column names.
+
+    Examples
+    --------
+    >>> KMeans(2, init=[[0], [1]]).fit([[0], [1], [10], [12]]).cluster_centers_.tolist()
+    [[0.5], [11.0]]
+    """
+
+    _parameter_constraints: ClassVar = {
+        **BaseKMeans._parameter_constraints,
+        "copy_x": ["boolean"],
+        "algorithm": [StrOptions({"lloyd", "elkan"})],
+    }
+
+    def __init__(
+        self,
+        n_clusters: int = 8,
+        *,
+        init: Any = "k-means++",
+        n_init: Any = "auto",
+        max_iter: int = 300,
+        tol: float = 1e-4,
+        verbose: int = 0,
+        random_state: Any = None,
+        copy_x: bool = True,
+        algorithm: str = "lloyd",
+    ) -> None:
+        self._keep_parameters(locals())
+
+    @validates_parameters
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Find the centres."""
+        with self._refitting() as draft:
+            draft._fit(X, sample_weight)
+        return self
+
+    def _fit(self, X: Any, sample_weight: Any) -> None:
+        table = Table(*self._read_training_rows(X, sample_weight), thread_count(None))
+        random, tolerance, best = check_random_state(self.random_state), self.tol * table.mean_variance(), None
+        for _ in range(self._count_starts(10)):
+            start = self._start_from(table, random)
+            if self.verbose:
+                print("Initialization complete")
+            found = run_lloyd(table, start, self.max_iter, tolerance, result_type(X), print if self.verbose else None)
+            if best is None or (found.inertia < best.inertia and not _is_renaming(found.labels, best.labels)):
+                best = found
+        self.cluster_centers_, self.labels_, self.inertia_, self.n_iter_ = best  # type: ignore[misc]
+        if (n_used := np.count_nonzero(np.bincount(self.labels_))) < self.n_clusters:
+            warnings.warn(
+                f"Number of distinct clusters ({n_used}) found smaller than n_clusters ({self.n_clusters}). "
+                "Possibly due to duplicate points in X.",
+                ConvergenceWarning,
+                stacklevel=4,
+            )
+
+
+def _is_renaming(labels: NDArray[np.int32], others: NDArray[np.int32]) -> bool:
+    names = np.empty(labels.max() + 1, np.int32)
+    names[labels] = others
+    return np.array_equal(names[labels], others)

@@ -1,0 +1,240 @@
+"""K-means on small random batches."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from numbers import Integral, Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.utils import check_random_state
+
+from fastml._base.tables import result_type
+from fastml._base.targets import Weights
+from fastml._core.threads import thread_count
+from fastml._engines.distances.points import Matrix, dense_rows
+from fastml._engines.kmeans.lloyd import BatchStepper, label_rows
+from fastml._engines.kmeans.table import Table
+from fastml._sklearn_bridge import Interval, validates_parameters
+from fastml.cluster._base import BaseKMeans
+
+_ROWS_PER_CENTRE_BETWEEN_REVIVALS = 10
+
+
+class MiniBatchKMeans(BaseKMeans):
+    """K-means that moves each centre toward the mean of its rows in one batch after another.
+
+    Parameters
+    ----------
+    n_clusters : int, default=8
+    init : {"k-means++", "random"}, array of shape (n_clusters, n_features) or callable, default="k-means++"
+        As in `KMeans`, on a sample of `init_size` rows.
+    max_iter : int, default=100
+        The most passes' worth of rows to draw.
+    batch_size : int, default=1024
+    verbose : int, default=0
+        Whether to print each step's inertia.
+    compute_labels : bool, default=True
+        Whether to label all rows at the end.
+    random_state : int, RandomState or None, default=None
+    tol : float, default=0.0
+        If positive, stop once a step's squared moves add up to at most this times the columns' mean variance.
+    max_no_improvement : int or None, default=10
+        Stop after this many steps without a new low in the smoothed inertia.
+    init_size : int, default=None
+        None means three batches, or if that is too few, three rows per cluster.
+    n_init : "auto" or int, default="auto"
+        The number of starts, of which the best is run. "auto" is 3 for "random" and callables, and otherwise 1.
+    reassignment_ratio : float, default=0.01
+        Centres with less than this share of the largest one's weight are moved to random rows.
+
+    Attributes
+    ----------
+    cluster_centers_ : ndarray of shape (n_clusters, n_features)
+    labels_ : ndarray of shape (n_samples,)
+        Only with `compute_labels`.
+    inertia_ : float
+        Without `compute_labels`, an estimate from the batches.
+    n_iter_ : int
+        The passes' worth of rows drawn, rounded up.
+    n_steps_ : int
+    n_features_in_ : int
+    feature_names_in_ : ndarray of str
+        Only if X had column names.
+    """
+
+    _parameter_constraints: ClassVar = {
+        **BaseKMeans._parameter_constraints,
+        "batch_size": [Interval(Integral, 1, None, closed="left")],
+        "compute_labels": ["boolean"],
+        "max_no_improvement": [Interval(Integral, 0, None, closed="left"), None],
+        "init_size": [Interval(Integral, 1, None, closed="left"), None],
+        "reassignment_ratio": [Interval(Real, 0, None, closed="left")],
+    }
+    batch_size: int
+    compute_labels: bool
+    max_no_improvement: int | None
+    init_size: int | None
+    reassignment_ratio: float
+    _counts: NDArray[np.float64]
+
+    def __init__(
+        self,
+        n_clusters: int = 8,
+        *,
+        init: Any = "k-means++",
+        max_iter: int = 100,
+        batch_size: int = 1024,
+        verbose: int = 0,
+        compute_labels: bool = True,
+        random_state: Any = None,
+        tol: float = 0.0,
+        max_no_improvement: int | None = 10,
+        init_size: int | None = None,
+        n_init: Any = "auto",
+        reassignment_ratio: float = 0.01,
+    ) -> None:
+        self._keep_parameters(locals())
+
+    @validates_parameters
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Find the centres. Rows are drawn with odds by their weights."""
+        with self._refitting() as draft:
+            draft._fit(*draft._read_training_rows(X, sample_weight), result_type(X))
+        return self
+
+    @validates_parameters
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Take one step, with all of X as its batch."""
+        with self._refitting() as draft:
+            rows, weights = draft._read_training_rows(X, sample_weight, reset=not hasattr(self, "cluster_centers_"))
+            draft._step_on(rows, weights, result_type(getattr(self, "cluster_centers_", X)))
+        return self
+
+    def _fit(self, X: Matrix, weights: Weights, dtype: type) -> None:
+        n_rows, random, size = X.shape[0], check_random_state(self.random_state), self._sample_size(X.shape[0])
+        checked = random.randint(0, n_rows, size)
+        starts = [self._start_from_sample(X, weights, size, random) for _ in range(self._count_starts(3))]
+        if len(starts) > 1:
+            options = {"measures": True, "weights": None if weights is None else weights[checked]}
+            starts.sort(key=lambda start: label_rows(X[checked], start, thread_count(None), **options)[1])
+        centres, batch_size = starts[0], min(self.batch_size, n_rows)
+        self._begin()
+        vars(self).pop("_stream", None)
+        smoothed = self._run(_batches(X, weights, batch_size, random), centres, random, X)
+        self.n_iter_ = math.ceil(self.n_steps_ * batch_size / n_rows)
+        self.inertia_ = smoothed * (n_rows if weights is None else weights.sum())
+        self._finish(X, weights, centres, dtype)
+
+    def _run(self, batches: Iterator[Matrix], centres: NDArray[Any], random: Any, X: Matrix) -> float:
+        """Step until converged; return the smoothed inertia per row."""
+        table = Table(next(batches), None, thread_count(None))
+        stepper, size, n_rows = BatchStepper(table, len(centres)), table.capacity, X.shape[0]
+        max_steps, rate = self.max_iter * n_rows // size, min(2 * size / (n_rows + 1), 1)
+        tolerance = self.tol * Table(X, None, thread_count(None)).mean_variance() if self.tol else 0.0
+        smoothed, lowest, n_idle = 0.0, math.inf, 0
+        while True:
+            before = centres.copy() if tolerance else centres
+            inertia = self._step(stepper, centres, random, size) / size
+            # The first step's inertia is that of the start, and says little.
+            smoothed = inertia if self.n_steps_ <= 2 else smoothed * (1 - rate) + inertia * rate
+            self._report(
+                f"Minibatch step {self.n_steps_}/{max_steps}: mean batch inertia: {inertia}, ewa inertia: {smoothed}"
+            )
+            if self.n_steps_ > 1:
+                lowest, n_idle = min(lowest, smoothed), 0 if smoothed < lowest else n_idle + 1
+                is_still = tolerance > 0 and np.square(centres - before).sum() <= tolerance
+                if is_still or (self.max_no_improvement is not None and n_idle >= self.max_no_improvement):
+                    reason = "small centers change" if is_still else "lack of improvement in inertia"
+                    self._report(f"Converged ({reason}) at step {self.n_steps_}/{max_steps}")
+                    return smoothed
+            if self.n_steps_ == max_steps:
+                return smoothed
+            table.load(next(batches))
+
+    def _step_on(self, X: Matrix, weights: Weights, dtype: type) -> None:
+        random = check_random_state(self.random_state)
+        if "_stream" in vars(self):
+            random = np.random.RandomState(0)
+            random.set_state(self._stream)
+        if "_counts" in vars(self):
+            centres, self._counts = (
+                self._checked_centres(self._centres(), "centers", len(self._counts)),
+                self._counts.copy(),
+            )
+            # Steps may be smaller than float32 resolves.
+            centres = np.where(self._exact_centres.astype(dtype) == centres, self._exact_centres, centres)
+        else:
+            self._count_starts(1)
+            centres = self._start_from_sample(X, weights, self._sample_size(X.shape[0]), random)
+            self._begin()
+        self._step(BatchStepper(Table(X, weights, thread_count(None)), len(centres)), centres, random, X.shape[0])
+        self._stream: Any = random.get_state()
+        self._finish(X, weights, centres, dtype)
+
+    def _begin(self) -> None:
+        self._counts, self._n_since_revival, self.n_steps_ = np.zeros(self.n_clusters), 0, 0
+
+    def _finish(self, X: Matrix, weights: Weights, centres: NDArray[np.float64], dtype: type) -> None:
+        self._exact_centres, self.cluster_centers_ = centres, centres.astype(dtype)
+        vars(self).pop("labels_", None)
+        if self.compute_labels:
+            self.labels_, self.inertia_ = label_rows(
+                X, self.cluster_centers_, thread_count(None), measures=True, weights=weights
+            )
+
+    def _sample_size(self, n_rows: int) -> int:
+        size = 3 * min(self.batch_size, n_rows) if self.init_size is None else self.init_size
+        if self.init_size is not None and size < self.n_clusters:
+            warnings.warn(
+                f"init_size={size} should be larger than n_clusters={self.n_clusters}. Setting it to min(3*n_clusters, n_samples)",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+        return min(3 * self.n_clusters if size < self.n_clusters else size, n_rows)
+
+    def _start_from_sample(self, X: Matrix, weights: Weights, size: int, random: Any) -> NDArray[np.float64]:
+        if size < X.shape[0]:
+            drawn = random.randint(0, X.shape[0], size)
+            if weights is not None and np.count_nonzero(weights[drawn]) < self.n_clusters:
+                drawn = random.choice(np.flatnonzero(weights), size)
+            X, weights = X[drawn], None if weights is None else weights[drawn]
+        return self._start_from(Table(X, weights, thread_count(None)), random)
+
+    def _step(self, stepper: BatchStepper, centres: NDArray[np.float64], random: Any, size: int) -> float:
+        self.n_steps_, self._n_since_revival = self.n_steps_ + 1, self._n_since_revival + size
+        is_due = not self._counts.all() or self._n_since_revival >= _ROWS_PER_CENTRE_BETWEEN_REVIVALS * len(centres)
+        inertia = stepper.step(centres, self._counts)
+        if is_due:
+            self._n_since_revival = 0
+            self._revive(stepper.table, centres, random)
+        return inertia
+
+    def _revive(self, table: Table, centres: NDArray[np.float64], random: Any) -> None:
+        """Move the centres that have seen too little to random rows, of which at most half are used."""
+        counts = self._counts
+        starved = np.flatnonzero(counts < min(self.reassignment_ratio, 1) * counts.max())
+        rows = np.arange(table.X.shape[0]) if table.weights is None else np.flatnonzero(table.weights)
+        starved = np.sort(starved[np.argsort(counts[starved], kind="stable")[: len(rows) // 2]])
+        if len(starved):
+            self._report(f"[MiniBatchKMeans] Reassigning {len(starved)} cluster centers.")
+            centres[starved] = dense_rows(table.X, random.choice(rows, len(starved), replace=False))
+            counts[starved] = np.delete(counts, starved).min()
+
+    def _report(self, message: str) -> None:
+        if self.verbose:
+            print(message)
+
+
+def _batches(X: Matrix, weights: Weights, size: int, random: Any) -> Iterator[Matrix]:
+    """Draw as `random.choice` would, without adding up the odds for each batch."""
+    sums = None if weights is None else weights.cumsum()
+    while True:
+        fractions = random.random_sample(size)
+        rows = (
+            (fractions * X.shape[0]).astype(np.intp)
+            if sums is None
+            else sums.searchsorted(fractions * sums[-1], "right")
+        )
+        yield X.take(rows, axis=0) if isinstance(X, np.ndarray) else X[rows]

@@ -1,0 +1,82 @@
+"""The matrix of all distances."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import sklearn.metrics
+from numpy.typing import NDArray
+
+from fastml._base.estimator import Estimator
+from fastml._base.metrics import METRIC_NAMES, block_function, native_metric, slices
+from fastml._base.tables import read_points, result_type
+from fastml._core.threads import thread_count
+from fastml._engines.distances.matrix import all_distances
+
+
+class PairwiseDistances(Estimator):
+    """Stands where the input checks expect an estimator."""
+
+
+def pairwise_distances(
+    X: Any,
+    Y: Any = None,
+    metric: Any = "euclidean",
+    *,
+    n_jobs: int | None = None,
+    ensure_all_finite: bool | str = True,
+    **parameters: Any,
+) -> NDArray[Any]:
+    """Return the distance from each row of X to each row of Y, from float64 direct differences.
+
+    Parameters
+    ----------
+    X : array, data frame or sparse matrix of shape (n_rows, n_features)
+    Y : the same, of shape (n_others, n_features), default=None
+        None means X.
+    metric : str or callable, default="euclidean"
+        Euclidean, squared Euclidean, Manhattan, Chebyshev, Minkowski and cosine distances are compiled.
+        SciPy's other metrics, "haversine", "nan_euclidean", "precomputed" and functions of two rows work too.
+    n_jobs : int, default=None
+        The most threads to use. None means all cores.
+    ensure_all_finite : bool or "allow-nan", default=True
+        Otherwise, SciPy computes the distances and passes NaN and infinities on.
+    **parameters
+        For the metric, such as ``p``.
+
+    Returns
+    -------
+    ndarray of shape (n_rows, n_others)
+        Rounded to float32 if both inputs are float32.
+    """
+    if not callable(metric) and metric not in METRIC_NAMES:
+        raise ValueError(f"The 'metric' parameter must be a callable or one of {sorted(METRIC_NAMES)}, got {metric!r}.")
+    if callable(metric) or metric == "precomputed":  # Rows may then be anything, and there is nothing to speed up.
+        return sklearn.metrics.pairwise_distances(
+            X, Y, metric, n_jobs=n_jobs, ensure_all_finite=ensure_all_finite, **parameters
+        )
+    finite = "allow-nan" if metric == "nan_euclidean" and ensure_all_finite else ensure_all_finite
+    rows = read_points(PairwiseDistances(), X, reset=True, finite=finite)
+    others = rows if Y is None or Y is X else read_points(PairwiseDistances(), Y, reset=True, finite=finite)
+    if rows.shape[1] != others.shape[1]:
+        raise ValueError(
+            f"Incompatible dimension for X and Y matrices: X.shape[1] == {rows.shape[1]} while Y.shape[1] == {others.shape[1]}"
+        )
+    dtype, native = (
+        np.result_type(result_type(X), result_type(X if Y is None else Y)),
+        native_metric(metric, parameters),
+    )
+    if native and (
+        finite is True
+        or all(np.isfinite(each.data if scipy.sparse.issparse(each) else each).all() for each in (rows, others))
+    ):
+        distances = all_distances(rows, others, *native, dtype, thread_count(n_jobs))
+    else:
+        if others is not rows and metric in ("seuclidean", "mahalanobis") and not parameters.keys() & {"V", "VI"}:
+            raise ValueError(f"The 'V' or 'VI' parameter is required for the {metric} metric when Y is passed.")
+        fill, distances = block_function(metric, parameters, rows), np.empty((rows.shape[0], others.shape[0]), dtype)
+        for some in slices(rows.shape[0], max(others.shape)):
+            distances[some] = fill(rows[some], others)
+    if others is rows and finite is True:
+        np.fill_diagonal(distances, 0)
+    return distances

@@ -1,0 +1,224 @@
+"""What all neighbour models share: the fitted rows, their index, and the two kinds of query."""
+
+import warnings
+from numbers import Integral, Real
+from typing import Any, ClassVar
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+from sklearn.base import MultiOutputMixin
+from sklearn.metrics import DistanceMetric
+from sklearn.neighbors import BallTree, KDTree
+from sklearn.utils.validation import check_is_fitted, check_non_negative
+
+from fastml._base.estimator import Estimator
+from fastml._base.metrics import METRIC_NAMES, block_function, native_metric
+from fastml._base.tables import read_points
+from fastml._core.threads import thread_count
+from fastml._engines.distances.points import Matrix
+from fastml._engines.distances.searching import Neighbours, Searcher
+from fastml._sklearn_bridge import Interval, StrOptions, as_configured_sparse
+from fastml.neighbors._other_metrics import BlockSearcher
+
+SEARCH_CONSTRAINTS: dict[str, list[Any]] = {
+    "algorithm": [StrOptions({"auto", "ball_tree", "kd_tree", "brute"})],
+    "leaf_size": [Interval(Integral, 1, None, closed="left")],
+    "p": [Interval(Real, 0, None, closed="right"), None],
+    "metric": [StrOptions(METRIC_NAMES), callable, DistanceMetric],
+    "metric_params": [dict, None],
+    "n_jobs": [Integral, None],
+}
+K_CONSTRAINT = {"n_neighbors": [Interval(Integral, 1, None, closed="left"), None]}
+RADIUS_CONSTRAINT = {"radius": [Interval(Real, 0, None, closed="both"), None]}
+
+SEARCH_PARAMETERS = """algorithm : {"auto", "ball_tree", "kd_tree", "brute"}, default="auto"
+        A hint: the answer is the same. "kd_tree" is followed for up to 15 columns.
+    leaf_size : int, default=30
+        Has no effect.
+    metric : str or callable, default="minkowski"
+        Any that `fastml.metrics.pairwise_distances` takes. With "precomputed", X holds distances to the
+        fitted rows; if it is sparse, only its stored entries can be neighbours.
+    p : float, default=2
+        The power of the Minkowski metric.
+    metric_params : dict, default=None
+        Further arguments of the metric.
+    n_jobs : int, default=None
+        The most threads to use. None means all cores."""
+SEARCH_ATTRIBUTES = """effective_metric_ : str or callable
+        The metric, with Minkowski's special cases under their own names.
+    effective_metric_params_ : dict
+    n_samples_fit_ : int
+    n_features_in_ : int
+    feature_names_in_ : ndarray of str
+        Only if X had column names."""
+
+
+def documented(kind: type) -> Any:
+    """Fill in the shared parts of a class's docstring."""
+    if kind.__doc__:
+        kind.__doc__ = kind.__doc__.replace("{parameters}", SEARCH_PARAMETERS).replace(
+            "{attributes}", SEARCH_ATTRIBUTES
+        )
+    return kind
+
+
+class BaseNeighbors(MultiOutputMixin, Estimator):
+    """An index over the fitted rows."""
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]]
+    algorithm: str
+    metric: Any
+    metric_params: dict[str, Any] | None
+    p: Any
+    n_jobs: int | None
+
+    def _index_rows(self, X: Any) -> None:
+        if isinstance(X, BaseNeighbors | KDTree | BallTree):
+            X = X._fit_X if isinstance(X, BaseNeighbors) else np.asarray(X.data)
+        self._resolve_metric()
+        self._fit_X = X = self._read_rows(X, reset=True)
+        if self.metric == "precomputed" and X.shape[0] != X.shape[1]:
+            raise ValueError(f"Precomputed matrix must be square. Input is a {X.shape[0]}x{X.shape[1]} matrix.")
+        self.n_samples_fit_ = X.shape[0]
+        self._searcher()
+
+    def _resolve_metric(self) -> None:
+        metric, parameters = self.metric, dict(self.metric_params or {})
+        if "p" in parameters and self.p is not None:
+            message = "Parameter p is found in metric_params. The corresponding parameter from __init__ is ignored."
+            warnings.warn(message, SyntaxWarning, stacklevel=5)
+        if metric in ("minkowski", "p"):
+            p, w = parameters.pop("p", self.p), parameters.pop("w", None)
+            if p is None:
+                raise ValueError("The Minkowski metric needs p.")
+            metric = {1: "manhattan", 2: "euclidean", np.inf: "chebyshev"}.get(p, metric) if w is None else metric
+            if metric == self.metric:
+                parameters |= {"p": p, "w": w}
+        self.effective_metric_, self.effective_metric_params_ = metric, parameters
+
+    def _read_rows(self, X: Any, *, reset: bool) -> Matrix:
+        metric = self.effective_metric_
+        if metric == "precomputed" and scipy.sparse.issparse(X) and X.format not in ("csr", "csc", "coo", "lil"):
+            raise TypeError(
+                f"Sparse matrix in {X.format!r} format is not supported due to its handling of explicit zeros"
+            )
+        X = read_points(self, X, reset=reset, finite="allow-nan" if metric == "nan_euclidean" else True)
+        if metric == "precomputed":
+            check_non_negative(X, "precomputed distance matrix")
+        return X
+
+    def _searcher(self) -> Searcher | BlockSearcher:
+        if "searcher" not in self._cache:
+            X, metric, parameters = self._fit_X, self.effective_metric_, self.effective_metric_params_
+            if native := native_metric(metric, parameters):
+                prefers_tree = {"kd_tree": True, "brute": False}.get(self.algorithm)
+                self._cache["searcher"] = Searcher(X, *native, thread_count(self.n_jobs), prefers_tree)
+            else:
+                fill = None if metric == "precomputed" else block_function(metric, parameters, X)
+                if isinstance(metric, str) and fill:  # Wrong parameters should fail now.
+                    fill(X[:1], X[:1])
+                self._cache["searcher"] = BlockSearcher(X, fill)
+        return self._cache["searcher"]
+
+    def _read_queries(self, X: Any) -> Matrix | None:
+        if "_fit_X" not in vars(self):
+            check_is_fitted(self, "_fit_X")
+        return None if X is None else self._read_rows(X, reset=False)
+
+    def _graph(self, found: Neighbours, mode: str) -> Any:
+        values = found.distances if mode == "distance" else np.ones(len(found.rows))
+        shape = len(found.starts) - 1, self.n_samples_fit_
+        return as_configured_sparse(scipy.sparse.csr_array((values, found.rows, found.starts), shape))
+
+    def _plain_state(self) -> dict[str, Any]:
+        state = super()._plain_state()
+        if scipy.sparse.issparse(X := state.get("_fit_X")):
+            state["_fit_X"] = {"data": X.data, "indices": X.indices, "indptr": X.indptr, "shape": X.shape}  # type: ignore[union-attr]
+        return state
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        if isinstance(X := state.get("_fit_X"), dict):
+            state["_fit_X"] = scipy.sparse.csr_array((X["data"], X["indices"], X["indptr"]), X["shape"])
+        super()._restore(state)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse, tags.input_tags.allow_nan = True, self.metric == "nan_euclidean"
+        tags.input_tags.pairwise = tags.input_tags.positive_only = self.metric == "precomputed"
+        return tags
+
+
+def _check_mode(mode: str) -> None:
+    if mode not in ("connectivity", "distance"):
+        raise ValueError(f'Unsupported mode, must be one of "connectivity", or "distance" but got "{mode}" instead')
+
+
+class KNeighborsQueries(BaseNeighbors):
+    """Queries for a number of neighbours."""
+
+    n_neighbors: Any
+
+    def kneighbors(self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True) -> Any:
+        """Return the distances and the indices of each row's nearest fitted rows, or the indices alone.
+
+        Both have shape (n_queries, n_neighbors), nearest first, with ties in the order of the indices.
+        Without X, each fitted row gets its neighbours among the others.
+        """
+        queries, k = self._read_queries(X), self.n_neighbors if n_neighbors is None else n_neighbors
+        if not isinstance(k, int | np.integer):
+            raise TypeError(f"n_neighbors does not take {type(k)} value, enter integer value")
+        if k <= 0:
+            raise ValueError(f"Expected n_neighbors > 0. Got {k}")
+        if k > self.n_samples_fit_ - (X is None):
+            raise ValueError(
+                f"Expected n_neighbors {'<' if X is None else '<='} n_samples_fit, but n_neighbors = {k}, "
+                f"n_samples_fit = {self.n_samples_fit_}, n_samples = {(self._fit_X if queries is None else queries).shape[0]}"
+            )
+        found = self._searcher().nearest(queries, int(k), thread_count(self.n_jobs))
+        return found if return_distance else found[1]
+
+    def kneighbors_graph(self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity") -> Any:
+        """Return `kneighbors` as a CSR matrix of ones, or with ``mode="distance"`` of distances."""
+        _check_mode(mode)
+        distances, rows = self.kneighbors(X, n_neighbors)
+        return self._graph(Neighbours(np.arange(len(rows) + 1) * rows.shape[1], distances.ravel(), rows.ravel()), mode)
+
+
+class RadiusQueries(BaseNeighbors):
+    """Queries for all neighbours within a distance."""
+
+    radius: Any
+
+    def _within(self, X: Any, radius: Any, sorts: bool) -> Neighbours:
+        queries, radii = self._read_queries(X), np.asarray(self.radius if radius is None else radius, np.float64)
+        n_queries = (self._fit_X if queries is None else queries).shape[0]
+        if radii.size not in (1, n_queries) or not (radii >= 0).all():
+            raise ValueError("radius must be a number, or one for each row, and must not be negative or NaN.")
+        return self._searcher().within(queries, np.full(n_queries, radii.ravel()), sorts, thread_count(self.n_jobs))
+
+    def radius_neighbors(
+        self, X: Any = None, radius: Any = None, return_distance: bool = True, sort_results: bool = False
+    ) -> Any:
+        """Return the distances and the indices of the fitted rows within `radius` of each row, or the indices alone.
+
+        Each is an array of arrays, in the order of the indices or, with `sort_results`, of the distances.
+        The boundary is included. Without X, each fitted row gets its neighbours among the others.
+        """
+        if sort_results and not return_distance:
+            raise ValueError("return_distance must be True if sort_results is True.")
+        found = self._within(X, radius, sort_results)
+        rows = ragged(found.rows, found.starts)
+        return (ragged(found.distances, found.starts), rows) if return_distance else rows
+
+    def radius_neighbors_graph(
+        self, X: Any = None, radius: Any = None, mode: str = "connectivity", sort_results: bool = False
+    ) -> Any:
+        """Return `radius_neighbors` as a CSR matrix of ones, or with ``mode="distance"`` of distances."""
+        _check_mode(mode)
+        return self._graph(self._within(X, radius, sort_results and mode == "distance"), mode)
+
+
+def ragged(values: NDArray[Any], starts: NDArray[np.int64]) -> NDArray[np.object_]:
+    bounds = starts.tolist()
+    return np.fromiter(map(values.__getitem__, map(slice, bounds, bounds[1:])), object, len(bounds) - 1)

@@ -1,0 +1,146 @@
+"""The distance engine: its measure against NumPy, and each search against the measure of all pairs."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+from fastml._base.metrics import native_metric
+from fastml._core.jit import kernel
+from fastml._core.memory import Float64s, Int32s
+from fastml._core.rows import round_up
+from fastml._core.simd import LANES, lane_of, padded
+from fastml._engines.distances import codes, searching
+from fastml._engines.distances.codes import Format, Frame, Note
+from fastml._engines.distances.matrix import all_distances
+from fastml._engines.distances.points import as_points
+from fastml._engines.distances.searching import Searcher
+from fastml._engines.distances.tile import OPERATIONS, new_tile
+from tests.naive import distances as naive
+
+METRICS = [("euclidean", 2), ("manhattan", 2), ("chebyshev", 2), ("sqeuclidean", 2), ("cosine", 2)]
+METRICS += [("minkowski", 3), ("minkowski", 1.5), ("minkowski", 0.5)]
+every_metric = pytest.mark.parametrize(("metric", "p"), METRICS)
+seeds, tables, dtypes = st.integers(0, 10**6), st.sampled_from(naive.TABLES), st.sampled_from(["f4", "f8"])
+widths = st.sampled_from([1, 2, 3, 5, 8, 9, 15, 16, 17, 24, 45])
+
+
+def kind_of(metric, p):
+    return native_metric(metric, {"p": p} if metric == "minkowski" else {})
+
+
+def thinned(X, seed):
+    return X * (np.random.default_rng(seed).random(X.shape) < 0.4)
+
+
+@every_metric
+@given(seed=seeds, name=tables, width=widths, dtype=dtypes, n_queries=st.integers(1, 20), is_sparse=st.booleans())
+def test_distances_equal_direct_differences(metric, p, seed, name, width, dtype, n_queries, is_sparse):
+    X = naive.hard_table(name, 43, width, seed, dtype)
+    X = thinned(X, seed) if is_sparse and seed % 2 else X
+    given = scipy.sparse.csr_array(X) if is_sparse else X
+    found = all_distances(given[:n_queries], given, *kind_of(metric, p), np.float64, 2)
+    expected = naive.distances(X[:n_queries], X, metric, p)
+    assert_allclose(found, expected, rtol=1e-12, atol=2e-15 * (metric == "cosine"))
+    assert_array_equal(found.diagonal(), expected.diagonal())
+
+
+@every_metric
+@pytest.mark.parametrize("index", ["tree", "blocks", "floats", "sparse"])
+@given(seed=seeds, name=tables, width=widths, dtype=dtypes, n_rows=st.integers(2, 700), data=st.data())
+def test_searches_equal_measuring_all_pairs(metric, p, index, seed, name, width, dtype, n_rows, data):
+    whole, kind = naive.hard_table(name, n_rows + 30, width, seed, dtype), kind_of(metric, p)
+    whole = scipy.sparse.csr_array(thinned(whole, seed)) if index == "sparse" else whole
+    X, queries = whole[:n_rows], data.draw(st.sampled_from([None, whole[-31:], whole[-1:], whole[-9:] * 50]))
+    k = min(data.draw(st.sampled_from([1, 2, 7, 8, 9, 17, 70, 200, 700])), n_rows - 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(searching, "BLOCK_ROWS", 128)
+        if index == "floats":
+            patch.setattr(searching, "coarsest_precision", lambda *_: codes.FLOATS)
+        searcher = Searcher(X, *kind, 2, prefers_tree=index == "tree")
+    every = all_distances(X if queries is None else queries, X, *kind, np.float64, 2)
+    if queries is None:
+        np.fill_diagonal(every, np.inf)
+    distances, rows = searcher.nearest(queries, k, 2)
+    assert_array_equal(rows, every.argsort(axis=1, kind="stable")[:, :k])
+    assert_array_equal(distances, np.take_along_axis(every, rows, axis=1))
+
+    radii, sorts = distances[:, -1].copy(), data.draw(st.booleans())
+    found, (owners, rows) = searcher.within(queries, radii, sorts, 2), np.nonzero(every <= radii[:, None])
+    order = np.lexsort((every[owners, rows] * sorts, owners))
+    assert_array_equal(np.diff(found.starts), np.bincount(owners))
+    assert_array_equal(found.rows, rows[order])
+    assert_array_equal(found.distances, every[owners, rows][order])
+
+
+def key_finder(precision, norm):
+    tile = new_tile(precision, norm, LANES)
+
+    def find_key(form: Format, row: Int32s, lane: Int32s, note: Note, panel: Int32s) -> int:
+        codes.place_lane(form, lane, note, panel, 3, LANES)
+        return lane_of(tile((row, row, row, row, row, row), panel, form.n_words)[5], 3)
+
+    find_key.__name__ = find_key.__qualname__ = f"find_key_{precision}_{norm}"
+    return kernel(find_key)
+
+
+KEY_FINDERS = {form: key_finder(*form) for form in OPERATIONS}
+
+
+@kernel
+def find_bounds(form: Format, key: int, distance: float, note: Note, lane_note: Note, bounds: Float64s) -> None:
+    bounds[0] = codes.last_key_within(form, distance, note, codes.lane_error_of(form, lane_note))
+    bounds[1] = codes.square_of(form, key, note)
+
+
+@pytest.mark.parametrize(("precision", "norm"), OPERATIONS)
+@given(seed=seeds, width=widths | st.just(3000), offset=st.sampled_from([0, 1e9]), data=st.data())
+def test_the_error_bounds_hold_where_all_roundings_pull_one_way(precision, norm, seed, width, offset, data):
+    random, is_whole = np.random.default_rng(seed), precision != codes.FLOATS
+    limit = min(int(codes.MAX_LENGTH / width**0.5), 127 if precision == codes.BYTES else 32767) if is_whole else 2.0**45
+    size = data.draw(st.sampled_from([0, 3, limit // 2, limit, 3 * limit]))
+    base = np.round(size * (random.choice([-1, 1], width) if seed % 2 else random.uniform(-1, 1, width)))
+    other = data.draw(st.sampled_from([base, -base, base + 1, base + random.integers(-3, 4, width)]))
+    # Just short of half a step, toward each other or apart.
+    steps = np.ones(width) if is_whole else np.spacing(np.abs(base).astype("f4")).astype(float)
+    pull = data.draw(st.sampled_from([-0.4999, 0.4999, 0.5001])) * steps * np.where(other >= base, 1, -1)
+    frame = Frame(centre=padded(round_up(width), "f8"), scale=data.draw(st.sampled_from([1.0, 1 / 3, 1e-7])))
+    frame.centre[:width] = offset
+    X = np.array([base + pull, other - pull]) / frame.scale + offset
+    distance = np.linalg.norm((X[0].astype(np.longdouble) - X[1]) * frame.scale, [2, 1, np.inf][norm])
+
+    form, notes, bounds = codes.new_format(precision, norm, width, limit), [Note(), Note()], np.empty(2)
+    words = [padded(form.pitch, "i4") for _ in notes]
+    for row, encoders in enumerate([codes.ROW_ENCODERS, codes.LANE_ENCODERS]):
+        encoders[precision](form, frame, as_points(X), row, words[row], notes[row])
+    key = KEY_FINDERS[precision, norm](form, *words, notes[1], padded(LANES * (form.n_words + 1), "i4"))
+    find_bounds(form, key, float(distance), *notes, bounds)
+    assert key <= bounds[0]
+    if norm == 0 and size <= limit // 2:
+        assert distance <= (np.sqrt(bounds[1] + is_whole) + notes[0].error + is_whole * notes[1].error) * form.leeway
+
+
+@pytest.mark.parametrize("name", ["normal", "tails", "groups", "duplicates"])
+@pytest.mark.parametrize("width", [3, 20])
+def test_large_searches_in_batches_on_any_threads(name, width, monkeypatch):
+    monkeypatch.setattr(searching, "_FIRST_BATCH_CELLS", 1)
+    X = naive.hard_table(name, 20_300, width, 0, "f4")
+    every = all_distances(X[:300], X[300:], 0, 2.0, np.float64, 2)
+    for n_threads in (1, 2, 3):
+        searcher = Searcher(X[300:], 0, 2.0, n_threads)
+        assert_array_equal(searcher.nearest(X[:300], 4, n_threads)[1], every.argsort(axis=1, kind="stable")[:, :4])
+        radius = np.quantile(every, 0.1)  # More than the first room for what is found.
+        assert_array_equal(searcher.within(X[:300], np.full(300, radius), False, n_threads).rows, np.nonzero(every <= radius)[1])
+
+
+@pytest.mark.parametrize("size", [1e-170, 1e-140, 1e140, 1e170, 1e307])
+@pytest.mark.parametrize("width", [2, 20])
+@every_metric
+def test_extreme_sizes(size, width, metric, p):
+    X, kind = np.clip(naive.hard_table("normal", 300, width, 0), -9, 9), kind_of(metric, p)
+    every = all_distances(X * size, X * size, *kind, np.float64, 2)
+    assert_array_equal(Searcher(X * size, *kind, 2).nearest(X * size, 3, 2)[1], every.argsort(axis=1, kind="stable")[:, :3])
+    if metric in ("cosine", "minkowski") and size < 1e300:  # These rescale what would overflow.
+        assert_allclose(every / (1 if metric == "cosine" else size), naive.distances(X, X, metric, p), 1e-9, 1e-15)

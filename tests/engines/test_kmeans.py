@@ -1,0 +1,95 @@
+"""Assignment, sums and seeding against plain NumPy."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+from fastml._engines.distances.codes import FLOATS
+from fastml._engines.distances.matrix import all_distances
+from fastml._engines.distances.metrics import SQUARED
+from fastml._engines.kmeans.assigning import Assignment
+from fastml._engines.kmeans.lloyd import run_lloyd
+from fastml._engines.kmeans.seeding import kmeans_plus_plus
+from fastml._engines.kmeans.sums import Sums
+from fastml._engines.kmeans.table import Table
+from tests.naive import distances as naive
+
+every_form = pytest.mark.parametrize("form", ["shorts", "floats", "sparse"])
+seeds, dtypes, widths = st.integers(0, 10**6), st.sampled_from(["f4", "f8"]), st.sampled_from([1, 2, 3, 8, 9, 17, 40])
+without_ties = st.sampled_from(["normal", "groups", "tails", "scales", "sorted", "outliers", "tiny", "timestamps"])
+
+
+def table_of(X, weights, form, n_threads=2):
+    table = Table(scipy.sparse.csr_array(X) if form == "sparse" else X, weights, n_threads)
+    if form == "floats":
+        table.refine()
+    return table
+
+
+@every_form
+@given(seed=seeds, name=st.sampled_from(naive.TABLES), width=widths, dtype=dtypes, k=st.integers(1, 140))
+def test_labels_follow_any_moves_of_the_centres(form, seed, name, width, dtype, k):
+    X, random = naive.hard_table(name, 500, width, seed, dtype), np.random.default_rng(seed)
+    assignment, centres = Assignment(table_of(X, None, form), k), X[:k].astype(float)
+    for size in (0, 1e-3, 1e-9, 0.3, 0, 5, 1e-2):
+        centres += size * (random.random((k, 1)) < 0.5) * (X[random.integers(500, size=k)] - centres)
+        before = assignment.labels.copy()
+        assignment.move_to(centres)
+        n_moved, every = assignment.update(), all_distances(X, centres, SQUARED, 2.0, np.float64, 1)
+        assert n_moved == np.count_nonzero(assignment.labels != before)
+        assert_allclose(assignment.squared_distances(), every.min(axis=1), rtol=1e-12)
+        if form != "sparse" or width < 16:  # Wide dense rows add their terms in another order.
+            assert_array_equal(assignment.labels, every.argmin(axis=1))
+
+
+@every_form
+@given(seed=seeds, name=without_ties, width=widths, k=st.integers(1, 40), is_weighted=st.booleans())
+def test_lloyd_equals_numpy(form, seed, name, width, k, is_weighted):
+    assume(name != "timestamps" or width > 1)
+    X = naive.hard_table(name, 400, width, seed)
+    weights = np.random.default_rng(seed).choice([0, 0.3, 7], 400) if is_weighted else np.ones(400)
+    start = X[weights > 0][:k]
+    assume(expected := naive.lloyd(X, start, weights, 5))
+    found = run_lloyd(table_of(X, weights if is_weighted else None, form), start, 5, 0.0, np.float64, None)
+    assert_array_equal(found.labels, expected[1])
+    assert (np.abs(found.centres - expected[0]) <= 1e-13 * np.abs(X).max(axis=0)).all()
+    assert_allclose(found.inertia, weights @ np.square(X - found.centres[found.labels]).sum(axis=1), rtol=1e-12)
+
+
+@every_form
+@given(seed=seeds, name=without_ties, width=widths, k=st.integers(1, 25), is_weighted=st.booleans())
+def test_seeds_equal_numpy(form, seed, name, width, k, is_weighted):
+    assume(name not in ("timestamps", "tails", "outliers", "scales") or is_weighted)  # Two lone rows would tie.
+    X = naive.hard_table(name, 700, width, seed)
+    weights = np.random.default_rng(seed).uniform(-0.2, 1, 700).clip(0) if is_weighted else np.ones(700)
+    found = kmeans_plus_plus(table_of(X, weights if is_weighted else None, form), k, np.random.RandomState(seed))
+    assert_array_equal(found, naive.greedy_seeds(X, k, weights, np.random.RandomState(seed)))
+
+
+def test_more_trials_than_one_vector_holds():
+    X, weights = naive.hard_table("normal", 4000, 2, 0), np.random.default_rng(0).random(4000)
+    found = kmeans_plus_plus(Table(X, weights, 2), 1100, np.random.RandomState(0))
+    assert_array_equal(found, naive.greedy_seeds(X, 1100, weights, np.random.RandomState(0)))
+
+
+def test_a_huge_row_leaves_no_trace_in_a_sum():
+    X, centres = np.array([[0.1], [1e15], [0.2], [2e15]]), np.array([[0.0], [3e15]])
+    sums = Sums(assignment := Assignment(Table(X, None, 1), 2))
+    for second in (3e15, 1.5e15):
+        assignment.move_to(np.array([[0.0], [second]]))
+        sums.follow(assignment.update())
+    sums.write_means(centres)
+    assert_allclose(centres, [[0.15], [1.5e15]], rtol=1e-15)
+
+
+@pytest.mark.parametrize(("name", "is_refined"), [("normal", False), ("groups", True), ("outliers", True)])
+def test_threads_change_no_bit_and_coarse_codes_are_refined(name, is_refined):
+    X, outcomes = naive.hard_table(name, 9000, 12, 0), []
+    for n_threads in (1, 2, 3):
+        table = Table(X, None, n_threads)
+        outcomes.append(run_lloyd(table, X[kmeans_plus_plus(table, 150, np.random.RandomState(0))], 9, 0.0, float, None))
+        assert (table.rows.form.precision == FLOATS) == is_refined
+        np.testing.assert_equal(outcomes[-1], outcomes[0])
