@@ -1,72 +1,11 @@
-"""The one table of work, peers and quality."""
+"""The one table of work and peers."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import numpy as np
-import pandas as pd
-from sklearn.metrics import log_loss, root_mean_squared_error
+import functools
+from typing import Any
 
 from benchmarks import datasets
-from benchmarks.peers import BOOSTERS, new_model
-
-MAX_TEST_ROWS = 100_000
-
-
-class Data(NamedTuple):
-    X: Any
-    y: Any
-    X_test: Any
-    y_test: Any
-
-
-@dataclasses.dataclass(frozen=True)
-class Case:
-    """An estimator on a table."""
-
-    estimator: str  # Its path below any library's top package.
-    table: Callable[[int, int], datasets.Table]
-    n_rows: int
-    n_columns: int
-    n_classes: int = 0  # The signal is cut into this many equal classes; 0 keeps it.
-    parameters: dict[str, Any] = dataclasses.field(default_factory=dict)
-    peers: tuple[str, ...] = ("scikit-learn", "intelex")
-
-    def data(self, library: str = "fastml") -> Data:
-        """Peers that need categories as codes get them so, with that conversion left out of their time."""
-        n_rows = self.n_rows
-        X, y = self.table(n_rows + min(n_rows, MAX_TEST_ROWS), self.n_columns)
-        if self.n_classes:
-            y = np.quantile(y, np.arange(1, self.n_classes) / self.n_classes).searchsorted(y)
-        if isinstance(X, pd.DataFrame) and library != "fastml" and "Hist" not in self.estimator:
-            X = X.apply(lambda column: column if column.dtype.kind in "biuf" else column.factorize(sort=True)[0])
-            X = X.astype(np.float32)
-        if isinstance(X, pd.DataFrame) and library == "catboost":  # It takes no gaps among categories.
-            X = X.assign(
-                **{name: column.cat.codes.astype("category") for name, column in X.select_dtypes("category").items()}
-            )
-        return Data(X[:n_rows], y[:n_rows], X[n_rows:], y[n_rows:])
-
-    def model(self, data: Data, library: str = "fastml") -> Any:
-        categorical = list(data.X.select_dtypes("category")) if isinstance(data.X, pd.DataFrame) else []
-        return new_model(library, self.estimator, self.parameters, categorical)
-
-    def quality(self, model: Any, data: Data) -> float:
-        """On held-out rows: for gradient boosting the log-loss or the RMSE, and otherwise `score`."""
-        if "GradientBoosting" not in self.estimator:
-            return model.score(data.X_test, data.y_test)
-        if self.estimator.endswith("Regressor"):
-            return root_mean_squared_error(data.y_test, model.predict(data.X_test))
-        return log_loss(data.y_test, model.predict_proba(data.X_test), labels=model.classes_)
-
-    def warm_up(self, data: Data, library: str = "fastml") -> None:
-        """Keep compiling and loading out of the times."""
-        model = self.model(data, library).fit(data.X[:2000], data.y[:2000])
-        for _ in range(8):  # Repeated calls may take another path.
-            model.predict(data.X_test[:4000])
-        model.predict(data.X_test[:1])
-
+from benchmarks.kinds import Case, ClusterCase, SearchCase
+from benchmarks.peers import BOOSTERS
 
 FOREST_CLASSIFIER, FOREST_REGRESSOR = "ensemble.RandomForestClassifier", "ensemble.RandomForestRegressor"
 EXTRA_CLASSIFIER, EXTRA_REGRESSOR = "ensemble.ExtraTreesClassifier", "ensemble.ExtraTreesRegressor"
@@ -88,6 +27,29 @@ def boosted(table: Any, n_rows: int, n_columns: int, n_classes: int = 0, n_leave
 def beside_sklearn(name: str, table: Any, n_rows: int, n_columns: int, n_classes: int = 0) -> Case:
     return Case(
         f"ensemble.{name}{'Classifier' if n_classes else 'Regressor'}", table, n_rows, n_columns, n_classes, {}, SKLEARN
+    )
+
+
+def single(table: Any) -> Any:
+    return functools.partial(datasets.as_float32, table)
+
+
+def search(table: Any, n_rows: int, n_columns: int, n_queries: int, k: int, **metric: Any) -> Case:
+    """Peers sit out where they lack the metric, or are far behind: trees in many columns, and scans in few."""
+    trees = ("scipy", *(() if metric else ("pykdtree",))) if n_columns <= 16 else ()
+    scans = ("faiss",) if n_columns >= 8 or n_rows <= 2000 else ()
+    peers = SKLEARN if table is datasets.words else ("scikit-learn", "intelex", *scans, *trees)
+    return SearchCase(
+        "neighbors.NearestNeighbors", table, n_rows, n_columns, 0, {"n_neighbors": k, **metric}, peers, n_queries
+    )
+
+
+def clustering(table: Any, n_rows: int, n_columns: int, k: int) -> Case:
+    """Seeding and 30 iterations, which none of these converges in."""
+    peers = ("scikit-learn", "intelex", "faiss", *(("superkmeans",) if n_columns >= 128 else ()))
+    parameters = {"n_clusters": k, "max_iter": 30, "tol": 0, "n_init": 1}
+    return ClusterCase(
+        "cluster.KMeans", table, n_rows, n_columns, 0, parameters, SKLEARN if table is datasets.words else peers
     )
 
 
@@ -144,5 +106,48 @@ CASES = {
     "bagging-binary-2k": beside_sklearn("Bagging", datasets.mixed, 2_000, 20, 2),
     "bagging-binary-100k": beside_sklearn("Bagging", datasets.mixed, 100_000, 20, 2),
     "bagging-regression-100k": beside_sklearn("Bagging", datasets.gaussian, 100_000, 10),
+    "knn-2d-1m-k1": search(single(datasets.gaussian), 1_000_000, 2, 1_000_000, 1),
+    "knn-2d-200k-k100": search(datasets.clumps, 200_000, 2, 50_000, 100),
+    "knn-3d-1m-k10": search(datasets.gaussian, 1_000_000, 3, 200_000, 10),
+    "knn-5d-200k-k5": search(single(datasets.clumps), 200_000, 5, 100_000, 5),
+    "knn-8d-100k-k10": search(datasets.gaussian, 100_000, 8, 20_000, 10),
+    "knn-16d-100k-k5": search(single(datasets.gaussian), 100_000, 16, 5_000, 5),
+    "knn-30d-100k-k5": search(datasets.mixed, 100_000, 30, 5_000, 5),
+    "knn-32d-100k-k100": search(single(datasets.gaussian), 100_000, 32, 5_000, 100),
+    "knn-64d-500k-k10": search(single(datasets.clumps), 500_000, 64, 2_000, 10),
+    "knn-128d-100k-k1": search(datasets.gaussian, 100_000, 128, 3_000, 1),
+    "knn-128d-100k-k100": search(single(datasets.clumps), 100_000, 128, 3_000, 100),
+    "knn-784d-60k-k5": search(datasets.images, 60_000, 784, 2_000, 5),
+    "knn-784d-20k-k10": search(single(datasets.gaussian), 20_000, 784, 2_000, 10),
+    "near-small-1k": search(datasets.gaussian, 1_000, 20, 1_000, 5),
+    "near-cosine-256d": search(single(datasets.clumps), 50_000, 256, 2_000, 10, metric="cosine"),
+    "near-manhattan-3d": search(datasets.gaussian, 200_000, 3, 100_000, 5, p=1),
+    "near-manhattan-64d": search(single(datasets.gaussian), 50_000, 64, 1_000, 5, p=1),
+    "near-chebyshev-32d": search(single(datasets.gaussian), 50_000, 32, 1_000, 5, p=float("inf")),
+    "near-minkowski-32d": search(datasets.gaussian, 20_000, 32, 300, 5, p=2.5),
+    "near-sparse-cosine": search(datasets.words, 50_000, 20_000, 1_000, 10, metric="cosine"),
+    "near-sparse-manhattan": search(datasets.words, 20_000, 20_000, 300, 10, p=1),
+    "near-outliers-32d": search(single(datasets.outliers), 100_000, 32, 3_000, 10),
+    "near-tails-32d": search(single(datasets.tails), 100_000, 32, 3_000, 10),
+    "near-groups-32d": search(datasets.far_groups, 100_000, 32, 3_000, 10),
+    "near-sorted-32d": search(datasets.drifting, 100_000, 32, 3_000, 10),
+    "kmeans-2d-1m-k8": clustering(datasets.gaussian, 1_000_000, 2, 8),
+    "kmeans-2d-200k-k1000": clustering(single(datasets.clumps), 200_000, 2, 1000),
+    "kmeans-3d-500k-k64": clustering(single(datasets.gaussian), 500_000, 3, 64),
+    "kmeans-10d-300k-k16": clustering(datasets.gaussian, 300_000, 10, 16),
+    "kmeans-30d-200k-k50": clustering(datasets.mixed, 200_000, 30, 50),
+    "kmeans-32d-200k-k256": clustering(single(datasets.gaussian), 200_000, 32, 256),
+    "kmeans-128d-100k-k8": clustering(single(datasets.gaussian), 100_000, 128, 8),
+    "kmeans-128d-100k-k1000": clustering(single(datasets.clumps), 100_000, 128, 1000),
+    "kmeans-784d-60k-k10": clustering(datasets.images, 60_000, 784, 10),
+    "kmeans-784d-30k-k200": clustering(datasets.images, 30_000, 784, 200),
+    "means-small-2k": clustering(datasets.gaussian, 2_000, 20, 8),
+    "means-sparse-20k": clustering(datasets.words, 20_000, 20_000, 50),
+    "means-outliers-32d": clustering(single(datasets.outliers), 100_000, 32, 100),
+    "means-groups-32d": clustering(datasets.far_groups, 100_000, 32, 100),
+    "means-sorted-32d": clustering(datasets.drifting, 100_000, 32, 100),
+    "means-batches-200k": ClusterCase(
+        "cluster.MiniBatchKMeans", datasets.clumps, 200_000, 32, 0, {"n_clusters": 100}, SKLEARN
+    ),
 }
 QUICK_CASES = [name for name, case in CASES.items() if case.n_rows <= 10_000]

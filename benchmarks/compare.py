@@ -25,10 +25,12 @@ import joblib
 import numpy as np
 import pandas as pd
 
-from benchmarks.cases import CASES, FOREST_CLASSIFIER, FOREST_REGRESSOR, Case, Data, boosted
+from benchmarks.cases import CASES, FOREST_CLASSIFIER, FOREST_REGRESSOR, boosted
+from benchmarks.kinds import Case, Data, SearchCase
 from benchmarks.peers import PACKAGES, fastest_predictor
 
 _OUT_OF_THE_RUNNING = 2.0  # A peer this many times slower than another sits out the later rounds.
+_SINGLE_ROWS = 100
 
 
 class Result(NamedTuple):
@@ -59,11 +61,11 @@ def _run_round(case: Case, library: str) -> Result:
     if fit < 0.2:
         fit = _best_time(lambda: model.fit(_data.X, _data.y))
     predictor = fastest_predictor(library, model, _data.X_test)
-    predict = _best_time(lambda: predictor.predict(_data.X_test))
+    predict = _best_time(lambda: case.predict(predictor, _data.X_test))
     if "n_jobs" in model.get_params() and library != "fastml":  # Threads only slow their single rows down.
         model.set_params(n_jobs=1)
-    rows = iter([_data.X_test[i : i + 1] for i in range(200)])
-    one_row = statistics.median(timeit.repeat(lambda: model.predict(next(rows)), number=1, repeat=200))
+    rows = iter([_data.X_test[i : i + 1] for i in range(_SINGLE_ROWS)])
+    one_row = statistics.median(timeit.repeat(lambda: case.predict(model, next(rows)), number=1, repeat=_SINGLE_ROWS))
     return Result(fit, predict, one_row, case.quality(model, _data), peak, len(pickle.dumps(model)))
 
 
@@ -102,7 +104,26 @@ def _is_far_behind(result: Result, peers: list[Result]) -> bool:
     return any(result.fit > _OUT_OF_THE_RUNNING * peer.fit and result.predict > peer.predict for peer in peers)
 
 
-def _row(name: str, results: dict[str, Result]) -> dict[str, Any]:
+def _distance_row(name: str, results: dict[str, Result], counts_queries: bool) -> dict[str, Any]:
+    ours, peers = results["fastml"], {library: result for library, result in results.items() if library != "fastml"}
+    times = {library: result.fit + counts_queries * result.predict for library, result in results.items()}
+    fastest = min(peers, key=times.__getitem__)
+    return {
+        "case": name,
+        "s": f"{times['fastml']:.3g}",
+        "fit": times[fastest] / times["fastml"],
+        "fastest": fastest,
+        "fit/sk": times.get("scikit-learn", np.nan) / times["fastml"],
+        "predict": min(peer.predict for peer in peers.values()) / ours.predict,
+        "row": min(peer.one_row for peer in peers.values()) / ours.one_row,
+        "memory": f"{ours.peak_bytes / 1e6:.0f} / {peers[fastest].peak_bytes / 1e6:.0f}",
+        "quality": f"{ours.score:.5g} / {peers[fastest].score:.5g}",
+    }
+
+
+def _row(name: str, case: Case, results: dict[str, Result]) -> dict[str, Any]:
+    if type(case) is not Case:
+        return _distance_row(name, results, isinstance(case, SearchCase))
     ours, peers = results["fastml"], [result for library, result in results.items() if library != "fastml"]
     sklearn = results.get("scikit-learn", Result(*[np.nan] * 6))
     return {
@@ -150,12 +171,13 @@ def main() -> None:
         parser.error(f"no case matches; there are: {', '.join(CASES)}")
 
     print("Ratios are over the fastest peer, or over scikit-learn (/sk). Memory is peak MB, fastml / scikit-learn.")
-    print("Pickle is the size relative to scikit-learn's. Quality is for fastml, then for the case's peers in turn.\n")
+    print("Pickle is the size relative to scikit-learn's. Quality is for fastml, then for the case's peers in turn.")
+    print("For neighbours, fit includes the queries. There and for K-means, fastml stands beside the fastest peer.\n")
     rows = []
     for name, case in cases.items():
-        rows.append(_row(name, compare(case, arguments.rounds, arguments.skip)))
-        if len(rows) == 1:
-            print("| " + " | ".join(rows[0]) + " |\n" + "|---" * len(rows[0]) + "|")
+        rows.append(_row(name, case, compare(case, arguments.rounds, arguments.skip)))
+        if len(rows) == 1 or rows[-1].keys() != rows[-2].keys():
+            print("| " + " | ".join(rows[-1]) + " |\n" + "|---" * len(rows[-1]) + "|")
         cells = (f"{value:.1f}" if isinstance(value, float) else value for value in rows[-1].values())
         print("| " + " | ".join(cells) + " |", flush=True)
     means = {column: np.exp(np.log([row[column] for row in rows]).mean()) for column in ("fit", "predict")}

@@ -20,7 +20,8 @@ def gaussian(n_rows: int, n_columns: int) -> Table:
     """All values distinct, and a smooth signal."""
     random = np.random.default_rng(1)
     X = random.normal(size=(n_rows, n_columns))
-    signal = np.sin(2 * X[:, 0]) + X[:, 1] * X[:, 2] + X[:, 3] + 0.3 * random.normal(size=n_rows)
+    first = X.take(range(4), axis=1, mode="wrap").T
+    signal = np.sin(2 * first[0]) + first[1] * first[2] + first[3] + 0.3 * random.normal(size=n_rows)
     return X, signal
 
 
@@ -62,3 +63,43 @@ def words(n_rows: int, n_columns: int) -> Table:
     rows = np.arange(n_rows, dtype=np.int32).repeat(50)
     X = scipy.sparse.csr_matrix((np.ones(len(drawn), np.float32), (rows, drawn)), (n_rows, n_columns))
     return X, X @ (random.normal(size=n_columns) * (np.arange(n_columns) < 200))
+
+
+def clumps(n_rows: int, n_columns: int) -> Table:
+    """Like embeddings: overlapping groups of uneven size, whose variance falls off along rotated axes."""
+    random = np.random.default_rng(5)
+    labels = (60 * random.random(n_rows) ** 2).astype(int)
+    X = random.normal(size=(60, n_columns))[labels] + random.normal(size=(n_rows, n_columns))
+    rotation = np.linalg.qr(random.normal(size=(n_columns, n_columns)))[0]
+    return X @ (rotation / np.sqrt(np.arange(1, n_columns + 1))[:, None]), labels
+
+
+def outliers(n_rows: int, n_columns: int) -> Table:
+    """`gaussian`, with one row in a thousand a million times as large."""
+    X, signal = gaussian(n_rows, n_columns)
+    X[::1000] *= 1e6
+    return X, signal
+
+
+def tails(n_rows: int, n_columns: int) -> Table:
+    """Cauchy distributed."""
+    X = np.random.default_rng(6).standard_cauchy((n_rows, n_columns))
+    return X, X[:, 0]
+
+
+def far_groups(n_rows: int, n_columns: int) -> Table:
+    """`gaussian`, in five groups a million apart."""
+    X, signal = gaussian(n_rows, n_columns)
+    return X + 1e6 * (np.arange(n_rows) % 5)[:, None], signal
+
+
+def drifting(n_rows: int, n_columns: int) -> Table:
+    """`gaussian`, sorted by a first column that is ten times as wide."""
+    X, signal = gaussian(n_rows, n_columns)
+    X[:, 0] = 10 * np.sort(X[:, 0])
+    return X, signal
+
+
+def as_float32(table: Any, n_rows: int, n_columns: int) -> Table:
+    X, signal = table(n_rows, n_columns)
+    return X.astype(np.float32), signal

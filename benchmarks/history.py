@@ -34,10 +34,10 @@ class Fitted(_OnEachCase):
             self.row = self.data.X_test[:1]
 
     def time_predict(self, name: str) -> None:
-        self.model.predict(self.data.X_test)
+        CASES[name].predict(self.model, self.data.X_test)
 
     def time_predict_one_row(self, name: str) -> None:
-        self.model.predict(self.row)
+        CASES[name].predict(self.model, self.row)
 
     def track_quality(self, name: str) -> float:
         return CASES[name].quality(self.model, self.data)
@@ -54,7 +54,7 @@ class Start:
         module, name = estimator.split(".")
         work = (
             f"from fastml.{module} import {name}; import numpy as np; X = np.random.default_rng(0).random((3000, 5)); "
-            f"{name}().fit(X, X[:, 0] > 0.5).predict(X)"
+            f"{name}().fit(X, X[:, 0] > 0.5).{'kneighbors' if module == 'neighbors' else 'predict'}(X)"
         )
         setup = "import os, subprocess, sys, tempfile; folder = tempfile.TemporaryDirectory()\n"
         if cache == "cold":

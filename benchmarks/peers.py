@@ -9,6 +9,8 @@ import joblib
 import numpy as np
 import pandas as pd
 
+from benchmarks.adapters import ADAPTERS
+
 PACKAGES = {
     "fastml": "fastml",
     "scikit-learn": "sklearn",
@@ -17,6 +19,7 @@ PACKAGES = {
     "lightgbm-quantised": "lightgbm",
     "xgboost": "xgboost",
     "catboost": "catboost",
+    **{name: name for name in ("faiss", "scipy", "pykdtree", "superkmeans")},
 }
 BOOSTERS = ("lightgbm", "lightgbm-quantised", "xgboost", "catboost")
 
@@ -27,9 +30,15 @@ def new_model(library: str, estimator: str, parameters: dict[str, Any], categori
         task = "Classifier" if estimator.endswith("Classifier") else "Regressor"
         return _new_booster(library, task, parameters.get("max_leaf_nodes", 31), categorical)
     module, name = estimator.split(".")
+    if (library, module) in ADAPTERS:
+        return ADAPTERS[library, module](**parameters)
     kind = getattr(importlib.import_module(f"{PACKAGES[library]}.{module}"), name)
-    all_cores = {"n_jobs": -1} if "n_jobs" in inspect.signature(kind).parameters else {}
-    return kind(random_state=0, **all_cores, **parameters)
+    usual = {
+        name: value
+        for name, value in {"n_jobs": -1, "random_state": 0}.items()
+        if name in inspect.signature(kind).parameters
+    }
+    return kind(**usual, **parameters)
 
 
 def _new_booster(library: str, task: str, n_leaves: int, categorical: list[str]) -> Any:
@@ -47,8 +56,9 @@ def _new_booster(library: str, task: str, n_leaves: int, categorical: list[str])
 
 
 def fastest_predictor(library: str, model: Any, X: Any) -> Any:
-    """daal4py runs LightGBM's trees faster than LightGBM does, if X is dense and has no categories."""
-    is_plain = isinstance(X, np.ndarray) or (isinstance(X, pd.DataFrame) and X.select_dtypes("category").empty)
+    """daal4py runs LightGBM's trees faster than LightGBM does, if X is dense floats."""
+    is_plain = isinstance(X, np.ndarray | pd.DataFrame) and np.asarray(X[:1]).dtype.kind == "f"
+    is_plain = is_plain and pd.DataFrame(X[:1]).select_dtypes("category").empty
     if library == "lightgbm" and is_plain and importlib.util.find_spec("daal4py"):
         return importlib.import_module("daal4py.mb").convert_model(model)
     return model

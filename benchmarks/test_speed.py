@@ -4,27 +4,33 @@ from typing import Any
 
 import pytest
 
-from benchmarks.cases import CASES, Data
+from benchmarks.cases import CASES
+from benchmarks.kinds import Case, ClusterCase, Data, SearchCase
 
 
 @pytest.fixture(scope="module", params=CASES)
-def fitted(request: pytest.FixtureRequest) -> tuple[Any, Data]:
+def fitted(request: pytest.FixtureRequest) -> tuple[Case, Any, Data]:
     case = CASES[request.param]
     data = case.data()
     case.warm_up(data)
-    return case.model(data).fit(data.X, data.y), data
+    return case, case.model(data).fit(data.X, data.y), data
 
 
 @pytest.mark.benchmark(group="fit", min_rounds=3)
-def test_fit(benchmark: Any, fitted: tuple[Any, Data]) -> None:
-    model, data = fitted
+def test_fit(benchmark: Any, fitted: tuple[Case, Any, Data]) -> None:
+    case, model, data = fitted
     benchmark(model.fit, data.X, data.y)
-    benchmark.extra_info["score"] = score = model.score(data.X_test, data.y_test)
-    assert score > (1.3 / model.n_classes_ if hasattr(model, "n_classes_") else 0.3)  # Well above chance.
+    benchmark.extra_info["quality"] = quality = case.quality(model, data)
+    if isinstance(case, SearchCase):
+        assert quality == 1
+    elif isinstance(case, ClusterCase):
+        assert model.score(data.X) == pytest.approx(-model.inertia_)
+    else:  # Well above chance.
+        assert model.score(data.X_test, data.y_test) > (1.3 / model.n_classes_ if hasattr(model, "n_classes_") else 0.3)
 
 
 @pytest.mark.parametrize("n_rows", [1, None], ids=["one row", "batch"])
-def test_predict(benchmark: Any, fitted: tuple[Any, Data], n_rows: int | None) -> None:
-    model, data = fitted
+def test_predict(benchmark: Any, fitted: tuple[Case, Any, Data], n_rows: int | None) -> None:
+    case, model, data = fitted
     X, benchmark.group = data.X_test[:n_rows], "predict one row" if n_rows else "predict"
-    assert len(benchmark(model.predict, X)) == X.shape[0]
+    assert len(benchmark(case.predict, model, X)) == X.shape[0]

@@ -132,7 +132,9 @@ def test_large_searches_in_batches_on_any_threads(name, width, monkeypatch):
         searcher = Searcher(X[300:], 0, 2.0, n_threads)
         assert_array_equal(searcher.nearest(X[:300], 4, n_threads)[1], every.argsort(axis=1, kind="stable")[:, :4])
         radius = np.quantile(every, 0.1)  # More than the first room for what is found.
-        assert_array_equal(searcher.within(X[:300], np.full(300, radius), False, n_threads).rows, np.nonzero(every <= radius)[1])
+        assert_array_equal(
+            searcher.within(X[:300], np.full(300, radius), False, n_threads).rows, np.nonzero(every <= radius)[1]
+        )
 
 
 @pytest.mark.parametrize("size", [1e-170, 1e-140, 1e140, 1e170, 1e307])
@@ -141,6 +143,8 @@ def test_large_searches_in_batches_on_any_threads(name, width, monkeypatch):
 def test_extreme_sizes(size, width, metric, p):
     X, kind = np.clip(naive.hard_table("normal", 300, width, 0), -9, 9), kind_of(metric, p)
     every = all_distances(X * size, X * size, *kind, np.float64, 2)
-    assert_array_equal(Searcher(X * size, *kind, 2).nearest(X * size, 3, 2)[1], every.argsort(axis=1, kind="stable")[:, :3])
+    assert_array_equal(
+        Searcher(X * size, *kind, 2).nearest(X * size, 3, 2)[1], every.argsort(axis=1, kind="stable")[:, :3]
+    )
     if metric in ("cosine", "minkowski") and size < 1e300:  # These rescale what would overflow.
         assert_allclose(every / (1 if metric == "cosine" else size), naive.distances(X, X, metric, p), 1e-9, 1e-15)

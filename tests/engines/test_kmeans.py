@@ -90,6 +90,8 @@ def test_threads_change_no_bit_and_coarse_codes_are_refined(name, is_refined):
     X, outcomes = naive.hard_table(name, 9000, 12, 0), []
     for n_threads in (1, 2, 3):
         table = Table(X, None, n_threads)
-        outcomes.append(run_lloyd(table, X[kmeans_plus_plus(table, 150, np.random.RandomState(0))], 9, 0.0, float, None))
+        outcomes.append(
+            run_lloyd(table, X[kmeans_plus_plus(table, 150, np.random.RandomState(0))], 9, 0.0, float, None)
+        )
         assert (table.rows.form.precision == FLOATS) == is_refined
         np.testing.assert_equal(outcomes[-1], outcomes[0])

@@ -2,7 +2,19 @@
 
 import numpy as np
 
-TABLES = ["normal", "timestamps", "far", "groups", "tails", "scales", "duplicates", "grid", "sorted", "outliers", "tiny"]
+TABLES = [
+    "normal",
+    "timestamps",
+    "far",
+    "groups",
+    "tails",
+    "scales",
+    "duplicates",
+    "grid",
+    "sorted",
+    "outliers",
+    "tiny",
+]
 
 
 def hard_table(name, n_rows, n_columns, seed, dtype="f8"):

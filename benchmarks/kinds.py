@@ -1,0 +1,106 @@
+"""The kinds of case: how each gets its data, asks its model, and judges the answers."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn.metrics import log_loss, root_mean_squared_error
+
+from benchmarks import datasets
+from benchmarks.peers import new_model
+from fastml.metrics import pairwise_distances
+
+MAX_TEST_ROWS = 100_000
+
+
+class Data(NamedTuple):
+    X: Any
+    y: Any
+    X_test: Any
+    y_test: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """An estimator on a table."""
+
+    estimator: str  # Its path below any library's top package.
+    table: Callable[[int, int], datasets.Table]
+    n_rows: int
+    n_columns: int
+    n_classes: int = 0  # The signal is cut into this many equal classes; 0 keeps it.
+    parameters: dict[str, Any] = dataclasses.field(default_factory=dict)
+    peers: tuple[str, ...] = ("scikit-learn", "intelex")
+    n_test_rows: int = 0  # 0 means as many as there are training rows, up to a limit.
+
+    def data(self, library: str = "fastml") -> Data:
+        """Peers that need categories as codes get them so, with that conversion left out of their time."""
+        n_rows = self.n_rows
+        X, y = self.table(n_rows + (self.n_test_rows or min(n_rows, MAX_TEST_ROWS)), self.n_columns)
+        if self.n_classes:
+            y = np.quantile(y, np.arange(1, self.n_classes) / self.n_classes).searchsorted(y)
+        if isinstance(X, pd.DataFrame) and library != "fastml" and "Hist" not in self.estimator:
+            X = X.apply(lambda column: column if column.dtype.kind in "biuf" else column.factorize(sort=True)[0])
+            X = X.astype(np.float32)
+        if isinstance(X, pd.DataFrame) and library == "catboost":  # It takes no gaps among categories.
+            X = X.assign(
+                **{name: column.cat.codes.astype("category") for name, column in X.select_dtypes("category").items()}
+            )
+        return Data(X[:n_rows], y[:n_rows], X[n_rows:], y[n_rows:])
+
+    def model(self, data: Data, library: str = "fastml") -> Any:
+        categorical = list(data.X.select_dtypes("category")) if isinstance(data.X, pd.DataFrame) else []
+        return new_model(library, self.estimator, self.parameters, categorical)
+
+    def predict(self, model: Any, X: Any) -> Any:
+        return model.predict(X)
+
+    def quality(self, model: Any, data: Data) -> float:
+        """On held-out rows: for gradient boosting the log-loss or the RMSE, and otherwise `score`."""
+        if "GradientBoosting" not in self.estimator:
+            return model.score(data.X_test, data.y_test)
+        if self.estimator.endswith("Regressor"):
+            return root_mean_squared_error(data.y_test, model.predict(data.X_test))
+        return log_loss(data.y_test, model.predict_proba(data.X_test), labels=model.classes_)
+
+    def warm_up(self, data: Data, library: str = "fastml") -> None:
+        """Keep compiling and loading out of the times."""
+        model = self.model(data, library).fit(data.X[:2000], data.y[:2000])
+        if library == "fastml" and not self.estimator.startswith(("tree", "ensemble")):  # Size picks their kernels.
+            model.fit(data.X, data.y)
+        for _ in range(8):  # Repeated calls may take another path.
+            self.predict(model, data.X_test[:4000])
+        self.predict(model, data.X_test[:1])
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchCase(Case):
+    """Nearest neighbours. Its ratio is for the fit and the queries together."""
+
+    def predict(self, model: Any, X: Any) -> Any:
+        return model.kneighbors(X)[1]
+
+    def quality(self, model: Any, data: Data) -> float:
+        """The share of a hundred queries' neighbours that are no farther than the true last one."""
+        found = self.predict(model, data.X_test)[:100].reshape(min(100, self.n_test_rows), -1)
+        metric = {"metric": "minkowski"} | {
+            name: self.parameters[name] for name in self.parameters.keys() & {"p", "metric"}
+        }
+        hits = []
+        for first in range(0, len(found), 10):
+            every = pairwise_distances(data.X_test[first : first + 10].astype(np.float64), data.X, **metric)
+            last = np.partition(every, found.shape[1] - 1, axis=1)[:, [found.shape[1] - 1]]
+            hits.append(np.take_along_axis(every, found[first : first + 10].astype(np.intp), axis=1) <= last)
+        return float(np.mean(hits))
+
+
+@dataclasses.dataclass(frozen=True)
+class ClusterCase(Case):
+    """K-means."""
+
+    def quality(self, model: Any, data: Data) -> float:
+        """The root mean squared distance of held-out rows from their centres."""
+        X, centres = data.X_test[:20_000].astype(np.float64), model.cluster_centers_.astype(np.float64)
+        return float(np.sqrt(np.square(pairwise_distances(X, centres).min(axis=1)).mean()))
