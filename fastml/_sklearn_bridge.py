@@ -9,6 +9,7 @@ import sklearn.tree._tree
 from numpy.typing import NDArray
 from sklearn.base import _fit_context
 from sklearn.dummy import DummyClassifier, DummyRegressor
+from sklearn.neighbors._base import KNeighborsMixin, RadiusNeighborsMixin
 from sklearn.utils import _safe_indexing as take_rows
 from sklearn.utils._param_validation import HasMethods, Interval, RealNotInt, StrOptions
 from sklearn.utils._sparse import _align_api_if_sparse as as_configured_sparse
@@ -26,6 +27,8 @@ from fastml._engines.trees.store import FEATURE_MASK, IS_CATEGORICAL, MISSING_GO
 __all__ = [
     "HasMethods",
     "Interval",
+    "KNeighborsMixin",
+    "RadiusNeighborsMixin",
     "RealNotInt",
     "StrOptions",
     "WithoutRouting",

@@ -11,6 +11,8 @@ from sklearn.utils import assert_all_finite, check_array
 from sklearn.utils.validation import validate_data
 
 from fastml._base.columns import Categories, columns_of, few_rows_to_matrix, is_frame, to_matrix, to_numbers
+from fastml._core.threads import thread_count
+from fastml._engines.distances.points import is_finite
 from fastml._engines.trees.problem import MAX_SIDE, Matrix
 from fastml._sklearn_bridge import resolve_categorical_features
 
@@ -62,7 +64,7 @@ def read_points(estimator: Any, X: Any, *, reset: bool, finite: bool | str = Tru
     elif not (X.dtype == dtype and X.flags.c_contiguous and X.flags.aligned):
         X = np.array(X, dtype, order="C")
     values = X if isinstance(X, np.ndarray) else X.data
-    if finite and not _has_finite_sum(values):
+    if finite and not is_finite(np.ascontiguousarray(values), thread_count(vars(estimator).get("n_jobs"))):
         assert_all_finite(
             values, allow_nan=finite == "allow-nan", estimator_name=type(estimator).__name__, input_name="X"
         )
@@ -79,11 +81,6 @@ def result_type(X: Any) -> type:
 def _check_size(X: Any) -> None:
     if max(X.shape, default=0) > MAX_SIDE:
         raise ValueError(f"X has shape {X.shape}, but at most {MAX_SIDE} rows and columns are supported.")
-
-
-def _has_finite_sum(values: Any) -> bool:
-    with np.errstate(all="ignore"):
-        return math.isfinite(np.add.reduce(values, axis=None))
 
 
 def _is_plain_array(X: Any) -> bool:
@@ -156,8 +153,11 @@ def _has_missing(estimator: Any, X: Matrix) -> bool:
     if estimator._takes_infinities:
         return True
     values = X if isinstance(X, np.ndarray) else X.data
-    if values.dtype.kind != "f" or _has_finite_sum(values):
+    if values.dtype.kind != "f" or values.size == 0:
         return False
+    with np.errstate(all="ignore"):
+        if math.isfinite(np.add.reduce(values, axis=None)):
+            return False
     extremes = np.array([np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)])
     assert_all_finite(extremes, allow_nan=True, estimator_name=type(estimator).__name__, input_name="X")
     return True

@@ -129,18 +129,6 @@ pack_bytes, pack_shorts, pack_singles = map(_packer, (8, 16, 32))
 
 
 @intrinsic
-def unpack_singles(typing: Any, words: Any) -> Any:
-    """Return the float32 in a word, or in each of `LANES` words, as float64."""
-    is_vector = isinstance(words, VectorType)
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        singles = builder.bitcast(values[0], ir.VectorType(_FLOAT, LANES) if is_vector else _FLOAT)
-        return builder.fpext(singles, context.get_value_type(signature.return_type))
-
-    return VectorType(types.float64)(words) if is_vector else types.float64(types.int32), emit
-
-
-@intrinsic
 def word_of_single(typing: Any, value: Any) -> Any:
     """Return the bits of the nearest float32."""
 
@@ -148,3 +136,15 @@ def word_of_single(typing: Any, value: Any) -> Any:
         return builder.sext(builder.bitcast(builder.fptrunc(values[0], _FLOAT), _INT32), ir.IntType(64))
 
     return types.int64(types.float64), emit
+
+
+@intrinsic
+def as_singles(typing: Any, words: Any) -> Any:
+    """Return the float32 in a word, or in each of a vector of them."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bitcast(values[0], context.get_value_type(signature.return_type))
+
+    return VectorType(types.float32, words.n_lanes)(words) if isinstance(words, VectorType) else types.float32(
+        types.int32
+    ), emit

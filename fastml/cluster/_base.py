@@ -15,14 +15,12 @@ from fastml._base.tables import read_points, result_type
 from fastml._base.targets import Weights, read_weights, rows_with_weight
 from fastml._core.threads import thread_count
 from fastml._engines.distances.matrix import all_distances
-from fastml._engines.distances.metrics import EUCLIDEAN, SQUARED
+from fastml._engines.distances.metrics import EUCLIDEAN
 from fastml._engines.distances.points import Matrix, dense_rows
 from fastml._engines.kmeans.lloyd import label_rows, sparse_distances
 from fastml._engines.kmeans.seeding import kmeans_plus_plus
 from fastml._engines.kmeans.table import Table
 from fastml._sklearn_bridge import Interval, StrOptions
-
-_CELLS_WORTH_CODES = 1 << 20  # With less work than this, measuring every pair is faster.
 
 
 class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estimator):
@@ -119,12 +117,6 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
     def predict(self, X: Any) -> NDArray[np.int32]:
         """Return each row's nearest centre, and of equally near ones the first."""
         centres, X = self._centres(), read_points(self, X, reset=False)
-        if isinstance(X, np.ndarray) and (X.size + 8 * len(X)) * len(centres) < max(
-            _CELLS_WORTH_CODES, 16 * centres.size
-        ):
-            return (
-                all_distances(X, centres, SQUARED, 2.0, np.float64, thread_count(None)).argmin(axis=1).astype(np.int32)
-            )
         return label_rows(X, centres, thread_count(None))[0]
 
     def transform(self, X: Any) -> NDArray[Any]:

@@ -18,8 +18,8 @@ from fastml._base.tables import read_points
 from fastml._core.threads import thread_count
 from fastml._engines.distances.points import Matrix
 from fastml._engines.distances.searching import Neighbours, Searcher
-from fastml._sklearn_bridge import Interval, StrOptions, as_configured_sparse
-from fastml.neighbors._other_metrics import BlockSearcher
+from fastml._sklearn_bridge import Interval, KNeighborsMixin, RadiusNeighborsMixin, StrOptions, as_configured_sparse
+from fastml.neighbors._other_metrics import BlockSearcher, SphereSearcher
 
 SEARCH_CONSTRAINTS: dict[str, list[Any]] = {
     "algorithm": [StrOptions({"auto", "ball_tree", "kd_tree", "brute"})],
@@ -108,12 +108,14 @@ class BaseNeighbors(MultiOutputMixin, Estimator):
             check_non_negative(X, "precomputed distance matrix")
         return X
 
-    def _searcher(self) -> Searcher | BlockSearcher:
+    def _searcher(self) -> Searcher | SphereSearcher | BlockSearcher:
         if "searcher" not in self._cache:
             X, metric, parameters = self._fit_X, self.effective_metric_, self.effective_metric_params_
             if native := native_metric(metric, parameters):
                 prefers_tree = {"kd_tree": True, "brute": False}.get(self.algorithm)
                 self._cache["searcher"] = Searcher(X, *native, thread_count(self.n_jobs), prefers_tree)
+            elif metric == "haversine":
+                self._cache["searcher"] = SphereSearcher(X, thread_count(self.n_jobs))
             else:
                 fill = None if metric == "precomputed" else block_function(metric, parameters, X)
                 if isinstance(metric, str) and fill:  # Wrong parameters should fail now.
@@ -154,8 +156,8 @@ def _check_mode(mode: str) -> None:
         raise ValueError(f'Unsupported mode, must be one of "connectivity", or "distance" but got "{mode}" instead')
 
 
-class KNeighborsQueries(BaseNeighbors):
-    """Queries for a number of neighbours."""
+class KNeighborsQueries(BaseNeighbors, KNeighborsMixin):
+    """Queries for a number of neighbours. Other libraries know such models by the mixin, whose methods go unused."""
 
     n_neighbors: Any
 
@@ -185,7 +187,7 @@ class KNeighborsQueries(BaseNeighbors):
         return self._graph(Neighbours(np.arange(len(rows) + 1) * rows.shape[1], distances.ravel(), rows.ravel()), mode)
 
 
-class RadiusQueries(BaseNeighbors):
+class RadiusQueries(BaseNeighbors, RadiusNeighborsMixin):
     """Queries for all neighbours within a distance."""
 
     radius: Any

@@ -1,5 +1,6 @@
 """Classifiers and regressors that ask the nearest rows."""
 
+import warnings
 from numbers import Integral
 from typing import Any, ClassVar
 
@@ -152,13 +153,19 @@ class RadiusNeighborsClassifier(VotingClassifier, RadiusVoter):
             if isinstance(label, str) != isinstance(classes[0], str):
                 raise TypeError(f"The dtype of outlier_label {label} is inconsistent with classes {classes} in y.")
 
-    def _outlier_labels(self, outliers: NDArray[np.intp]) -> list[Any]:
+    def _outlier_label(self, outliers: NDArray[np.intp], output: int) -> Any:
         if self.outlier_label_ is None:
             raise ValueError(
                 f"No neighbors found for test samples {outliers!r}, you can try using larger radius, giving a label "
                 "for outliers, or considering removing them from your dataset."
             )
-        return self.outlier_label_
+        label = self.outlier_label_[output]
+        if label not in self._outputs()[output][1]:
+            message = (
+                f"Outlier label {label} is not in training classes, so outliers get probability 0 for every class."
+            )
+            warnings.warn(message, stacklevel=3)
+        return label
 
 
 @documented

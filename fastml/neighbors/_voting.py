@@ -134,8 +134,8 @@ class VotingClassifier(ClassifierMixin, Voter):
         """Return each output's labels and classes."""
         return list(zip(self._y.T, self.classes_, strict=True)) if self.outputs_2d_ else [(self._y, self.classes_)]
 
-    def _outlier_labels(self, _outliers: NDArray[np.intp]) -> list[Any]:
-        """Return each output's label for these rows, which have no vote."""
+    def _outlier_label(self, _outliers: NDArray[np.intp], _output: int) -> Any:
+        """Return an output's label for these rows, which have no vote."""
         raise ValueError("The weights of some sample's neighbors add up to zero.")
 
     def predict(self, X: Any) -> NDArray[Any]:
@@ -149,7 +149,7 @@ class VotingClassifier(ClassifierMixin, Voter):
                 has_votes.append(votes[np.arange(len(votes)), winners[-1]] != 0)
             predictions.append(classes.take(np.concatenate(winners)))
             if len(outliers := np.flatnonzero(~np.concatenate(has_votes))):
-                label = self._outlier_labels(outliers)[output]
+                label = self._outlier_label(outliers, output)
                 predictions[-1] = predictions[-1].astype(np.append(classes, label).dtype)
                 predictions[-1][outliers] = label
         return np.column_stack(predictions) if self.outputs_2d_ else predictions[0]
@@ -161,14 +161,8 @@ class VotingClassifier(ClassifierMixin, Voter):
             votes = ballots.count(labels, len(classes))
             totals = votes.sum(axis=1)
             if len(outliers := np.flatnonzero(totals == 0)):
-                label = self._outlier_labels(outliers)[output]
+                label = self._outlier_label(outliers, output)
                 votes[outliers], totals[outliers] = classes == label, 1
-                if label not in classes:
-                    warnings.warn(
-                        f"Outlier label {label} is not in training classes. All class probabilities of outliers will be "
-                        "assigned with 0.",
-                        stacklevel=2,
-                    )
             shares.append(votes / totals[:, None])
         return shares if self.outputs_2d_ else shares[0]
 

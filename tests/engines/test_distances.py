@@ -11,20 +11,20 @@ from fastml._base.metrics import native_metric
 from fastml._core.jit import kernel
 from fastml._core.memory import Float64s, Int32s
 from fastml._core.rows import round_up
-from fastml._core.simd import LANES, lane_of, padded
+from fastml._core.simd import lane_of, padded
 from fastml._engines.distances import codes, searching
 from fastml._engines.distances.codes import Format, Frame, Note
 from fastml._engines.distances.matrix import all_distances
 from fastml._engines.distances.points import as_points
 from fastml._engines.distances.searching import Searcher
-from fastml._engines.distances.tile import OPERATIONS, new_tile
+from fastml._engines.distances.tile import OPERATIONS, WIDTH, new_tile
 from tests.naive import distances as naive
 
 METRICS = [("euclidean", 2), ("manhattan", 2), ("chebyshev", 2), ("sqeuclidean", 2), ("cosine", 2)]
 METRICS += [("minkowski", 3), ("minkowski", 1.5), ("minkowski", 0.5)]
 every_metric = pytest.mark.parametrize(("metric", "p"), METRICS)
 seeds, tables, dtypes = st.integers(0, 10**6), st.sampled_from(naive.TABLES), st.sampled_from(["f4", "f8"])
-widths = st.sampled_from([1, 2, 3, 5, 8, 9, 15, 16, 17, 24, 45])
+widths = st.sampled_from([1, 2, 3, 5, 8, 9, 15, 16, 17, 24, 45, 101])
 
 
 def kind_of(metric, p):
@@ -76,11 +76,11 @@ def test_searches_equal_measuring_all_pairs(metric, p, index, seed, name, width,
 
 
 def key_finder(precision, norm):
-    tile = new_tile(precision, norm, LANES)
+    tile = new_tile(precision, norm)
 
     def find_key(form: Format, row: Int32s, lane: Int32s, note: Note, panel: Int32s) -> int:
-        codes.place_lane(form, lane, note, panel, 3, LANES)
-        return lane_of(tile((row, row, row, row, row, row), panel, form.n_words)[5], 3)
+        codes.place_lane(form, lane, note, panel, 3, WIDTH)
+        return lane_of(tile((row, row, row, row, row, row), panel, WIDTH, form.n_words)[5], 3)
 
     find_key.__name__ = find_key.__qualname__ = f"find_key_{precision}_{norm}"
     return kernel(find_key)
@@ -115,7 +115,7 @@ def test_the_error_bounds_hold_where_all_roundings_pull_one_way(precision, norm,
     words = [padded(form.pitch, "i4") for _ in notes]
     for row, encoders in enumerate([codes.ROW_ENCODERS, codes.LANE_ENCODERS]):
         encoders[precision](form, frame, as_points(X), row, words[row], notes[row])
-    key = KEY_FINDERS[precision, norm](form, *words, notes[1], padded(LANES * (form.n_words + 1), "i4"))
+    key = KEY_FINDERS[precision, norm](form, *words, notes[1], padded(WIDTH * (form.n_words + 1), "i4"))
     find_bounds(form, key, float(distance), *notes, bounds)
     assert key <= bounds[0]
     if norm == 0 and size <= limit // 2:

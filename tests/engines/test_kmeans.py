@@ -33,7 +33,7 @@ def table_of(X, weights, form, n_threads=2):
 @given(seed=seeds, name=st.sampled_from(naive.TABLES), width=widths, dtype=dtypes, k=st.integers(1, 140))
 def test_labels_follow_any_moves_of_the_centres(form, seed, name, width, dtype, k):
     X, random = naive.hard_table(name, 500, width, seed, dtype), np.random.default_rng(seed)
-    assignment, centres = Assignment(table_of(X, None, form), k), X[:k].astype(float)
+    assignment, centres = Assignment(table_of(X, None, form), k, is_repeated=True), X[:k].astype(float)
     for size in (0, 1e-3, 1e-9, 0.3, 0, 5, 1e-2):
         centres += size * (random.random((k, 1)) < 0.5) * (X[random.integers(500, size=k)] - centres)
         before = assignment.labels.copy()

@@ -9,7 +9,7 @@ their distance D. Let d be the true distance between rows q and x, in the same n
     (1)  D <= (scale * d + e(q) + e(x)) * L,    and if neither row was clipped,
     (2)  scale * d <= (D + e(q) + e(x)) * L.
 
-For float32 codes both hold without e(x).
+For float32 codes both hold with either error alone.
 
 **Proof.** Clipping moves no two values of a column apart, so |v(q) - v(x)| <= scale * d, with equality if
 it did nothing. It remains to compare |v(q) - v(x)| with D. The float64 steps that make v are off by at
@@ -38,9 +38,9 @@ import numpy as np
 from fastml._core.jit import Kernel, helper
 from fastml._core.memory import Float64s, Int32s, Struct
 from fastml._core.rows import round_up
-from fastml._core.simd import LANES, Vector, floats, load, maximum, minimum, store, sum_of, to_floats
+from fastml._core.simd import LANES, floats, load, maximum, minimum, store, sum_of
 from fastml._core.vector_math import ROUNDER
-from fastml._core.words import pack_bytes, pack_shorts, pack_singles, unpack_singles, word_of_single
+from fastml._core.words import as_singles, pack_bytes, pack_shorts, pack_singles, word_of_single
 from fastml._engines.distances.metrics import EUCLIDEAN, MANHATTAN, ROUNDING
 from fastml._engines.distances.points import Points, coordinates
 
@@ -130,12 +130,7 @@ def place_lane(form: Format, words: Int32s, note: Note, panels: Int32s, lane: in
 @helper
 def square_of(form: Format, key: int, note: Note) -> float:
     """Return D² for a Euclidean key."""
-    return unpack_singles(np.int32(key)) if form.precision == FLOATS else note.square + 2 * key
-
-
-@helper
-def squares_of(form: Format, keys: Vector, note: Note) -> Vector:
-    return unpack_singles(keys) if form.precision == FLOATS else to_floats(keys) * 2.0 + note.square
+    return np.float64(as_singles(key)) if form.precision == FLOATS else note.square + 2 * key
 
 
 @helper

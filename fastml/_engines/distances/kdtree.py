@@ -5,16 +5,29 @@ from typing import Any
 
 import numpy as np
 
-from fastml._core.bits import count_bits
+from fastml._core.bits import bit_length, count_bits
 from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.memory import Float32s, Float64s, Int32s, Int64s, Records, Struct, as_records, invoke
 from fastml._core.rows import round_up, widen
-from fastml._core.simd import LANES, Vector, floats, lane_of, load, mask_bits, minimum, padded, store, store_packed
+from fastml._core.simd import (
+    LANES,
+    Vector,
+    floats,
+    lane_of,
+    load,
+    mask_bits,
+    minimum,
+    padded,
+    smallest,
+    square_root,
+    store,
+    store_packed,
+)
 from fastml._core.threads import run_parallel
 from fastml._engines.distances.collecting import Collector, Request, close_slot, is_wanted, offer, open_slot
 from fastml._engines.distances.metrics import CHEBYSHEV, EUCLIDEAN, WIDE, Metric, add_gap, add_gaps, reach_of
 from fastml._engines.distances.points import Points, coordinate, prefetch_row
-from fastml._engines.distances.splitting import Splits, parts_for, split
+from fastml._engines.distances.splitting import Splits, locate, parts_for, split
 
 _MAX_DEPTH = 32
 _QUERIES_AT_ONCE = 64
@@ -120,9 +133,10 @@ def _walker(norm: int) -> Kernel:
         request, collector, desk = job.request, job.collectors[part], job.desks[part]
         for start in range(request.start + part * _QUERIES_AT_ONCE, request.stop, request.n_parts * _QUERIES_AT_ONCE):
             for i in range(start, min(start + _QUERIES_AT_ONCE, request.stop)):
-                prefetch_row(request.queries, request.order[min(i + 4, request.stop - 1)])
-                open_slot(collector, 0, request.order[i])
-                _answer(job.tree, collector, desk, norm)
+                prefetch_row(request.queries, request.order[min(i + 4, request.stop - 1)] & 2**32 - 1)
+                query, home = locate(job.tree.splits, request.queries, request.order[i])
+                open_slot(collector, 0, query)
+                _answer(job.tree, collector, desk, home, norm)
                 close_slot(collector, 0)
 
     return Kernel(walk, variant=str(norm))
@@ -139,27 +153,37 @@ def _bound_of(tree: KdTree, collector: Collector, norm: int) -> float:
 
 
 @helper
-def _answer(tree: KdTree, collector: Collector, desk: _Desk, norm: int) -> None:
+def _answer(tree: KdTree, collector: Collector, desk: _Desk, home: int, norm: int) -> None:
     splits, width = tree.splits, tree.splits.points.n_columns
     point = desk.point[:width]
     for column in range(width):
         point[column] = coordinate(collector.request.queries, collector.queries[0], column)
-    desk.nodes[0], desk.gaps[0], n_waiting, bound = 1, 0.0, 1, _bound_of(tree, collector, norm)
-    while n_waiting:
-        n_waiting -= 1
-        node = desk.nodes[n_waiting]
-        if desk.gaps[n_waiting] > bound or not _is_worth_a_visit(tree, collector, point, node, bound, norm):
-            continue
-        while node < splits.n_leaves:
-            column = splits.columns[node]
-            goes_right = point[column] > splits.cuts[node]
-            node, other = 2 * node + goes_right, 2 * node + 1 - goes_right
-            box = tree.boxes[2 * (other * width + column) :]
-            gap = max(box[0] - point[column], point[column] - box[1], 0.0)
-            desk.nodes[n_waiting], desk.gaps[n_waiting] = other, add_gap(0.0, gap, norm)
-            n_waiting += desk.gaps[n_waiting] <= bound
-        _scan_leaf(tree, collector, desk, node - splits.n_leaves, bound, norm)
+    leaf, n_waiting, bound = home, 0, _bound_of(tree, collector, norm)
+    while leaf:
+        _scan_leaf(tree, collector, desk, leaf - splits.n_leaves, bound, norm)
         bound = _bound_of(tree, collector, norm)
+        if leaf == home:  # The way here needed no choices. What it passed waits only now, if it is near enough.
+            for height in range(bit_length(home) - 2, -1, -1):
+                n_waiting += _put_aside(tree, desk, n_waiting, home >> height ^ 1, norm) <= bound
+        leaf = 0
+        while n_waiting and not leaf:
+            n_waiting -= 1
+            node = desk.nodes[n_waiting]
+            if desk.gaps[n_waiting] <= bound and _is_worth_a_visit(tree, collector, point, node, bound, norm):
+                while node < splits.n_leaves:
+                    node = 2 * node + (point[splits.columns[node]] > splits.cuts[node])
+                    n_waiting += _put_aside(tree, desk, n_waiting, node ^ 1, norm) <= bound
+                leaf = node
+
+
+@helper
+def _put_aside(tree: KdTree, desk: _Desk, place: int, node: int, norm: int) -> float:
+    """Note a node, with its gap in the column that parts it from its sibling; return that gap."""
+    column = tree.splits.columns[node >> 1]
+    box, value = tree.boxes[2 * (node * tree.splits.points.n_columns + column) :], desk.point[column]
+    gap = add_gap(0.0, max(box[0] - value, value - box[1], 0.0), norm)
+    desk.nodes[place], desk.gaps[place] = node, gap
+    return gap
 
 
 @helper
@@ -190,7 +214,7 @@ def _scan_leaf(tree: KdTree, collector: Collector, desk: _Desk, leaf: int, bound
         return
     n_needed = collector.k + collector.request.skips_own
     if bound == math.inf and collector.k and n_needed <= LANES and metric.kind == norm:
-        bound = _smallest_with(least, n_needed) * metric.stretch
+        bound = (smallest(least) if n_needed == 1 else _smallest_with(least, n_needed)) * metric.stretch
     n_near = 0
     for i in range(0, size, LANES):
         totals = load(desk.totals, i)
@@ -201,8 +225,9 @@ def _scan_leaf(tree: KdTree, collector: Collector, desk: _Desk, leaf: int, bound
     if metric.kind != norm:
         queries = collector.request.queries
         invoke(metric.measure, metric, queries, collector.queries[0], splits.points, desk.rows[:n_near], desk.totals)
-    for i in range(n_near):
-        offer(collector, 0, math.sqrt(desk.totals[i]) if metric.kind == EUCLIDEAN else desk.totals[i], desk.rows[i])
+    for i in range(0, n_near if metric.kind == EUCLIDEAN else 0, LANES):
+        store(desk.totals, i, square_root(load(desk.totals, i)))
+    offer(collector, 0, desk.totals, desk.rows[:n_near])
 
 
 @helper

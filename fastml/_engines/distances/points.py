@@ -11,8 +11,10 @@ from fastml._core.memory import Float32s, Float64s, Int32s, Int64s, Struct
 from fastml._core.rows import load_floats
 from fastml._core.simd import LANES, Vector, absolute, floats, largest, maximum, sum_of
 from fastml._core.spans import prefetch
+from fastml._core.threads import run_parallel
 
 Matrix = Any  # A C-contiguous array of finite float32 or float64, or a canonical CSR array of those.
+_FEW_VALUES, _VALUES_WORTH_THREADS = 64, 1 << 18
 _PREFETCHED_LINES = 8  # The hardware follows a longer row by itself.
 
 
@@ -39,6 +41,31 @@ def as_points(X: Matrix, normalises: bool = False) -> Points:
         points.factors = np.empty(X.shape[0])
         _find_factors(points)
     return points
+
+
+class _Check(Struct):
+    points: Points
+    totals: Float64s
+
+
+def is_finite(values: NDArray[Any], n_threads: int) -> bool:
+    """Whether contiguous floats are all finite. Sums that overflow can make it False too."""
+    if values.size <= _FEW_VALUES:
+        return math.isfinite(sum(values.ravel().tolist()))
+    if values.size < _VALUES_WORTH_THREADS:
+        return bool(np.isfinite(values).all())
+    job = _Check(points=as_points(values.reshape(1, -1)), totals=np.empty(n_threads))
+    run_parallel(_add_up, job, n_threads)
+    return bool(np.isfinite(job.totals).all())
+
+
+@kernel
+def _add_up(job: _Check, part: int) -> None:
+    size, totals = job.points.n_columns, floats(0.0)
+    stop = size * (part + 1) // len(job.totals)
+    for index in range(size * part // len(job.totals), stop, LANES):
+        totals += values_at(job.points, index, stop - index)
+    job.totals[part] = sum_of(totals)
 
 
 def dense_rows(X: Matrix, rows: Any) -> NDArray[Any]:

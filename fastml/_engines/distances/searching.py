@@ -12,11 +12,12 @@ from fastml._core.memory import as_records
 from fastml._core.threads import batches, run_parallel
 from fastml._engines.distances.blocks import BLOCK_ROWS
 from fastml._engines.distances.codes import FLOATS
-from fastml._engines.distances.collecting import Request, new_collector, sort_by_distance
+from fastml._engines.distances.collecting import Request, new_collector
 from fastml._engines.distances.kdtree import TreeIndex
 from fastml._engines.distances.metrics import COSINE, MINKOWSKI, WIDE, new_metric
 from fastml._engines.distances.points import Matrix, Points, as_points
 from fastml._engines.distances.scanning import BlockIndex, coarsest_precision
+from fastml._engines.distances.selecting import sort_stretches
 from fastml._engines.distances.sparse import SparseIndex
 from fastml._engines.distances.splitting import order_by_leaf, split
 from fastml._engines.distances.tile import HEIGHT, WIDTH
@@ -83,10 +84,10 @@ class Search:
         distances, queries, rows = map(np.concatenate, zip(*self._found, strict=True))
         self._found.clear()
         graph = scipy.sparse.csr_array((distances, (queries, rows)), shape=(len(self.request.radii), n_rows))
-        found = Neighbours(graph.indptr.astype(np.int64), graph.data, graph.indices.astype(np.int64))
+        starts, rows = graph.indptr.astype(np.int64), graph.indices.astype(np.int32, copy=False)
         if sorts:
-            sort_by_distance(*found)
-        return found
+            sort_stretches(starts, graph.data, rows)
+        return Neighbours(starts, graph.data, rows.astype(np.int64))
 
 
 class Searcher:
@@ -99,6 +100,7 @@ class Searcher:
             new_metric(kind, n_columns, p, is_dense=self._is_dense),
         )
         self._idle: queue.SimpleQueue[tuple[Search, Any]] = queue.SimpleQueue()
+        self._normalises = kind == COSINE
         self._index: Index
         if prefers_tree is None:
             prefers_tree = n_columns <= 5 + max(n_rows.bit_length() - 12, 0) // 3
@@ -113,7 +115,7 @@ class Searcher:
     def nearest(self, queries: Matrix | None, k: int, n_threads: int) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
         """Return distances and rows. Without queries, each indexed row looks for others."""
         if queries is not None and queries.shape[0] == 1:
-            return self._nearest_to_one(next(self._readable(queries))[1], k)
+            return self._nearest_to_one(queries, k)
         searches = [self._search(points, k, None, n_threads).request for _, points in self._readable(queries)]
         return _joined([each.distances for each in searches]), _joined([each.rows for each in searches])
 
@@ -127,7 +129,7 @@ class Searcher:
 
     def _readable(self, queries: Matrix | None) -> Iterator[tuple[int, Points]]:
         """Yield first queries, and those from there on, dense or sparse as the index is."""
-        normalises = self._metric.kind == COSINE
+        normalises = self._normalises
         if queries is None:
             yield 0, self._points
         elif isinstance(queries, np.ndarray) == self._is_dense:
@@ -138,7 +140,7 @@ class Searcher:
                 some = queries[start : start + step]
                 yield start, as_points(some.toarray() if self._is_dense else scipy.sparse.csr_array(some), normalises)
 
-    def _nearest_to_one(self, query: Points, k: int) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+    def _nearest_to_one(self, query: Matrix, k: int) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
         """Setting up a search costs more than making it, so searches are kept. Each serves one caller at a time."""
         try:
             search, job = self._idle.get_nowait()
@@ -150,9 +152,15 @@ class Searcher:
             search.request.order, search.request.stop = np.zeros(1, np.int64), 1
             job = self._index.new_job(search.request, 1, 1)
             job.collectors = search.collectors
-        search.request.queries = query
+            if self._is_dense:
+                search.request.queries = as_points(np.empty(query.shape))
+        request = search.request
+        if self._is_dense and type(query) is np.ndarray and not self._normalises:
+            request.queries.float64s[:] = query
+        else:
+            request.queries = next(self._readable(query.astype(np.float64)))[1]
         self._index.kernel(job, 0)
-        found = search.request.distances.copy(), search.request.rows.copy()
+        found = request.distances.copy(), request.rows.copy()
         self._idle.put((search, job))
         return found
 

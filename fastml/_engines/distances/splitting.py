@@ -85,20 +85,21 @@ def split(points: Points, leaf_size: int, grain: int, n_threads: int) -> Splits:
 
 
 def order_by_leaf(splits: Splits, queries: Points, n_threads: int) -> Int64s:
-    """Return the queries' numbers so that those near each other are mostly together."""
+    """Return the queries' numbers sorted by their leaves, whose nodes are in the upper halves."""
     job = _Placing(splits=splits, queries=queries, places=np.empty(queries.n_rows, np.int64))
     job.n_parts = parts_for(queries, n_threads)
     run_parallel(_place, job, job.n_parts)
     job.places.sort()
-    return job.places & 2**32 - 1
+    return job.places
 
 
 @helper
-def leaf_of(splits: Splits, queries: Points, query: int) -> int:
-    node = 1
+def locate(splits: Splits, queries: Points, entry: int) -> tuple[int, int]:
+    """Return the query and its leaf's node, for an entry of an order that may lack the node."""
+    query, node = entry & 2**32 - 1, max(entry >> 32, 1)
     while node < splits.n_leaves:
         node = 2 * node + (coordinate(queries, query, splits.columns[node]) > splits.cuts[node])
-    return node - splits.n_leaves
+    return query, node
 
 
 @kernel

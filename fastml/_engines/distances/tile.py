@@ -11,6 +11,7 @@ from fastml._engines.distances.metrics import CHEBYSHEV, EUCLIDEAN, MANHATTAN
 
 HEIGHT = 6
 WIDTH = 64 if cpu.REGISTER_BYTES == 64 else 16  # The sums then fill three quarters of the registers.
+load_lanes = loader(WIDTH)
 
 OPERATIONS = {
     (BYTES, EUCLIDEAN): words.add_byte_products,
@@ -21,15 +22,15 @@ OPERATIONS = {
 }
 
 
-def new_tile(precision: int, norm: int, width: int) -> Any:
+def new_tile(precision: int, norm: int) -> Any:
     """Return a helper that gives six vectors of keys."""
-    add, load_lanes = OPERATIONS[precision, norm], loader(width)
+    add = OPERATIONS[precision, norm]
 
     @helper
-    def tile(rows: Any, panel: Int32s, n_words: int) -> Any:
+    def tile(rows: Any, panel: Int32s, pitch: int, n_words: int) -> Any:
         first = second = third = fourth = fifth = sixth = load_lanes(panel, 0)
         for word in range(n_words):
-            lanes = load_lanes(panel, (word + 1) * width)
+            lanes = load_lanes(panel, (word + 1) * pitch)
             first, second = add(first, rows[0][word], lanes), add(second, rows[1][word], lanes)
             third, fourth = add(third, rows[2][word], lanes), add(fourth, rows[3][word], lanes)
             fifth, sixth = add(fifth, rows[4][word], lanes), add(sixth, rows[5][word], lanes)
@@ -50,3 +51,9 @@ def six_rows(codes: Int32s, pitch: int, numbers: Int32s) -> Any:
         codes[numbers[min(4, last)] * pitch :],
         codes[numbers[min(5, last)] * pitch :],
     )
+
+
+@helper
+def first_lanes(count: int) -> int:
+    """Return the mask of so many lanes, up to 64."""
+    return -1 if count >= 64 else (1 << count) - 1

@@ -1,108 +1,214 @@
-"""Finding dense rows' nearest centres with the tile. Only rivals that it cannot tell apart are measured."""
+"""Finding dense rows' nearest centres with the tile, a row per lane. Only rivals that it cannot tell apart are measured."""
 
 import math
+from typing import Any
 
-from fastml._core.bits import lowest_bit
+import numpy as np
+
+from fastml._core.bits import count_bits, lowest_bit
 from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.memory import Int32s, invoke
 from fastml._core.simd import (
     LANES,
+    Vector,
     floats,
-    lane_of,
+    gather,
+    lane_numbers,
     load,
-    load_16,
     mask_bits,
     maximum,
     minimum,
-    smallest,
+    square_root,
     store,
+    store_packed,
     sum_of,
+    to_singles,
     where,
 )
-from fastml._core.spans import prefetch
-from fastml._engines.distances.codes import FLOATS, SHORTS, lane_error_of, last_key_within, place_lane, square_of
-from fastml._engines.distances.metrics import EUCLIDEAN, ROUNDING, UNDERFLOW, total_between
-from fastml._engines.distances.points import coordinates
-from fastml._engines.distances.tile import HEIGHT, WIDTH, new_tile, six_rows
-from fastml._engines.kmeans.state import Desk, Labelling, give_label, margin_between
+from fastml._core.words import as_singles
+from fastml._engines.distances.codes import FLOATS, MAX_KEY, SHORTS
+from fastml._engines.distances.metrics import EUCLIDEAN, UNDERFLOW, total_between
+from fastml._engines.distances.points import coordinates, prefetch_row
+from fastml._engines.distances.tile import WIDTH, first_lanes, load_lanes, new_tile
+from fastml._engines.kmeans.probes import HEIGHTS, code_probe, key_within, probes_from
+from fastml._engines.kmeans.state import Desk, Labelling, Tray, give_label
+from fastml._engines.kmeans.table import panel_of, shard_of
 
-NARROW = 16  # The tile's width for few centres.
+TRAY_PITCH = 2 * WIDTH + 16
+_GATHERING = 12  # Gathering a panel's rows costs as much as meeting this many centres.
+_SINGLE_ROUNDING = 1e-6  # More than the margin's own float32 steps lose, and than `ROUNDING`.
 
 
 @kernel
 def place(job: Labelling, centre: int) -> None:
-    rows, squares = job.rows, floats(0.0)
+    squares = floats(0.0)
     for column in range(0, job.centres.n_columns, LANES):
-        gaps = coordinates(job.centres, centre, column) - load(rows.frame.centre, column)
+        gaps = coordinates(job.centres, centre, column) - load(job.rows.frame.centre, column)
         squares += gaps * gaps
-    invoke(job.encode, rows.form, rows.frame, job.centres, centre, job.words, job.note)
-    place_lane(rows.form, job.words, job.note, job.panels, centre, job.width)
     job.farthest = max(job.farthest, sum_of(squares))
-    job.lane_error = max(job.lane_error, lane_error_of(rows.form, job.note))
+    code_probe(job.rows, job.probes, centre, job.centres, centre)
 
 
-def _judge(precision: int, width: int) -> Kernel:
-    tile = new_tile(precision, EUCLIDEAN, width)
-
-    def judge(job: Labelling, desk: Desk, due: Int32s) -> None:
-        rows, form, pitch = job.rows, job.rows.form, job.n_centres + width - 1 & -width
-        for first in range(0, len(due), HEIGHT):
-            some = due[first : first + HEIGHT]
-            for coming in range(first + 2 * HEIGHT, min(first + 3 * HEIGHT, len(due))):
-                prefetch(rows.notes, due[coming])
-                for word in range(0, min(form.pitch, 128), 16):
-                    prefetch(rows.codes, due[coming] * form.pitch + word)
-            codes = six_rows(rows.codes, form.pitch, some)
-            for lane in range(0, pitch, width):
-                keys = tile(codes, job.panels[lane * (form.n_words + 1) :], form.n_words)
-                for i in range(HEIGHT):
-                    store(desk.keys, i * pitch + lane, keys[i])
-            for i in range(len(some)):
-                _decide(job, desk, some[i], desk.keys[i * pitch :])
-
-    return Kernel(judge, variant=f"{precision}_{width}")
-
-
-JUDGES = {(precision, width): _judge(precision, width) for precision in (SHORTS, FLOATS) for width in {NARROW, WIDTH}}
+@kernel
+def update(job: Labelling, part: int) -> None:
+    desk = job.desks[part]
+    for shard in range(job.first_shard + part, job.stop_shard, job.n_parts):
+        start, stop = shard_of(job.rows, shard)
+        desk.next_move = start
+        for first in range(start, stop, WIDTH):
+            size, panel = min(WIDTH, stop - first), panel_of(job.rows, first)
+            due = _due_lanes(job, first, size)
+            for lane in range(0, WIDTH if due else 0, LANES):
+                store(desk.rows, lane, lane_numbers() + (first + lane))
+            if (size - count_bits(due)) * job.n_centres > _GATHERING * WIDTH:
+                _gather(desk.due, panel, WIDTH, desk.rows, due, job.rows.form.n_words)
+                _serve_due(job, desk, WIDTH)
+            elif due:
+                invoke(job.judge, job, desk, panel, WIDTH, desk.rows[:size])
+        _serve_due(job, desk, 1)
+        if desk.doubtful.size:
+            invoke(job.resolve, job, desk)
+        job.n_moved[shard] = desk.next_move - start
 
 
 @helper
-def _decide(job: Labelling, desk: Desk, row: int, keys: Int32s) -> None:
-    form, note, best = job.rows.form, job.rows.notes[row], load_16(keys, 0)
-    firsts = best & 0
-    seconds = firsts + (2**31 - 1)
-    for first in range(16, job.n_centres, 16):
-        more = load_16(keys, first)
-        firsts, seconds = where(more >= best, firsts, first), minimum(seconds, maximum(best, more))
-        best = minimum(best, more)
-    is_best = best == smallest(best)
-    lane, tied = lowest_bit(mask_bits(is_best)), mask_bits(is_best) & mask_bits(is_best) - 1
-    second_key = where(tied != 0, smallest(best), smallest(where(is_best, seconds, best)))
-    # By claims (2) and (1) in `codes`.
-    error = note.error + job.lane_error
-    nearest = (math.sqrt(square_of(form, smallest(best), note) + 1) + error) * form.leeway
-    second = math.sqrt(max(square_of(form, second_key, note), 0.0)) * (2 - form.leeway) - error
-    step, label = 1 / job.rows.frame.scale, lane_of(firsts, lane) + lane
-    margin = margin_between(nearest * step, second * step)
-    if not margin > 0:
-        reach = (nearest * ROUNDING + UNDERFLOW * job.rows.frame.scale) * ROUNDING
-        label, margin = _measure_rivals(job, desk, row, keys, last_key_within(form, reach, note, job.lane_error)), 0.0
-    give_label(job, desk, row, label, margin)
+def _due_lanes(job: Labelling, first: int, size: int) -> int:
+    due = 0 if len(job.expiries) else -1
+    for lane in range(0, size if len(job.expiries) else 0, LANES):
+        due |= mask_bits(load(job.expiries, first + lane) <= gather(job.drifts, job.labels[first + lane :], 1)) << lane
+    return due & first_lanes(size)
 
 
 @helper
-def _measure_rivals(job: Labelling, desk: Desk, row: int, keys: Int32s, last_key: int) -> int:
-    metric, n_rivals, best = job.rows.metric, 0, 0
-    for first in range(0, job.n_centres, 16):
-        near = mask_bits(load_16(keys, first) <= last_key) & (1 << min(job.n_centres - first, 16)) - 1
-        while near:
-            desk.rivals[n_rivals] = first + lowest_bit(near)
-            n_rivals, near = n_rivals + 1, near & near - 1
-    invoke(metric.measure, metric, job.rows.points, row, job.centres, desk.rivals[:n_rivals], desk.values)
-    for i in range(1, n_rivals):
-        best = where(desk.values[i] < desk.values[best], i, best)
-    desk.n_measured += n_rivals
-    return desk.rivals[best]
+def _gather(tray: Tray, panel: Int32s, pitch: int, rows: Int32s, chosen: int, n_words: int) -> None:
+    for lane in range(0, WIDTH, LANES):
+        bits, size = chosen >> lane & (1 << LANES) - 1, tray.size
+        if bits:
+            store_packed(tray.rows, size, load(rows, lane), bits)
+            for word in range(n_words + 1):
+                store_packed(tray.panel, word * TRAY_PITCH + size, load(panel, word * pitch + lane), bits)
+            tray.size = size + count_bits(bits)
+
+
+@helper
+def _drop_served(tray: Tray, n_words: int) -> None:
+    tray.size = max(tray.size - WIDTH, 0)
+    store(tray.rows, 0, load_lanes(tray.rows, WIDTH))
+    for word in range(n_words + 1 if tray.size else 0):
+        store(tray.panel, word * TRAY_PITCH, load_lanes(tray.panel, word * TRAY_PITCH + WIDTH))
+
+
+@helper
+def _serve_due(job: Labelling, desk: Desk, fewest: int) -> None:
+    if desk.due.size >= fewest:
+        invoke(job.judge, job, desk, desk.due.panel, TRAY_PITCH, desk.due.rows[: min(desk.due.size, WIDTH)])
+        _drop_served(desk.due, job.rows.form.n_words)
+
+
+@kernel
+def judge(job: Labelling, desk: Desk, panel: Int32s, pitch: int, rows: Int32s) -> None:
+    """Label the rows of a panel, or put them aside as doubtful."""
+    invoke(job.rank, job, desk, panel, pitch)
+    is_tray, changed = pitch != WIDTH, -1
+    for lane in range(len(rows) if is_tray else 0):
+        desk.errors[lane] = job.rows.errors[rows[lane]]
+    errors, clear = desk.errors if is_tray else job.rows.errors[rows[0] :], 0
+    for lane in range(0, WIDTH, LANES):
+        margins = _margins(job, load(desk.best_keys, lane), load(desk.second_keys, lane), load(errors, lane))
+        store(desk.margins, lane, margins)
+        clear |= mask_bits(margins > 0.0) << lane
+    if not len(job.expiries):
+        changed = mask_bits(load_lanes(desk.labels, 0) != load_lanes(job.labels, rows[0]))
+    pending, step = clear & changed & first_lanes(len(rows)), 1 / job.rows.frame.scale
+    while pending:
+        lane, pending = lowest_bit(pending), pending & pending - 1
+        give_label(job, desk, rows[lane], desk.labels[lane], desk.margins[lane] * step)
+    pending = doubtful = ~clear & first_lanes(len(rows))
+    size = desk.doubtful.size
+    while pending:
+        lane, pending = lowest_bit(pending), pending & pending - 1
+        error = errors[lane] + job.probes.error
+        desk.last_keys[size], size = (
+            key_within(job.rows, _farthest_at(job, desk.best_keys[lane], error), error),
+            size + 1,
+        )
+        prefetch_row(job.rows.points, rows[lane])
+    if doubtful:
+        _gather(desk.doubtful, panel, pitch, desk.due.rows if is_tray else desk.rows, doubtful, job.rows.form.n_words)
+        if size >= WIDTH:
+            invoke(job.resolve, job, desk)
+
+
+@helper
+def _margins(job: Labelling, best: Vector, second: Vector, errors: Vector) -> Vector:
+    """Return a lower bound on the gap between two distances, times the scale, by claims (1) and (2) in `codes`."""
+    form, slack = job.rows.form, job.rows.form.leeway - 1 + _SINGLE_ROUNDING
+    if form.precision == FLOATS:
+        nearest, next_nearest = as_singles(best), as_singles(second)
+    else:
+        nearest, next_nearest = to_singles(best) * 2.0 + 2.0, to_singles(maximum(second, second & 0)) * 2.0
+    errors = (errors + job.probes.error) * 2.0 + UNDERFLOW * job.rows.frame.scale
+    return square_root(next_nearest) * (1 - slack) - (square_root(nearest) + errors) * (1 + slack)
+
+
+@helper
+def _farthest_at(job: Labelling, key: int, error: float) -> float:
+    """Return the most that the distance for a key can be, by claim (2)."""
+    square = np.float64(as_singles(key)) if job.rows.form.precision == FLOATS else 2.0 * key + 2
+    return (math.sqrt(square) + error) * job.rows.form.leeway / job.rows.frame.scale
+
+
+@kernel
+def resolve(job: Labelling, desk: Desk) -> None:
+    """Label a panel of doubtful rows, by measuring every centre that could be the nearest."""
+    tray, metric, size = desk.doubtful, job.rows.metric, min(desk.doubtful.size, WIDTH)
+    invoke(job.screen, job.rows, job.probes, tray.panel, TRAY_PITCH, desk.last_keys, desk.rivals, tray.rows[:0])
+    for lane in range(size):
+        desk.nearest[lane] = math.inf
+    for centre in range(job.n_centres):
+        pending = rivals = desk.rivals[centre] & first_lanes(size)
+        if rivals:
+            for i in range(count_bits(rivals)):
+                desk.second_keys[i], pending = tray.rows[lowest_bit(pending)], pending & pending - 1
+            rows = desk.second_keys[: count_bits(rivals)]
+            invoke(metric.measure, metric, job.centres, centre, job.rows.points, rows, desk.values)
+            desk.n_measured += len(rows)
+            for i in range(len(rows)):
+                lane, rivals = lowest_bit(rivals), rivals & rivals - 1
+                desk.labels[lane] = where(desk.values[i] < desk.nearest[lane], centre, desk.labels[lane])
+                desk.nearest[lane] = min(desk.nearest[lane], desk.values[i])
+    for lane in range(size):
+        give_label(job, desk, tray.rows[lane], desk.labels[lane], 0.0)
+    store(desk.last_keys, 0, load_lanes(desk.last_keys, WIDTH))
+    _drop_served(tray, job.rows.form.n_words)
+
+
+def _ranker(precision: int, height: int) -> Kernel:
+    tile = new_tile(precision, EUCLIDEAN)
+
+    def rank(job: Labelling, desk: Desk, panel: Int32s, pitch: int) -> None:
+        """Find each lane's two lowest keys, and the centre of the lowest."""
+        labels = load_lanes(panel, 0) & 0
+        state = labels + MAX_KEY, labels + MAX_KEY, labels
+        for first in range(0, job.n_centres, height):
+            keys = tile(probes_from(job.rows, job.probes, first), panel, pitch, job.rows.form.n_words)
+            for i in range(height):
+                if first + i < job.n_centres:
+                    state = _keep_two(state, keys[i] + job.probes.halves[first + i], first + i)
+        store(desk.best_keys, 0, state[0])
+        store(desk.second_keys, 0, state[1])
+        store(desk.labels, 0, state[2])
+
+    return Kernel(rank, variant=f"{precision}_{height}")
+
+
+@helper
+def _keep_two(state: Any, keys: Vector, centre: int) -> Any:
+    best, second, labels = state
+    return minimum(best, keys), minimum(second, maximum(best, keys)), where(keys >= best, labels, centre)
+
+
+RANKERS = {(precision, height): _ranker(precision, height) for precision in (SHORTS, FLOATS) for height in HEIGHTS}
 
 
 @kernel

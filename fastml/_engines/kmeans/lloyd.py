@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fastml._core.threads import run_parallel
 from fastml._engines.distances.points import Matrix
-from fastml._engines.kmeans import sparse
+from fastml._engines.kmeans import direct, sparse
 from fastml._engines.kmeans.assigning import Assignment
 from fastml._engines.kmeans.sums import Sums
 from fastml._engines.kmeans.table import Table
@@ -32,7 +32,7 @@ def run_lloyd(
     report: Callable[[str], None] | None,
 ) -> Clustering:
     """Iterate in float64. The centres are then rounded to `dtype`, and the labels and inertia are for those."""
-    centres, assignment = np.array(start, np.float64, order="C"), Assignment(table, len(start))
+    centres, assignment = np.array(start, np.float64, order="C"), Assignment(table, len(start), is_repeated=True)
     sums, n_rounds, outcome = Sums(assignment), 0, ""
     assignment.move_to(centres)
     while n_rounds < max_rounds and not outcome:
@@ -98,10 +98,12 @@ def label_rows(
     X: Matrix, centres: NDArray[Any], n_threads: int, *, measures: bool = False, weights: Any = None
 ) -> tuple[NDArray[np.int32], float]:
     """Return each row's nearest centre and, if `measures`, the inertia."""
-    n_rows, is_dense = X.shape[0], isinstance(X, np.ndarray)
+    n_rows, is_dense, centres = X.shape[0], isinstance(X, np.ndarray), np.ascontiguousarray(centres, np.float64)
+    if is_dense and not measures and direct.is_faster(X, len(centres)):
+        return direct.label_directly(X, centres, n_threads), 0.0
     step = min(max(_BATCH_CELLS // X.shape[1], 4 * len(centres), 1024), _BATCH_ROWS) if is_dense else n_rows
     table, labels, inertia = Table(X[:step] if is_dense else X, None, n_threads), np.empty(n_rows, np.int32), 0.0
-    assignment, centres = Assignment(table, len(centres)), np.ascontiguousarray(centres, np.float64)
+    assignment = Assignment(table, len(centres))
     for start in range(0, n_rows, step):
         if start:
             table.load(X[start : start + step])

@@ -12,34 +12,42 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastml._core.bits import count_bits, lowest_bit
-from fastml._core.jit import Kernel, helper, kernel
-from fastml._core.memory import Bytes, Float64s, Int32s, Routine, Struct, invoke
-from fastml._core.rows import load_floats, round_up
+from fastml._core.jit import helper, kernel
+from fastml._core.memory import Float64s, Int32s, Int64s, Records, Routine, Struct, as_records, invoke
+from fastml._core.rows import load_floats, widen
 from fastml._core.simd import (
-    LANE_BITS,
     LANES,
     floats,
-    gather,
     lane_numbers,
     load,
-    mask_bits,
     maximum,
     padded,
     store,
-    store_packed,
     sum_of,
+    to_floats,
+    where,
 )
-from fastml._core.spans import prefetch
 from fastml._core.team import Team, new_team, run_team, share
-from fastml._engines.distances.codes import FLOATS, LANE_ENCODERS, SHORTS, Note, lane_error_of, place_lane, squares_of
+from fastml._core.words import as_singles
+from fastml._engines.distances.codes import FLOATS
 from fastml._engines.distances.matrix import SparseRows
-from fastml._engines.distances.metrics import EUCLIDEAN, ROUNDING, SQUARED, UNDERFLOW
+from fastml._engines.distances.metrics import ROUNDING, SQUARED, UNDERFLOW
 from fastml._engines.distances.points import prefetch_row
-from fastml._engines.distances.tile import HEIGHT, new_tile, six_rows
-from fastml._engines.kmeans.table import Rows, Table, shard_of, weight_of
+from fastml._engines.distances.tile import WIDTH, first_lanes
+from fastml._engines.kmeans.probes import SCREENS, Probes, code_probe, key_within, new_probes, variant_for
+from fastml._engines.kmeans.table import Rows, Table, panel_of, shard_of, weight_of
 
-_CELLS_PER_CALL = 1 << 29  # Python then gets to see Ctrl-C.
-_SIDE = 2 * LANES
+_CELLS_PER_CALL = 1 << 30  # Python then gets to see Ctrl-C.
+_MAX_TRIALS = 24
+_AT_ONCE = 16  # Rows are measured so many at a time, while the next are fetched.
+
+
+class _Desk(Struct):
+    masks: Int64s  # Per trial, as are the next two.
+    keys: Int32s
+    bounds: Float64s
+    rows: Int32s
+    squares: Float64s
 
 
 class _Seeding(Struct):
@@ -52,23 +60,18 @@ class _Seeding(Struct):
     n_measured: int  # The gains that bounds could not rank.
     squares: Float64s  # Per row: its squared distance to its nearest seed,
     radii: Float64s  # the root of that,
-    owners: Int32s  # and that seed.
-    safe_radii: Float64s  # Per seed. No trial is nearer to its rows within this.
+    last_keys: Int32s  # and the largest key of a trial that could be nearer.
     trials: Int32s
-    masks: Bytes  # Per vector of trials and row: those that may be nearer.
-    panels: Int32s
-    words: Int32s
-    note: Note
-    lane_error: float
-    bounds: Float64s  # Per shard and vector of trials: the most, and then the least, that they gain.
+    probes: Probes
+    masks: Int64s  # Per trial and panel, the rows that it may be nearer to.
+    bounds: Float64s  # Per shard and trial: the most, and the least, that it gains.
     potentials: Float64s  # Per shard, the weighted sum of `squares`,
     gains: Float64s  # and what the current trial takes off that.
     current: int
     commits: bool
-    lists: Int32s  # Work space per task, as is the next.
-    values: Float64s
-    encode: Routine
+    desks: Records[_Desk]
     screen: Routine
+    bound: Routine
     settle: Routine
 
 
@@ -97,21 +100,39 @@ def _seed_sparse(table: Table, seeds: NDArray[np.int32], draws: NDArray[np.float
 
 
 def _seed_dense(table: Table, seeds: NDArray[np.int32], draws: NDArray[np.float64]) -> None:
-    rows, n_rows, n_lanes = table.rows, table.X.shape[0], round_up(draws.shape[1])
-    job = _Seeding(rows=rows, seeds=seeds, draws=draws, trials=np.zeros(draws.shape[1], np.int32), note=Note())
-    job.team, job.settle = new_team(table.parts_for(n_rows * (table.X.shape[1] + 8)), job), _settle
-    job.squares, job.radii, job.owners = np.full(n_rows, np.inf), padded(n_rows, "f8"), padded(n_rows, "i4")
-    job.masks, job.safe_radii = np.ones(n_lanes // LANES * round_up(n_rows), np.uint8), np.empty(len(seeds))
-    job.bounds, (job.potentials, job.gains) = np.empty(2 * n_lanes * rows.n_shards), np.empty((2, rows.n_shards))
-    job.lists = padded(job.team.size * (rows.shard_size + 4 * _SIDE), np.int32)
-    job.values = padded(job.team.size * (rows.shard_size + _SIDE) + len(seeds), np.float64)
+    rows, n_rows, n_trials = table.rows, table.X.shape[0], draws.shape[1]
+    job = _Seeding(
+        rows=rows, seeds=seeds, draws=draws, trials=np.zeros(n_trials, np.int32), settle=_settle, bound=_bound
+    )
+    job.team, job.squares = new_team(table.parts_for(n_rows * (table.X.shape[1] + 8)), job), np.full(n_rows, np.inf)
+    job.radii, job.last_keys = padded(n_rows, np.float64), np.full(n_rows + WIDTH, -2, np.int32)
+    job.masks, job.bounds = np.full(n_trials * math.ceil(n_rows / WIDTH), -1), np.empty(2 * n_trials * rows.n_shards)
+    job.potentials, job.gains = np.empty((2, rows.n_shards))
+    sizes = {
+        "masks": (_MAX_TRIALS, "i8"),
+        "keys": (_MAX_TRIALS * WIDTH, "i4"),
+        "bounds": (_MAX_TRIALS * 2 * LANES, "f8"),
+    }
+    sizes |= {"rows": (rows.shard_size, "i4"), "squares": (rows.shard_size, "f8")}
+    job.desks = as_records(
+        [_Desk(**{name: padded(*size) for name, size in sizes.items()}) for _ in range(job.team.size)]
+    )
+    is_recoded = True
     while job.n_seeds < len(seeds):
-        job.encode, job.screen = LANE_ENCODERS[rows.form.precision], _SCREENS[rows.form.precision]
-        job.panels, job.words = padded(n_lanes * (rows.form.n_words + 1), "i4"), padded(rows.form.pitch, "i4")
+        if is_recoded:
+            job.probes, job.screen = new_probes(rows, n_trials), SCREENS[variant_for(rows, n_trials)]
+            job.probes.error = 0.0 if rows.form.precision == FLOATS else rows.errors.max()  # Trials are rows too.
+            if job.n_seeds:
+                _renew_last_keys(job)
         job.stop_seed = min(job.n_seeds + math.ceil(_CELLS_PER_CALL / (table.X.size + 8 * n_rows)), len(seeds))
         run_team(job.team, _add_seeds, job)
-        if _is_too_coarse(job):
-            table.refine()
+        is_recoded = _is_too_coarse(job) and table.refine()
+
+
+@kernel
+def _renew_last_keys(job: _Seeding) -> None:
+    for row in range(job.rows.points.n_rows):
+        job.last_keys[row] = key_within(job.rows, job.radii[row], job.rows.errors[row] + job.probes.error)
 
 
 @helper
@@ -126,7 +147,7 @@ def _add_seeds(job: _Seeding) -> None:
         winner = 0
         if job.n_seeds:
             _prepare_trials(job)
-            share(job.team, job.screen, job.team.size)
+            share(job.team, job.bound, job.team.size)
             winner = _best_trial(job)
         job.current, job.commits, job.seeds[job.n_seeds] = winner, True, job.trials[winner]
         share(job.team, job.settle, job.team.size)
@@ -135,19 +156,12 @@ def _add_seeds(job: _Seeding) -> None:
 
 @helper
 def _prepare_trials(job: _Seeding) -> None:
-    rows, metric, total, job.lane_error = job.rows, job.rows.metric, 0.0, 0.0
-    for shard in range(rows.n_shards):
+    total = 0.0
+    for shard in range(job.rows.n_shards):
         total += job.potentials[shard]
     for i in range(len(job.trials)):
-        row = job.trials[i] = _draw_row(job, job.draws[(job.n_seeds - 1) * len(job.trials) + i] * total)
-        invoke(job.encode, rows.form, rows.frame, rows.points, row, job.words, job.note)
-        place_lane(rows.form, job.words, job.note, job.panels, i, LANES)
-        job.lane_error = max(job.lane_error, lane_error_of(rows.form, job.note))
-        invoke(metric.measure, metric, rows.points, row, rows.points, job.seeds[: job.n_seeds], job.values)
-        for seed in range(job.n_seeds):
-            job.safe_radii[seed] = min(job.values[seed], job.safe_radii[seed] if i else math.inf)
-    for seed in range(job.n_seeds):  # Half way to the nearest trial.
-        job.safe_radii[seed] = max(math.sqrt(job.safe_radii[seed]) * (1.5 - ROUNDING) - UNDERFLOW, 0.0)
+        job.trials[i] = _draw_row(job, job.draws[(job.n_seeds - 1) * len(job.trials) + i] * total)
+        code_probe(job.rows, job.probes, i, job.rows.points, job.trials[i])
 
 
 @helper
@@ -160,6 +174,11 @@ def _draw_row(job: _Seeding, target: float) -> int:
             if target <= 0:
                 break
     start, stop = shard_of(job.rows, found)
+    while found >= 0 and start + 2 * WIDTH < stop:
+        skipped = _potential(job, start, start + WIDTH)
+        if skipped * ROUNDING >= remaining:
+            break
+        start, remaining = start + WIDTH, remaining - skipped
     for candidate in range(start, stop if found >= 0 else start):
         part = job.squares[candidate] * weight_of(job.rows, candidate)
         row, remaining = candidate if part > 0 else row, remaining - part
@@ -170,17 +189,17 @@ def _draw_row(job: _Seeding, target: float) -> int:
 
 @helper
 def _best_trial(job: _Seeding) -> int:
-    size, n_trials, least, contenders = 2 * round_up(len(job.trials)), len(job.trials), 0.0, 0
+    n_trials, least, contenders = len(job.trials), 0.0, 0
     for shard in range(1, job.rows.n_shards):
-        for i in range(0, size, LANES):
-            store(job.bounds, i, load(job.bounds, i) + load(job.bounds, shard * size + i))
+        for i in range(2 * n_trials):
+            job.bounds[i] += job.bounds[2 * shard * n_trials + i]
     for i in range(n_trials):
-        least = max(least, job.bounds[(size >> 1) + i])
+        least = max(least, job.bounds[2 * i + 1])
     for i in range(n_trials):
         is_repeat = False
         for earlier in range(i):
             is_repeat |= job.trials[earlier] == job.trials[i]
-        contenders |= (not is_repeat and not job.bounds[i] * ROUNDING < least) << i
+        contenders |= (not is_repeat and not job.bounds[2 * i] * ROUNDING < least) << i
     winner, best, job.commits = lowest_bit(contenders), -1.0, False
     if count_bits(contenders) == 1:
         return winner
@@ -200,105 +219,91 @@ def _shards_of(job: _Seeding, task: int, n_tasks: int) -> tuple[int, int]:
     return job.rows.n_shards * task // n_tasks, job.rows.n_shards * (task + 1) // n_tasks
 
 
-def _screener(precision: int) -> Kernel:
-    tile = new_tile(precision, EUCLIDEAN, LANES)
-
-    def screen(job: _Seeding, task: int, n_tasks: int) -> None:
-        rows, form, n_lanes = job.rows, job.rows.form, round_up(len(job.trials))
-        listed, (first_shard, stop_shard) = (
-            job.lists[task * (rows.shard_size + 4 * _SIDE) :],
-            _shards_of(job, task, n_tasks),
-        )
-        for shard in range(first_shard, stop_shard):
-            exposed = listed[: _list_exposed(job, shard, listed)]
-            for lane in range(0, n_lanes, LANES):
-                masks, most, least = _cleared_masks(job, shard, lane), floats(0.0), floats(0.0)
-                for first in range(0, len(exposed), HEIGHT):
-                    some = exposed[first : first + HEIGHT]
-                    for coming in range(first + 2 * HEIGHT, min(first + 3 * HEIGHT, len(exposed))):
-                        prefetch(rows.notes, exposed[coming])
-                        for word in range(0, min(form.pitch, 128), 16):
-                            prefetch(rows.codes, exposed[coming] * form.pitch + word)
-                    keys = tile(
-                        six_rows(rows.codes, form.pitch, some), job.panels[lane * (form.n_words + 1) :], form.n_words
-                    )
-                    for i in range(HEIGHT):
-                        if i < len(some):
-                            most, least = _bound_gains(job, some[i], keys[i], masks, most, least)
-                store(job.bounds, 2 * shard * n_lanes + lane, most)
-                store(job.bounds, (2 * shard + 1) * n_lanes + lane, least)
-
-    return Kernel(screen, variant=str(precision))
-
-
-_SCREENS = {precision: _screener(precision) for precision in (SHORTS, FLOATS)}
+@kernel
+def _bound(job: _Seeding, task: int, n_tasks: int) -> None:
+    rows, desk, n_trials = job.rows, job.desks[task], len(job.trials)
+    (first_shard, stop_shard), n_panels = _shards_of(job, task, n_tasks), len(job.masks) // n_trials
+    for shard in range(first_shard, stop_shard):
+        for i in range(2 * n_trials):
+            store(desk.bounds, i * LANES, floats(0.0))
+        start, stop = shard_of(rows, shard)
+        for first in range(start, stop, WIDTH):
+            invoke(
+                job.screen, rows, job.probes, panel_of(rows, first), WIDTH, job.last_keys[first:], desk.masks, desk.keys
+            )
+            hit = 0
+            for i in range(n_trials):
+                job.masks[i * n_panels + first // WIDTH] = desk.masks[i]
+                hit |= desk.masks[i]
+            while hit:
+                lane = lowest_bit(hit) & -LANES
+                _bound_gains(job, desk, first + lane, desk.keys[lane:])
+                hit &= ~first_lanes(lane + LANES)
+        for i in range(2 * n_trials):
+            job.bounds[2 * shard * n_trials + i] = sum_of(load(desk.bounds, i * LANES))
 
 
 @helper
-def _list_exposed(job: _Seeding, shard: int, listed: Int32s) -> int:
-    (start, stop), count = shard_of(job.rows, shard), 0
-    for first in range(start, stop, LANES):  # Rows past the end have radius 0.
-        is_exposed = mask_bits(load(job.radii, first) > gather(job.safe_radii, job.owners[first:], 1))
-        store_packed(listed, count, lane_numbers() + first, is_exposed)
-        count += count_bits(is_exposed)
-    return count
-
-
-@helper
-def _cleared_masks(job: _Seeding, shard: int, lane: int) -> Bytes:
-    masks, (start, stop) = (
-        job.masks[(lane >> LANE_BITS) * round_up(job.rows.points.n_rows) :],
-        shard_of(job.rows, shard),
-    )
-    for row in range(start, stop):
-        masks[row] = 0
-    return masks
-
-
-@helper
-def _bound_gains(job: _Seeding, row: int, keys: Any, masks: Bytes, most: Any, least: Any) -> Any:
-    """Bound r² - d², for the row's radius r and its distance d to each trial, both times the scale.
+def _bound_gains(job: _Seeding, desk: _Desk, first: int, keys: Int32s) -> None:
+    """Bound r² - d² for a vector of rows: their radii r, and their distances d to each trial, times the scale.
 
     By claim (1) in `codes`, ((r + e) L)² - D² is no less. By claim (2), (r / L - e)² - D² is no more.
     """
-    rows, form, note = job.rows, job.rows.form, job.rows.notes[row]
-    radius, error, weight = job.radii[row] * rows.frame.scale, note.error + job.lane_error, weight_of(rows, row)
-    outer = (radius * ROUNDING + error + UNDERFLOW * rows.frame.scale) * form.leeway
-    inner = max(radius * (3 - ROUNDING - form.leeway) - error - UNDERFLOW * rows.frame.scale, 0.0)
-    squares = squares_of(form, keys, note)
-    masks[row] = mask_bits(squares <= outer * outer)
-    most += maximum(outer * outer - squares, floats(0.0)) * weight
-    return most, least + maximum((inner * inner - 1) - squares, floats(0.0)) * weight
+    rows, form, count = job.rows, job.rows.form, job.rows.points.n_rows - first
+    weights = (
+        load_floats(rows.weights, first, count)
+        if len(rows.weights)
+        else where(lane_numbers() < count, floats(1.0), 0.0)
+    )
+    radii = load(job.radii, first) * rows.frame.scale
+    errors = widen(load(rows.errors, first)) + (job.probes.error + UNDERFLOW * rows.frame.scale)
+    outer = (radii * ROUNDING + errors) * form.leeway
+    inner = maximum(radii * (3 - ROUNDING - form.leeway) - errors, floats(0.0))
+    for i in range(len(job.trials)):
+        some, bounds = load(keys, i * WIDTH), desk.bounds[2 * i * LANES :]
+        squares = widen(as_singles(some)) if form.precision == FLOATS else to_floats(some) * 2.0
+        store(bounds, 0, load(bounds, 0) + maximum(outer * outer - squares, floats(0.0)) * weights)
+        store(bounds, LANES, load(bounds, LANES) + maximum((inner * inner - 2.0) - squares, floats(0.0)) * weights)
 
 
 @kernel
 def _settle(job: _Seeding, task: int, n_tasks: int) -> None:
     """Measure the current trial's gain, and if it `commits`, hand it the rows that it is nearer to."""
-    rows, metric, (first_shard, stop_shard) = job.rows, job.rows.metric, _shards_of(job, task, n_tasks)
-    listed, values = job.lists[task * (rows.shard_size + 4 * _SIDE) :], job.values[task * (rows.shard_size + _SIDE) :]
-    masks = job.masks[(job.current >> LANE_BITS) * round_up(rows.points.n_rows) :]
+    rows, desk, (first_shard, stop_shard) = job.rows, job.desks[task], _shards_of(job, task, n_tasks)
     for shard in range(first_shard, stop_shard):
-        (start, stop), count, gain = shard_of(rows, shard), 0, 0.0
-        for first in range(start, stop, LANES):
-            is_near = (
-                mask_bits(load(masks, first) & 1 << job.current % LANES != 0) & (1 << min(stop - first, LANES)) - 1
-            )
-            store_packed(listed, count, lane_numbers() + first, is_near)
-            count += count_bits(is_near)
-        for first in range(0, count, _SIDE):
-            for coming in range(first + _SIDE, min(first + 2 * _SIDE, count)):
-                prefetch_row(rows.points, listed[coming])
-            some = listed[first : min(first + _SIDE, count)]
-            invoke(metric.measure, metric, rows.points, job.trials[job.current], rows.points, some, values[first:])
+        (start, stop), gain = shard_of(rows, shard), 0.0
+        count = _measure_near_rows(job, desk, start, stop)
         for i in range(count):
-            row = listed[i]
-            if values[i] < job.squares[row]:
-                gain += (job.squares[row] - values[i]) * weight_of(rows, row)
+            row, square = desk.rows[i], desk.squares[i]
+            if square < job.squares[row]:
+                gain += (job.squares[row] - square) * weight_of(rows, row)
                 if job.commits:
-                    job.squares[row], job.radii[row], job.owners[row] = values[i], math.sqrt(values[i]), job.n_seeds
+                    job.squares[row], job.radii[row] = square, math.sqrt(square)
+                    job.last_keys[row] = key_within(rows, job.radii[row], rows.errors[row] + job.probes.error)
         job.gains[shard] = gain
-        if job.commits and count:
-            job.potentials[shard] = _potential(job, start, stop)
+        if job.commits:  # Subtracting is cheaper than adding up again, and sound while it takes off little.
+            is_small = job.n_seeds % 16 and gain < job.potentials[shard] / 8
+            job.potentials[shard] = job.potentials[shard] - gain if is_small else _potential(job, start, stop)
+
+
+@helper
+def _measure_near_rows(job: _Seeding, desk: _Desk, start: int, stop: int) -> int:
+    points, metric, masks, count = (
+        job.rows.points,
+        job.rows.metric,
+        job.masks[job.current * len(job.masks) // len(job.trials) :],
+        0,
+    )
+    for first in range(start, stop, WIDTH):
+        near = masks[first // WIDTH] & first_lanes(min(stop - first, WIDTH))
+        while near:
+            desk.rows[count], count, near = first + lowest_bit(near), count + 1, near & near - 1
+    for first in range(0, count, _AT_ONCE):
+        for coming in range(first + _AT_ONCE if first else 0, min(first + 2 * _AT_ONCE, count)):
+            prefetch_row(points, desk.rows[coming])
+        some = desk.rows[first : min(first + _AT_ONCE, count)]
+        invoke(metric.measure, metric, points, job.trials[job.current], points, some, desk.squares[first:])
+    return count
 
 
 @helper

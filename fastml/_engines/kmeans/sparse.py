@@ -3,12 +3,14 @@
 import math
 
 from fastml._core.jit import helper, kernel
-from fastml._core.memory import Float64s, Int32s
+from fastml._core.memory import Float64s
 from fastml._core.rows import add_exactly, round_up
 from fastml._core.simd import LANES, floats, load, store, where
+from fastml._engines.distances.metrics import ROUNDING, UNDERFLOW
 from fastml._engines.distances.points import extent_of, value_at
 from fastml._engines.distances.sparse import MOST_CANCELLED
-from fastml._engines.kmeans.state import Desk, Labelling, give_label, margin_between
+from fastml._engines.kmeans.state import Desk, Labelling, give_label
+from fastml._engines.kmeans.table import shard_of
 
 
 @kernel
@@ -35,22 +37,32 @@ def _squared_distance(job: Labelling, row: int, centre: int) -> float:
 
 
 @kernel
-def judge(job: Labelling, desk: Desk, due: Int32s) -> None:
-    points, squares = job.rows.points, desk.values
-    for i in range(len(due)):
-        (start, stop), own = extent_of(points, due[i]), _estimate_squares(job, due[i], squares)
-        label, best, second = 0, math.inf, math.inf
+def update(job: Labelling, part: int) -> None:
+    desk = job.desks[part]
+    for shard in range(job.first_shard + part, job.stop_shard, job.n_parts):
+        start, stop = shard_of(job.rows, shard)
+        desk.next_move = start
+        for row in range(start, stop):
+            if not len(job.expiries) or job.expiries[row] <= job.drifts[job.labels[row]]:
+                _judge(job, desk, row, desk.values)
+        job.n_moved[shard] = desk.next_move - start
+
+
+@helper
+def _judge(job: Labelling, desk: Desk, row: int, squares: Float64s) -> None:
+    (start, stop), own = extent_of(job.rows.points, row), _estimate_squares(job, row, squares)
+    label, best, second = 0, math.inf, math.inf
+    for centre in range(job.n_centres):
+        square = squares[centre]
+        label, best, second = where(square < best, centre, label), min(best, square), min(second, max(best, square))
+    error = (stop - start + 8) * 2.0**-51 * (own + job.farthest)
+    margin = math.sqrt(max(second - error, 0.0)) * (2 - ROUNDING) - math.sqrt(best + error) * ROUNDING - UNDERFLOW
+    if not margin > 0:
+        last, best, margin = best + 2 * error + UNDERFLOW * UNDERFLOW, math.inf, 0.0
         for centre in range(job.n_centres):
-            square = squares[centre]
-            label, best, second = where(square < best, centre, label), min(best, square), min(second, max(best, square))
-        error = (stop - start + 8) * 2.0**-51 * (own + job.farthest)
-        margin = margin_between(math.sqrt(best + error), math.sqrt(max(second - error, 0.0)))
-        if not margin > 0:
-            last, best, margin = best + 2 * error, math.inf, 0.0
-            for centre in range(job.n_centres):
-                square = _squared_distance(job, due[i], centre) if squares[centre] <= last else math.inf
-                label, best = where(square < best, centre, label), min(best, square)
-        give_label(job, desk, due[i], label, margin)
+            square = _squared_distance(job, row, centre) if squares[centre] <= last else math.inf
+            label, best = where(square < best, centre, label), min(best, square)
+    give_label(job, desk, row, label, margin)
 
 
 @helper

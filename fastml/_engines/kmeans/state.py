@@ -1,19 +1,34 @@
 """The records that the kernels of an assignment share."""
 
 from fastml._core.jit import helper
-from fastml._core.memory import Float64s, Int32s, Int64s, Records, Routine, Struct
-from fastml._engines.distances.codes import Note
-from fastml._engines.distances.metrics import ROUNDING, UNDERFLOW
+from fastml._core.memory import Float32s, Float64s, Int32s, Int64s, Records, Routine, Struct
 from fastml._engines.distances.points import Points
+from fastml._engines.kmeans.probes import Probes
 from fastml._engines.kmeans.table import Rows
+
+
+class Tray(Struct):
+    """Rows gathered from several panels, to fill one."""
+
+    size: int
+    rows: Int32s
+    panel: Int32s
 
 
 class Desk(Struct):
     """One thread's work space."""
 
-    due: Int32s  # The rows of a shard whose labels may have changed.
-    keys: Int32s
-    rivals: Int32s
+    due: Tray  # Rows whose labels have expired,
+    doubtful: Tray  # and those for which the tile found no clear winner.
+    rows: Int32s  # Per lane, as are the next five.
+    labels: Int32s
+    best_keys: Int32s
+    second_keys: Int32s
+    errors: Float32s
+    margins: Float32s
+    last_keys: Int32s  # Per doubtful row: the largest key that could win.
+    nearest: Float64s
+    rivals: Int64s  # Per centre, the lanes that it could win.
     values: Float64s
     next_move: int
     n_measured: int
@@ -38,35 +53,28 @@ class Labelling(Struct):
     is_stale: bool  # Whether `place` must treat even those that didn't move.
     farthest: float  # The largest squared distance of a centre from the frame's.
     labels: Int32s
-    expiries: Float64s  # Per row, its centre's drift at which its margin is gone.
+    expiries: Float64s  # Per row, its centre's drift at which its margin is gone. Empty if judging is as cheap.
     moved_rows: Int32s  # Those whose label has just changed, from each shard's first row on,
     old_labels: Int32s
     n_moved: Int64s  # Per shard.
     desks: Records[Desk]
     place: Routine
-    judge: Routine
     distances: Float64s
 
-    encode: Routine  # For dense rows: the centres as lanes,
-    width: int
-    panels: Int32s
-    words: Int32s
-    note: Note
-    lane_error: float
+    probes: Probes  # For dense rows: the centres' codes.
+    rank: Routine
+    screen: Routine
+    judge: Routine
+    resolve: Routine
     by_column: Float64s  # For sparse rows: the centres' transpose, in whole vectors,
     lengths: Float64s  # and their squared lengths, as `add_exactly` gives them.
     length_errors: Float64s
 
 
 @helper
-def margin_between(nearest: float, second: float) -> float:
-    """Turn bounds on two true distances into a gap that rounding cannot close."""
-    return second * (2 - ROUNDING) - nearest * ROUNDING - UNDERFLOW
-
-
-@helper
 def give_label(job: Labelling, desk: Desk, row: int, label: int, margin: float) -> None:
-    job.expiries[row] = (job.drifts[label] + margin) * (1 - 2.0**-50)
+    if len(job.expiries):
+        job.expiries[row] = (job.drifts[label] + margin) * (1 - 2.0**-50)
     job.moved_rows[desk.next_move], job.old_labels[desk.next_move] = row, job.labels[row]
     desk.next_move += label != job.labels[row]
     job.labels[row] = label

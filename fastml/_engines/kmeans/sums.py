@@ -109,7 +109,9 @@ def _follow(sums: _Sums, part: int) -> None:
 def _force(sums: _Sums, row: int, label: int) -> None:
     for is_leaving in range(2):
         _add_row(sums, row, sums.job.labels[row] if is_leaving else label, -1.0 if is_leaving else 1.0)
-    sums.job.labels[row], sums.job.expiries[row] = label, 0.0
+    sums.job.labels[row] = label
+    if len(sums.job.expiries):
+        sums.job.expiries[row] = 0.0
 
 
 @kernel

@@ -7,28 +7,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastml._core.jit import helper, kernel
-from fastml._core.memory import Float64s, Int32s, Records, Routine, Struct, invoke
+from fastml._core.memory import Float32s, Float64s, Int32s, Records, Routine, Struct, invoke
 from fastml._core.rows import round_up
 from fastml._core.simd import LANES, floats, load, padded, store, sum_of
 from fastml._core.threads import run_parallel
 from fastml._engines.distances.codes import (
     FLOAT_LIMIT,
     FLOATS,
+    LANE_ENCODERS,
     MAX_COLUMNS,
-    ROW_ENCODERS,
     SHORTS,
     Format,
     Frame,
     Note,
     new_format,
+    place_lane,
 )
 from fastml._engines.distances.metrics import EUCLIDEAN, ROUNDING, SQUARED, UNDERFLOW, Metric, new_metric
 from fastml._engines.distances.points import Matrix, Points, as_points, values_at
+from fastml._engines.distances.tile import WIDTH
 
-_SHARDS, _SHARD_ROWS = 32, (64, 2048)  # So many shards, if their size is then in this range.
+_SHARDS, _SHARD_ROWS = 8, (128, 4096)  # So many shards, if their size is then in this range.
 _LENGTHS = {SHORTS: 32000.0, FLOATS: 2.0**40}  # Of the longest code.
 _LIMITS = {SHORTS: 32767.0, FLOATS: FLOAT_LIMIT}
-_CELLS_WORTH_A_THREAD = 1 << 13
+_CELLS_WORTH_A_THREAD = 1 << 15
 _SAMPLE = 31
 
 
@@ -42,7 +44,9 @@ class Rows(Struct):
     form: Format  # The rest is for dense rows.
     frame: Frame
     encode: Routine
-    codes: Int32s
+    panels: Int32s
+    errors: Float32s  # Per row, rounded up.
+    words: Int32s  # Work space per part, as is the next.
     notes: Records[Note]
     sums: Float64s  # Per shard, about the frame's centre: of the rows,
     squares: Float64s  # of their squared lengths,
@@ -54,7 +58,7 @@ class Table:
 
     def __init__(self, X: Matrix, weights: NDArray[np.float64] | None, n_threads: int) -> None:
         (self.capacity, n_columns), self.is_dense = X.shape, isinstance(X, np.ndarray)
-        size = round_up(min(max(self.capacity // _SHARDS, _SHARD_ROWS[0]), _SHARD_ROWS[1]))
+        size = min(max(self.capacity // _SHARDS + 63 & -64, _SHARD_ROWS[0]), _SHARD_ROWS[1])
         self.n_threads, self.max_shards = n_threads, math.ceil(self.capacity / size)
         self.rows = rows = Rows(shard_size=size, metric=new_metric(SQUARED, n_columns, is_dense=self.is_dense))
         self.weights, self.radius = weights, 0.0
@@ -66,7 +70,7 @@ class Table:
             rows.frame.centre[:n_columns] = np.sort(sample, axis=0)[len(sample) // 2]
             rows.sums = np.empty((self.max_shards, round_up(n_columns)))
             rows.squares, rows.longest = np.empty((2, self.max_shards))
-            rows.notes = np.empty(self.capacity, Note.dtype())
+            rows.notes, rows.errors = np.empty(n_threads * LANES, Note.dtype()), padded(self.capacity + WIDTH, "f4")
             self._use_precision(SHORTS if n_columns <= MAX_COLUMNS[SHORTS] else FLOATS, n_columns)
         self.load(X)
 
@@ -102,9 +106,10 @@ class Table:
         rows = self.rows
         rows.form, rows.encode = (
             new_format(precision, EUCLIDEAN, n_columns, _LIMITS[precision]),
-            ROW_ENCODERS[precision],
+            LANE_ENCODERS[precision],
         )
-        rows.codes = padded(self.capacity * rows.form.pitch, np.int32)
+        rows.panels = padded((self.capacity + WIDTH - 1 & -WIDTH) * (rows.form.n_words + 1), np.int32)
+        rows.words = padded(self.n_threads * (rows.form.pitch + 32), np.int32)
 
     def mean_variance(self) -> float:
         """Return the mean of the columns' variances, without weights."""
@@ -126,6 +131,11 @@ def _check_size(radius: Any) -> Any:
 @helper
 def shard_of(rows: Rows, shard: int) -> tuple[int, int]:
     return shard * rows.shard_size, min((shard + 1) * rows.shard_size, rows.points.n_rows)
+
+
+@helper
+def panel_of(rows: Rows, first_row: int) -> Int32s:
+    return rows.panels[first_row * (rows.form.n_words + 1) :]
 
 
 @helper
@@ -152,8 +162,10 @@ def _survey(rows: Rows, part: int) -> None:
 
 @kernel
 def _encode(rows: Rows, part: int) -> None:
-    n_rows = rows.points.n_rows
-    for row in range(n_rows * part // rows.n_parts, n_rows * (part + 1) // rows.n_parts):
-        invoke(
-            rows.encode, rows.form, rows.frame, rows.points, row, rows.codes[row * rows.form.pitch :], rows.notes[row]
-        )
+    words, note = rows.words[part * (rows.form.pitch + 32) :], rows.notes[part * LANES]
+    for shard in range(rows.n_shards * part // rows.n_parts, rows.n_shards * (part + 1) // rows.n_parts):
+        start, stop = shard_of(rows, shard)
+        for row in range(start, stop):
+            invoke(rows.encode, rows.form, rows.frame, rows.points, row, words, note)
+            place_lane(rows.form, words, note, rows.panels, row, WIDTH)
+            rows.errors[row] = note.error * (1 + 2.0**-22)

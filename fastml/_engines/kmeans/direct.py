@@ -1,0 +1,80 @@
+"""Labelling dense rows by measuring every centre, for when coding them would cost more."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastml._core.jit import helper, kernel
+from fastml._core.memory import Float64s, Int32s, Struct, invoke
+from fastml._core.simd import LANES, floats, gather, ints, minimum, store, where
+from fastml._core.threads import run_parallel
+from fastml._engines.distances.kdtree import strip_totals
+from fastml._engines.distances.metrics import EUCLIDEAN, SQUARED, WIDE, Metric, new_metric
+from fastml._engines.distances.points import Points, as_points
+
+_CYCLES_WORTH_A_THREAD = 1 << 16
+_SET_UP_CYCLES = 1 << 20
+_MOST_CYCLES = 1 << 32  # The other way lets Python see Ctrl-C.
+
+
+class _Direct(Struct):
+    metric: Metric
+    points: Points
+    centres: Points
+    numbers: Int32s
+    n_parts: int
+    work: Float64s
+    labels: Int32s
+
+
+def _cycles(X: NDArray[np.floating], n_centres: int) -> float:
+    return len(X) * n_centres * (X.shape[1] / 7 + (0.3 if X.shape[1] < WIDE else 6))
+
+
+def is_faster(X: NDArray[np.floating], n_centres: int) -> bool:
+    coded = _SET_UP_CYCLES + (len(X) + n_centres) * (2 * X.shape[1] + 50) + len(X) * n_centres * (X.shape[1] + 6) / 60
+    return _cycles(X, n_centres) < min(coded, _MOST_CYCLES)
+
+
+def label_directly(X: NDArray[np.floating], centres: NDArray[np.float64], n_threads: int) -> NDArray[np.int32]:
+    n_parts, n_numbers = (
+        max(1, min(n_threads, int(_cycles(X, len(centres))) // _CYCLES_WORTH_A_THREAD)),
+        max(len(centres), LANES),
+    )
+    job = _Direct(
+        metric=new_metric(SQUARED, X.shape[1]), points=as_points(X), centres=as_points(centres), n_parts=n_parts
+    )
+    job.numbers, job.work = np.arange(n_numbers, dtype=np.int32), np.empty(n_parts * (n_numbers + WIDE * LANES))
+    job.labels = np.empty(len(X), np.int32)
+    run_parallel(_label, job, n_parts)
+    return job.labels
+
+
+@kernel
+def _label(job: _Direct, part: int) -> None:
+    n_rows, n_centres, work = job.points.n_rows, job.centres.n_rows, job.work[part * len(job.work) // job.n_parts :]
+    start, stop = n_rows * part // job.n_parts, n_rows * (part + 1) // job.n_parts
+    while job.points.n_columns < WIDE and start + LANES <= stop:
+        _label_strip(job, start, work)
+        start += LANES
+    for row in range(start, stop):
+        invoke(job.metric.measure, job.metric, job.points, row, job.centres, job.numbers[:n_centres], work)
+        best, nearest = 0, math.inf
+        for centre in range(n_centres):
+            best, nearest = where(work[centre] < nearest, centre, best), min(nearest, work[centre])
+        job.labels[row] = best
+
+
+@helper
+def _label_strip(job: _Direct, first: int, strip: Float64s) -> None:
+    points, width, labels, nearest = job.points, job.points.n_columns, ints(0), floats(math.inf)
+    for column in range(width):
+        if len(points.float32s):
+            store(strip, column * LANES, gather(points.float32s[first * width + column :], job.numbers, width))
+        else:
+            store(strip, column * LANES, gather(points.float64s[first * width + column :], job.numbers, width))
+    for centre in range(job.centres.n_rows):
+        squares = strip_totals(strip, job.centres.float64s[centre * width : (centre + 1) * width], EUCLIDEAN)
+        labels, nearest = where(squares >= nearest, labels, centre), minimum(squares, nearest)
+    store(job.labels, first, labels)
