@@ -80,7 +80,7 @@ def key_finder(precision, norm):
 
     def find_key(form: Format, row: Int32s, lane: Int32s, note: Note, panel: Int32s) -> int:
         codes.place_lane(form, lane, note, panel, 3, WIDTH)
-        return lane_of(tile((row, row, row, row, row, row), panel, WIDTH, form.n_words)[5], 3)
+        return lane_of(tile((row, row, row, row, row, row), panel, WIDTH, form.n_words, 0)[5], 3)
 
     find_key.__name__ = find_key.__qualname__ = f"find_key_{precision}_{norm}"
     return kernel(find_key)

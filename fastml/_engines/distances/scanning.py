@@ -289,9 +289,9 @@ def _screener(precision: int, norm: int) -> Kernel:
         for panel in range(n_panels):
             lanes = panels[panel * WIDTH * (n_words + 1) :]
             if len(slots) == 1:  # The compiler drops the rows that go unused.
-                _note_keys(desk, 0, panel, tile(rows, lanes, WIDTH, n_words)[0], keeps_keys)
+                _note_keys(desk, 0, panel, tile(rows, lanes, WIDTH, n_words, 0)[0], keeps_keys)
             else:
-                keys = tile(rows, lanes, WIDTH, n_words)
+                keys = tile(rows, lanes, WIDTH, n_words, 0)
                 for i in range(HEIGHT):
                     _note_keys(desk, i, panel, keys[i], keeps_keys)
 

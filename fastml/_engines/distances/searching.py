@@ -27,8 +27,8 @@ _FIRST_BATCH_CELLS = 1 << 31
 _CELLS_WORTH_A_THREAD = 1 << 17
 _KEPT_PER_THREAD = 1 << 15  # The neighbours of all open queries should stay in the cache.
 _CONVERTED_CELLS = 1 << 22
-_PILOT = 4 * HEIGHT
-_MOST_MEASURED = 1 / 12  # Measuring a larger share of all pairs costs more than float32 codes would.
+_PILOT = 8 * HEIGHT
+_MOST_MEASURED = 1 / 32  # Measuring a larger share of all pairs costs more than float32 codes would.
 
 
 class Neighbours(NamedTuple):
@@ -180,7 +180,7 @@ class Searcher:
             run_parallel(index.kernel, job, n_parts)
 
         first = 0
-        if isinstance(index, BlockIndex) and index.precision != FLOATS and n_queries > 4 * _PILOT:
+        if isinstance(index, BlockIndex) and index.precision != FLOATS and n_queries > 3 * _PILOT:
             # Some queries from all over go first, and show whether whole numbers are fine enough.
             chosen, first = np.arange(_PILOT) * n_queries // _PILOT, _PILOT
             request.order = np.concatenate([request.order[chosen], np.delete(request.order, chosen)])

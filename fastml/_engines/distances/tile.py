@@ -6,6 +6,7 @@ from fastml._core import cpu, words
 from fastml._core.jit import helper
 from fastml._core.memory import Int32s
 from fastml._core.simd import loader
+from fastml._core.spans import prefetch
 from fastml._engines.distances.codes import BYTES, FLOATS, SHORTS
 from fastml._engines.distances.metrics import CHEBYSHEV, EUCLIDEAN, MANHATTAN
 
@@ -22,15 +23,18 @@ OPERATIONS = {
 }
 
 
-def new_tile(precision: int, norm: int) -> Any:
-    """Return a helper that gives six vectors of keys."""
+def new_tile(precision: int, norm: int, *, fetches: bool = False) -> Any:
+    """Return a helper that gives six vectors of keys. If it `fetches`, half a panel from `coming` on is prefetched."""
     add = OPERATIONS[precision, norm]
 
     @helper
-    def tile(rows: Any, panel: Int32s, pitch: int, n_words: int) -> Any:
+    def tile(rows: Any, panel: Int32s, pitch: int, n_words: int, coming: int) -> Any:
         first = second = third = fourth = fifth = sixth = load_lanes(panel, 0)
         for word in range(n_words):
             lanes = load_lanes(panel, (word + 1) * pitch)
+            if fetches:
+                for line in range(0, max(WIDTH >> 1, 16), 16):
+                    prefetch(panel, coming + word * (WIDTH >> 1) + line)
             first, second = add(first, rows[0][word], lanes), add(second, rows[1][word], lanes)
             third, fourth = add(third, rows[2][word], lanes), add(fourth, rows[3][word], lanes)
             fifth, sixth = add(fifth, rows[4][word], lanes), add(sixth, rows[5][word], lanes)

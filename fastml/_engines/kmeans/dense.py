@@ -29,8 +29,8 @@ from fastml._core.words import as_singles
 from fastml._engines.distances.codes import FLOATS, MAX_KEY, SHORTS
 from fastml._engines.distances.metrics import EUCLIDEAN, UNDERFLOW, total_between
 from fastml._engines.distances.points import coordinates, prefetch_row
-from fastml._engines.distances.tile import WIDTH, first_lanes, load_lanes, new_tile
-from fastml._engines.kmeans.probes import HEIGHTS, code_probe, key_within, probes_from
+from fastml._engines.distances.tile import WIDTH, first_lanes, load_lanes
+from fastml._engines.kmeans.probes import HEIGHTS, code_probe, key_within, new_meeting
 from fastml._engines.kmeans.state import Desk, Labelling, Tray, give_label
 from fastml._engines.kmeans.table import panel_of, shard_of
 
@@ -184,14 +184,14 @@ def resolve(job: Labelling, desk: Desk) -> None:
 
 
 def _ranker(precision: int, height: int) -> Kernel:
-    tile = new_tile(precision, EUCLIDEAN)
+    meet = new_meeting(precision)
 
     def rank(job: Labelling, desk: Desk, panel: Int32s, pitch: int) -> None:
         """Find each lane's two lowest keys, and the centre of the lowest."""
         labels = load_lanes(panel, 0) & 0
         state = labels + MAX_KEY, labels + MAX_KEY, labels
         for first in range(0, job.n_centres, height):
-            keys = tile(probes_from(job.rows, job.probes, first), panel, pitch, job.rows.form.n_words)
+            keys = meet(job.rows, job.probes, first, panel, pitch)
             for i in range(height):
                 if first + i < job.n_centres:
                     state = _keep_two(state, keys[i] + job.probes.halves[first + i], first + i)

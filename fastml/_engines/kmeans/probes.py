@@ -47,10 +47,18 @@ def code_probe(rows: Rows, probes: Probes, number: int, points: Points, row: int
     probes.error = max(probes.error, lane_error_of(rows.form, probes.note))
 
 
-@helper
-def probes_from(rows: Rows, probes: Probes, first: int) -> Any:
-    pitch, codes = rows.form.pitch, probes.codes[first * rows.form.pitch :]
-    return codes, codes[pitch:], codes[2 * pitch :], codes[3 * pitch :], codes[4 * pitch :], codes[5 * pitch :]
+def new_meeting(precision: int) -> Any:
+    """Return a helper that gives the keys of six probes from `first` on, without their halves."""
+    tile = new_tile(precision, EUCLIDEAN, fetches=True)
+
+    @helper
+    def meet(rows: Rows, probes: Probes, first: int, panel: Int32s, pitch: int) -> Any:
+        step, size, codes = rows.form.pitch, WIDTH * (rows.form.n_words + 1), probes.codes[first * rows.form.pitch :]
+        six = codes, codes[step:], codes[2 * step :], codes[3 * step :], codes[4 * step :], codes[5 * step :]
+        # The last two meetings with a panel fetch the next one.
+        return tile(six, panel, pitch, rows.form.n_words, size + (size >> 1) * (first + HEIGHT >= probes.size))
+
+    return meet
 
 
 @helper
@@ -61,14 +69,14 @@ def key_within(rows: Rows, distance: float, error: float) -> int:
 
 
 def _screener(precision: int, height: int) -> Kernel:
-    tile = new_tile(precision, EUCLIDEAN)
+    meet = new_meeting(precision)
 
     def screen(
         rows: Rows, probes: Probes, panel: Int32s, pitch: int, last_keys: Int32s, masks: Int64s, keys: Int32s
     ) -> None:
         """Give each probe's lanes that are within their last keys, and if there is room, all its keys."""
         for first in range(0, probes.size, height):
-            found = tile(probes_from(rows, probes, first), panel, pitch, rows.form.n_words)
+            found = meet(rows, probes, first, panel, pitch)
             for i in range(height):
                 whole = found[i] + probes.halves[first + i]
                 masks[first + i] = mask_bits(whole <= load_lanes(last_keys, 0))

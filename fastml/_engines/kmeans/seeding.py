@@ -20,6 +20,7 @@ from fastml._core.simd import (
     floats,
     lane_numbers,
     load,
+    mask_bits,
     maximum,
     padded,
     store,
@@ -237,14 +238,14 @@ def _bound(job: _Seeding, task: int, n_tasks: int) -> None:
                 hit |= desk.masks[i]
             while hit:
                 lane = lowest_bit(hit) & -LANES
-                _bound_gains(job, desk, first + lane, desk.keys[lane:])
+                _bound_gains(job, desk, first + lane, lane)
                 hit &= ~first_lanes(lane + LANES)
         for i in range(2 * n_trials):
             job.bounds[2 * shard * n_trials + i] = sum_of(load(desk.bounds, i * LANES))
 
 
 @helper
-def _bound_gains(job: _Seeding, desk: _Desk, first: int, keys: Int32s) -> None:
+def _bound_gains(job: _Seeding, desk: _Desk, first: int, lane: int) -> None:
     """Bound r² - d² for a vector of rows: their radii r, and their distances d to each trial, times the scale.
 
     By claim (1) in `codes`, ((r + e) L)² - D² is no less. By claim (2), (r / L - e)² - D² is no more.
@@ -259,8 +260,13 @@ def _bound_gains(job: _Seeding, desk: _Desk, first: int, keys: Int32s) -> None:
     errors = widen(load(rows.errors, first)) + (job.probes.error + UNDERFLOW * rows.frame.scale)
     outer = (radii * ROUNDING + errors) * form.leeway
     inner = maximum(radii * (3 - ROUNDING - form.leeway) - errors, floats(0.0))
-    for i in range(len(job.trials)):
-        some, bounds = load(keys, i * WIDTH), desk.bounds[2 * i * LANES :]
+    near = 0
+    for i in range(0, len(job.trials), LANES):
+        near |= mask_bits(load(desk.masks, i) >> lane & (1 << LANES) - 1 != 0) << i
+    near &= first_lanes(len(job.trials))
+    while near:
+        i, near = lowest_bit(near), near & near - 1
+        some, bounds = load(desk.keys, i * WIDTH + lane), desk.bounds[2 * i * LANES :]
         squares = widen(as_singles(some)) if form.precision == FLOATS else to_floats(some) * 2.0
         store(bounds, 0, load(bounds, 0) + maximum(outer * outer - squares, floats(0.0)) * weights)
         store(bounds, LANES, load(bounds, LANES) + maximum((inner * inner - 2.0) - squares, floats(0.0)) * weights)

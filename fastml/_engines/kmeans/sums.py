@@ -44,7 +44,7 @@ class Sums:
 
     @property
     def weights(self) -> NDArray[np.float64]:
-        return self._sides[:, 0] + self._sides[:, 1]
+        return self._sides[:, 2] if self._assignment.table.weights is None else self._sides[:, 0] + self._sides[:, 1]
 
     def empty_clusters(self) -> NDArray[np.intp]:
         return np.flatnonzero(self._sides[:, 2] == 0)
@@ -71,7 +71,8 @@ class Sums:
 def _add_row(sums: _Sums, row: int, label: int, sign: float) -> None:
     points, weight = sums.job.rows.points, sign * weight_of(sums.job.rows, row)
     high, low, side = sums.high[label * sums.pitch :], sums.low[label * sums.pitch :], sums.sides[label * _SIDE :]
-    side[0], side[1] = add_exactly(side[0], side[1], weight)
+    if len(sums.job.rows.weights):
+        side[0], side[1] = add_exactly(side[0], side[1], weight)
     side[2], side[3] = side[2] + sign * (weight != 0), 1.0
     start, stop = extent_of(points, row)
     if len(points.row_starts):
@@ -99,7 +100,7 @@ def _follow(sums: _Sums, part: int) -> None:
                 label, own[n_own] = old_labels[i] if is_leaving else job.labels[moved[i]], i
                 n_own += (first <= label) & (label < stop)
             for i in range(n_own):
-                if is_dense:
+                if is_dense and rows.points.n_columns > LANES:
                     prefetch_row(rows.points, moved[own[min(i + _AHEAD, n_own - 1)]])
                 row = moved[own[i]]
                 _add_row(sums, row, old_labels[own[i]] if is_leaving else job.labels[row], -1.0 if is_leaving else 1.0)
@@ -120,7 +121,7 @@ def _write_means(sums: _Sums, centres: Float64s) -> None:
     for label in range(sums.job.n_centres):
         high, low, side = sums.high[label * sums.pitch :], sums.low[label * sums.pitch :], sums.sides[label * _SIDE :]
         if side[2] and side[3]:
-            weight, side[3] = side[0] + side[1], 0.0
+            weight, side[3] = side[0] + side[1] if len(sums.job.rows.weights) else side[2], 0.0
             for column in range(0, width & -LANES, LANES):
                 store(centres, label * width + column, (load(high, column) + load(low, column)) / weight)
             for column in range(width & -LANES, width):
