@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fastml._core.memory import as_records
 from fastml._core.threads import batches, run_parallel
 from fastml._engines.distances.blocks import BLOCK_ROWS
-from fastml._engines.distances.codes import FLOATS
+from fastml._engines.distances.codes import BYTES, FLOATS
 from fastml._engines.distances.collecting import Request, new_collector
 from fastml._engines.distances.kdtree import TreeIndex
 from fastml._engines.distances.metrics import COSINE, MINKOWSKI, WIDE, new_metric
@@ -102,15 +102,16 @@ class Searcher:
         self._idle: queue.SimpleQueue[tuple[Search, Any]] = queue.SimpleQueue()
         self._normalises = kind == COSINE
         self._index: Index
-        if prefers_tree is None:
-            prefers_tree = n_columns <= 5 + max(n_rows.bit_length() - 12, 0) // 3
+        precision = coarsest_precision(self._metric, n_columns)
+        if prefers_tree is None:  # As measured: see docs/performance.md.
+            prefers_tree = n_columns <= 4 + (n_rows >= 100_000) + (precision != BYTES)
         if not self._is_dense:
             self._index = SparseIndex(X, self._points, self._metric)
         elif prefers_tree and n_columns < WIDE and kind != COSINE:
             self._index = TreeIndex(self._points, self._metric, n_threads)
         else:
             splits = split(self._points, BLOCK_ROWS, WIDTH, n_threads)
-            self._index = BlockIndex(splits, self._metric, coarsest_precision(self._metric, n_columns), n_threads)
+            self._index = BlockIndex(splits, self._metric, precision, n_threads)
 
     def nearest(self, queries: Matrix | None, k: int, n_threads: int) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
         """Return distances and rows. Without queries, each indexed row looks for others."""
