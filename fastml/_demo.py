@@ -4,16 +4,21 @@ import time
 from typing import Any
 
 import numpy as np
+import sklearn.cluster
 import sklearn.ensemble
+import sklearn.neighbors
 import sklearn.tree
 from numpy.typing import NDArray
-from sklearn.base import clone, is_classifier
+from sklearn.base import clone, is_classifier, is_clusterer
 
+import fastml.cluster
 import fastml.ensemble
+import fastml.neighbors
 import fastml.tree
 from fastml._core.threads import thread_count
 
 _N_COLUMNS = 20
+_WARM_UP_ROWS = 40_000  # Smaller tables leave some kernels unused.
 _FOREST = {"n_estimators": 20, "n_jobs": -1}
 _CONTESTS: list[tuple[Any, Any, str, dict[str, Any]]] = [
     (fastml.tree, sklearn.tree, "DecisionTreeClassifier", {}),
@@ -26,6 +31,8 @@ _CONTESTS: list[tuple[Any, Any, str, dict[str, Any]]] = [
     (fastml.ensemble, sklearn.ensemble, "HistGradientBoostingRegressor", {}),
     (fastml.ensemble, sklearn.ensemble, "GradientBoostingClassifier", {"n_estimators": 20}),
     (fastml.ensemble, sklearn.ensemble, "AdaBoostClassifier", {"n_estimators": 20}),
+    (fastml.neighbors, sklearn.neighbors, "KNeighborsClassifier", {"n_jobs": -1}),
+    (fastml.cluster, sklearn.cluster, "KMeans", {"n_clusters": 10}),
 ]
 
 
@@ -54,9 +61,10 @@ def run_demo(n_rows: int) -> None:
     )
     print(f"{'':31}{'fit':>14}{'speed-up':>10}{'predict':>16}{'speed-up':>10}{'test score':>16}")
     for ours, theirs, name, parameters in _CONTESTS:
-        models = [getattr(module, name)(random_state=0, **parameters) for module in (ours, theirs)]
+        seed = {} if ours is fastml.neighbors else {"random_state": 0}
+        models = [getattr(module, name)(**seed, **parameters) for module in (ours, theirs)]
         y = signal > np.median(signal) if is_classifier(models[0]) else signal
-        clone(models[0]).fit(X[:2000], y[:2000]).predict(X)  # Keeps compiling out of the times.
+        clone(models[0]).fit(X[:_WARM_UP_ROWS], y[:_WARM_UP_ROWS]).predict(X)  # Keeps compiling out of the times.
         fit, predict, score = np.transpose([_measure(model, X, y, n_rows) for model in models])
         print(
             f"{name:31}{fit[0]:6.2f} /{fit[1]:6.2f}{fit[1] / fit[0]:9.1f}x"
@@ -71,4 +79,7 @@ def _measure(model: Any, X: NDArray[Any], y: NDArray[Any], n_training: int) -> t
     fitted = time.perf_counter()
     model.predict(X[n_training:])
     predicted = time.perf_counter()
-    return fitted - started, predicted - fitted, model.score(X[n_training:], y[n_training:])
+    score = model.score(X[n_training:], y[n_training:])
+    if is_clusterer(model):  # The share of the variance that the clusters explain.
+        score = 1 + score / (X[n_training:].var(axis=0, dtype=np.float64).sum() * (len(X) - n_training))
+    return fitted - started, predicted - fitted, score

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import is_classifier
 
 import fastml
-from fastml import ensemble
+from fastml import cluster, ensemble, neighbors
 from fastml.ensemble import ExtraTreesClassifier, ExtraTreesRegressor, RandomForestClassifier, RandomForestRegressor
 from fastml.tree import DecisionTreeClassifier, DecisionTreeRegressor, ExtraTreeClassifier, ExtraTreeRegressor
 
@@ -21,6 +21,8 @@ FORESTS = [RandomForestClassifier, RandomForestRegressor, ExtraTreesClassifier, 
 BOOSTERS = [getattr(ensemble, name) for name in ensemble.__all__ if "GradientBoosting" in name]
 META = [getattr(ensemble, name) for name in ensemble.__all__ if name.startswith(("AdaBoost", "Bagging"))]
 ESTIMATORS = TREES + FORESTS + BOOSTERS + META
+NEIGHBORS = [getattr(neighbors, name) for name in neighbors.__all__ if name[0].isupper()]
+CLUSTERERS = [cluster.KMeans, cluster.MiniBatchKMeans]
 every_tree_and_forest = pytest.mark.parametrize("kind", TREES + FORESTS)
 every_estimator = pytest.mark.parametrize("kind", ESTIMATORS)
 

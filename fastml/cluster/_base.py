@@ -78,7 +78,9 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
             seeds = kmeans_plus_plus(table, self.n_clusters, random)
         else:
             odds = np.full(X.shape[0], 1 / X.shape[0]) if table.weights is None else weights / weights.sum()
-            seeds = random.choice(X.shape[0], self.n_clusters, replace=np.count_nonzero(odds) < self.n_clusters, p=odds)
+            seeds = random.choice(
+                X.shape[0], self.n_clusters, replace=bool(np.count_nonzero(odds) < self.n_clusters), p=odds
+            )
         return dense_rows(X, seeds).astype(np.float64)
 
     def _checked_centres(self, centres: NDArray[Any], name: str, n_centres: int) -> NDArray[Any]:
@@ -88,7 +90,8 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
             )
         if centres.shape[1:] != (self.n_features_in_,):
             raise ValueError(
-                f"The shape of the {name} {centres.shape} does not match the number of features of the data {self.n_features_in_}."
+                f"The shape of the {name} {centres.shape} does not match the number of features "
+                f"of the data {self.n_features_in_}."
             )
         return centres
 

@@ -117,11 +117,11 @@ class MiniBatchKMeans(BaseKMeans):
         checked = random.randint(0, n_rows, size)
         starts = [self._start_from_sample(X, weights, size, random) for _ in range(self._count_starts(3))]
         if len(starts) > 1:
-            options = {"measures": True, "weights": None if weights is None else weights[checked]}
+            options: dict[str, Any] = {"measures": True, "weights": None if weights is None else weights[checked]}
             starts.sort(key=lambda start: label_rows(X[checked], start, thread_count(None), **options)[1])
         centres, batch_size = starts[0], min(self.batch_size, n_rows)
         self._begin()
-        vars(self).pop("_stream", None)
+        self.__dict__.pop("_stream", None)
         smoothed = self._run(_batches(X, weights, batch_size, random), centres, random, X)
         self.n_iter_ = math.ceil(self.n_steps_ * batch_size / n_rows)
         self.inertia_ = smoothed * (n_rows if weights is None else weights.sum())
@@ -178,7 +178,7 @@ class MiniBatchKMeans(BaseKMeans):
 
     def _finish(self, X: Matrix, weights: Weights, centres: NDArray[np.float64], dtype: type) -> None:
         self._exact_centres, self.cluster_centers_ = centres, centres.astype(dtype)
-        vars(self).pop("labels_", None)
+        self.__dict__.pop("labels_", None)
         if self.compute_labels:
             self.labels_, self.inertia_ = label_rows(
                 X, self.cluster_centers_, thread_count(None), measures=True, weights=weights
@@ -188,7 +188,8 @@ class MiniBatchKMeans(BaseKMeans):
         size = 3 * min(self.batch_size, n_rows) if self.init_size is None else self.init_size
         if self.init_size is not None and size < self.n_clusters:
             warnings.warn(
-                f"init_size={size} should be larger than n_clusters={self.n_clusters}. Setting it to min(3*n_clusters, n_samples)",
+                f"init_size={size} should be larger than n_clusters={self.n_clusters}. "
+                "Setting it to min(3*n_clusters, n_samples)",
                 RuntimeWarning,
                 stacklevel=5,
             )

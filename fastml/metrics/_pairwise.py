@@ -60,7 +60,8 @@ def pairwise_distances(
     others = rows if Y is None or Y is X else read_points(PairwiseDistances(), Y, reset=True, finite=finite)
     if rows.shape[1] != others.shape[1]:
         raise ValueError(
-            f"Incompatible dimension for X and Y matrices: X.shape[1] == {rows.shape[1]} while Y.shape[1] == {others.shape[1]}"
+            f"Incompatible dimension for X and Y matrices: X.shape[1] == {rows.shape[1]} "
+            f"while Y.shape[1] == {others.shape[1]}"
         )
     dtype, native = (
         np.result_type(result_type(X), result_type(X if Y is None else Y)),

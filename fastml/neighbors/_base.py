@@ -72,6 +72,7 @@ class BaseNeighbors(MultiOutputMixin, Estimator):
     metric_params: dict[str, Any] | None
     p: Any
     n_jobs: int | None
+    _fit_X: Matrix
 
     def _index_rows(self, X: Any) -> None:
         if isinstance(X, BaseNeighbors | KDTree | BallTree):
@@ -173,9 +174,10 @@ class KNeighborsQueries(BaseNeighbors, KNeighborsMixin):
         if k <= 0:
             raise ValueError(f"Expected n_neighbors > 0. Got {k}")
         if k > self.n_samples_fit_ - (X is None):
+            n_queries = (self._fit_X if queries is None else queries).shape[0]
             raise ValueError(
                 f"Expected n_neighbors {'<' if X is None else '<='} n_samples_fit, but n_neighbors = {k}, "
-                f"n_samples_fit = {self.n_samples_fit_}, n_samples = {(self._fit_X if queries is None else queries).shape[0]}"
+                f"n_samples_fit = {self.n_samples_fit_}, n_samples = {n_queries}"
             )
         found = self._searcher().nearest(queries, int(k), thread_count(self.n_jobs))
         return found if return_distance else found[1]

@@ -1,5 +1,6 @@
 """Searching under metrics that the engine lacks, and in precomputed distances."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -62,7 +63,7 @@ class BlockSearcher:
             if counts.min() < k:
                 raise ValueError(
                     f"{k} neighbors per samples are required, but some samples have only {counts.min()} neighbors in "
-                    "precomputed graph matrix. Decrease number of neighbors used or recompute the graph with more neighbors."
+                    "precomputed graph matrix. Ask for fewer neighbors, or compute the graph with more."
                 )
         request = self._search(queries, k, None).request
         return request.distances, request.rows
@@ -74,14 +75,14 @@ class BlockSearcher:
         search, asked = Search(k, 1, 1), self._X if queries is None else queries
         search.begin(asked.shape[0], radii, queries is None)
         for some, block in self._blocks(asked):
-            search.answer(some.start, some.stop, lambda collectors, block=block: collect_rows(collectors, *block))  # type: ignore[misc]
+            search.answer(some.start, some.stop, functools.partial(_collect, block))
         return search
 
     def _blocks(self, queries: Matrix) -> Iterator[tuple[slice, tuple[NDArray[Any], ...]]]:
         """Yield queries, and their distances as `collect_rows` takes them."""
         is_graph = self._fill is None and not isinstance(queries, np.ndarray)
         for some in slices(queries.shape[0], queries.size // queries.shape[0] + 1 if is_graph else max(self._X.shape)):
-            block = queries[some] if self._fill is None else self._fill(queries[some], self._X)
+            block: Any = queries[some] if self._fill is None else self._fill(queries[some], self._X)
             if is_graph:
                 yield (
                     some,
@@ -90,3 +91,7 @@ class BlockSearcher:
             else:
                 starts = np.arange(len(block) + 1) * block.shape[1]
                 yield some, (starts, np.ascontiguousarray(block, np.float64), np.empty(0, np.int32))
+
+
+def _collect(block: tuple[NDArray[Any], ...], collectors: Any) -> None:
+    collect_rows(collectors, *block)

@@ -88,8 +88,8 @@ class LocalOutlierFactor(OutlierMixin, KNeighborsQueries):
         self._index_rows(X)
         if self.n_neighbors > self.n_samples_fit_:
             warnings.warn(
-                f"n_neighbors ({self.n_neighbors}) is greater than the total number of samples ({self.n_samples_fit_}). "
-                "n_neighbors will be set to (n_samples - 1) for estimation.",
+                f"n_neighbors ({self.n_neighbors}) is greater than the total number of samples "
+                f"({self.n_samples_fit_}). n_neighbors will be set to (n_samples - 1) for estimation.",
                 stacklevel=4,
             )
         self.n_neighbors_ = max(1, min(self.n_neighbors, self.n_samples_fit_ - 1))
@@ -104,7 +104,8 @@ class LocalOutlierFactor(OutlierMixin, KNeighborsQueries):
         self.offset_ = -1.5 if self.contamination == "auto" else np.percentile(scores, 100.0 * self.contamination)
         if scores.min() < -1e7 and not self.novelty:
             warnings.warn(
-                "Duplicate values are leading to incorrect results. Increase the number of neighbors for more accurate results.",
+                "Duplicate values are leading to incorrect results. "
+                "Increase the number of neighbors for more accurate results.",
                 stacklevel=4,
             )
 

@@ -145,13 +145,13 @@ class RadiusNeighborsClassifier(VotingClassifier, RadiusVoter):
         self.outlier_label_ = [given] * len(outputs) if np.isscalar(given) else list(given)
         if len(self.outlier_label_) != len(outputs):
             raise ValueError(
-                f"The length of outlier_label: {given} is inconsistent with the output length: {len(outputs)}"
+                f"The length of outlier_label: {given!s} is inconsistent with the output length: {len(outputs)}"
             )
         for label, (_, classes) in zip(self.outlier_label_, outputs, strict=True):
             if np.ndim(label):
-                raise TypeError(f"The outlier_label of classes {classes} is supposed to be a scalar, got {label}.")
+                raise TypeError(f"The outlier_label of classes {classes} is supposed to be a scalar, got {label!s}.")
             if isinstance(label, str) != isinstance(classes[0], str):
-                raise TypeError(f"The dtype of outlier_label {label} is inconsistent with classes {classes} in y.")
+                raise TypeError(f"The dtype of outlier_label {label!s} is inconsistent with classes {classes} in y.")
 
     def _outlier_label(self, outliers: NDArray[np.intp], output: int) -> Any:
         if self.outlier_label_ is None:
@@ -162,7 +162,7 @@ class RadiusNeighborsClassifier(VotingClassifier, RadiusVoter):
         label = self.outlier_label_[output]
         if label not in self._outputs()[output][1]:
             message = (
-                f"Outlier label {label} is not in training classes, so outliers get probability 0 for every class."
+                f"Outlier label {label!s} is not in training classes, so outliers get probability 0 for every class."
             )
             warnings.warn(message, stacklevel=3)
         return label

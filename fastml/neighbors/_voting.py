@@ -33,7 +33,7 @@ class Ballots(NamedTuple):
     def owners(self) -> NDArray[np.intp]:
         return np.arange(len(self.starts) - 1).repeat(self.starts[1:] - self.starts[:-1])
 
-    def count(self, labels: NDArray[Any], n_classes: int) -> NDArray[Any]:
+    def tally(self, labels: NDArray[Any], n_classes: int) -> NDArray[Any]:
         """Return each query's weight for each class."""
         cells, n_queries = self.owners() * n_classes + labels.take(self.rows), len(self.starts) - 1
         return np.bincount(cells, self.weights, n_queries * n_classes).reshape(n_queries, n_classes)
@@ -124,7 +124,7 @@ class VotingClassifier(ClassifierMixin, Voter):
 
     def _keep_targets(self, y: NDArray[Any]) -> None:
         if y.ndim == 2 and y.shape[1] == 1:
-            message = "A column-vector y was passed when a 1d array was expected. Please change the shape of y to (n_samples,)."
+            message = "A column-vector y was passed when a 1d array was expected. Pass y.ravel()."
             warnings.warn(message, DataConversionWarning, stacklevel=4)
         labels, classes = encode_labels(y.reshape(len(y), -1))
         self.outputs_2d_ = len(classes) > 1
@@ -144,7 +144,7 @@ class VotingClassifier(ClassifierMixin, Voter):
         for output, (labels, classes) in enumerate(self._outputs()):
             winners, has_votes, step = [], [], max(_VOTES_AT_ONCE // len(classes), 1)
             for first in range(0, len(ballots.starts) - 1, step):
-                votes = ballots.some(first, first + step).count(labels, len(classes))
+                votes = ballots.some(first, first + step).tally(labels, len(classes))
                 winners.append(votes.argmax(axis=1))
                 has_votes.append(votes[np.arange(len(votes)), winners[-1]] != 0)
             predictions.append(classes.take(np.concatenate(winners)))
@@ -158,7 +158,7 @@ class VotingClassifier(ClassifierMixin, Voter):
         """Return each class's share of the weight, or a list of such arrays for several outputs."""
         ballots, shares = self._ballots(X), []
         for output, (labels, classes) in enumerate(self._outputs()):
-            votes = ballots.count(labels, len(classes))
+            votes = ballots.tally(labels, len(classes))
             totals = votes.sum(axis=1)
             if len(outliers := np.flatnonzero(totals == 0)):
                 label = self._outlier_label(outliers, output)

@@ -7,6 +7,7 @@ import pytest
 import sklearn.ensemble
 from numpy.testing import assert_allclose, assert_array_equal
 
+import fastml
 from fastml._base.estimator import STATE_VERSION
 from fastml.tree import DecisionTreeRegressor
 from tests.saved.make import FAMILIES, FOLDER, describe
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Some inputs do not have OOB")
 
 class PublicNamesOnly(pickle.Unpickler):
     def find_class(self, module, name):
-        assert module in ("fastml.tree", "fastml.ensemble") or module.startswith("numpy")
+        assert module in [f"fastml.{each}" for each in fastml.__all__] or module.startswith("numpy")
         return super().find_class(module, name)
 
 

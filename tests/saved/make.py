@@ -1,20 +1,36 @@
 """Write the pickles that the current format lacks: `python -m tests.saved.make`. Never rewrite an old one."""
 
+import copy
 import gzip
 import pickle
 from pathlib import Path
 
 import numpy as np
+import scipy.sparse
 from sklearn.base import is_classifier
 
 from fastml._base.estimator import STATE_VERSION
-from tests.support import BOOSTERS, FORESTS, META, TREES, members, output, small, table, target_for
+from tests.support import (
+    BOOSTERS,
+    CLUSTERERS,
+    FORESTS,
+    META,
+    NEIGHBORS,
+    TREES,
+    members,
+    output,
+    small,
+    table,
+    target_for,
+)
 
 FOLDER = Path(__file__).parent
 
 
 def describe(model, X):
     """Return all that a loaded model must reproduce."""
+    if not hasattr(model, "feature_importances_"):
+        return describe_distances(model, X)
     facts = {"output": output(model, X), "labels": model.predict(X), "importances": model.feature_importances_}
     if hasattr(model, "apply"):
         facts["leaves"] = model.apply(X)
@@ -27,6 +43,22 @@ def describe(model, X):
         facts[name] = getattr(model, name)
     if hasattr(model, "estimators_samples_") and hasattr(model, "oob_score_"):
         facts.update(oob_score=model.oob_score_, samples=np.array(model.estimators_samples_))
+    return facts
+
+
+def describe_distances(model, X):
+    facts = {
+        name: np.asarray(value)
+        for name, value in vars(model).items()
+        if name[0] != "_" == name[-1] and "params" not in name
+    }
+    for name in ("predict", "predict_proba", "transform", "score_samples"):
+        if hasattr(model, name):
+            facts[name] = getattr(model, name)(X)
+    if hasattr(model, "kneighbors"):
+        facts["distances"], facts["neighbors"] = model.kneighbors(X)
+    if hasattr(model, "partial_fit"):
+        facts["continued"] = copy.deepcopy(model).partial_fit(X).cluster_centers_
     return facts
 
 
@@ -55,7 +87,19 @@ def boosting_and_bagging():
         yield small(kind, **options).fit(X, y, np.arange(200) % 4), X
 
 
-FAMILIES = {"": trees_and_forests, "_boosting": boosting_and_bagging}
+def neighbors_and_kmeans():
+    X, signal = table(60)
+    labels = np.array(["lo", "hi"])[(signal > 1) * 1]
+    for kind in NEIGHBORS:
+        options = {"novelty": True} if kind.__name__ == "LocalOutlierFactor" else {}
+        y = labels if is_classifier(kind()) else signal
+        yield kind(**options).fit(X, y), X
+        yield kind(metric="cosine", **options).fit(scipy.sparse.csr_array(X), y), X
+    yield from ((kind(4, random_state=0).fit(X.astype("f4")), X) for kind in CLUSTERERS)
+    yield CLUSTERERS[1](4, random_state=0).partial_fit(X), X
+
+
+FAMILIES = {"": trees_and_forests, "_boosting": boosting_and_bagging, "_distances": neighbors_and_kmeans}
 
 if __name__ == "__main__":
     for suffix, examples in FAMILIES.items():

@@ -99,7 +99,7 @@ class Searcher:
             as_points(X, kind == COSINE),
             new_metric(kind, n_columns, p, is_dense=self._is_dense),
         )
-        self._idle: queue.SimpleQueue[tuple[Search, Any]] = queue.SimpleQueue()
+        self._idle: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
         self._normalises = kind == COSINE
         self._index: Index
         precision = coarsest_precision(self._metric, n_columns)

@@ -1,4 +1,4 @@
-"""Finding dense rows' nearest centres with the tile, a row per lane. Only rivals that it cannot tell apart are measured."""
+"""Finding dense rows' nearest centres with the tile. Only rivals that it cannot tell apart are measured."""
 
 import math
 from typing import Any

@@ -1,0 +1,138 @@
+"""The K-means estimators, beside scikit-learn's in float64."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+import sklearn.cluster
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.exceptions import ConvergenceWarning
+
+from fastml.cluster import KMeans, MiniBatchKMeans
+from tests.naive import distances as naive
+from tests.support import CLUSTERERS
+
+X = naive.hard_table("normal", 3000, 5, 0)
+WEIGHTS = np.random.default_rng(0).uniform(0.1, 3, len(X))
+every_form = pytest.mark.parametrize("convert", [np.asarray, scipy.sparse.csr_array])
+
+
+@every_form
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {},
+        {"tol": 0.01},
+        {"tol": 0},
+        {"max_iter": 3},
+        {"n_init": 4},
+        {"init": "random"},
+        {"init": np.r_[X[:11], X[:1] + 99]},
+        {"init": lambda _rows, k, random_state: random_state.normal(size=(k, 5)) / 99, "n_init": 2},
+    ],
+)
+@pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["even", "weighted"])
+def test_kmeans_equals_scikit_learn(convert, parameters, weights):
+    centred = X - X.mean(axis=0)  # scikit-learn shows a callable the rows less their mean.
+    ours, theirs = (
+        kind(12, random_state=1, **parameters).fit(convert(centred), sample_weight=weights)
+        for kind in (KMeans, sklearn.cluster.KMeans)
+    )
+    assert ours.n_iter_ == theirs.n_iter_
+    assert_array_equal(ours.labels_, theirs.labels_)
+    assert_allclose(ours.cluster_centers_, theirs.cluster_centers_, atol=1e-12)
+    assert_allclose(ours.inertia_, theirs.inertia_)
+    assert_allclose(ours.transform(convert(X)), theirs.transform(X))
+    assert_allclose(ours.score(convert(X), sample_weight=WEIGHTS), theirs.score(X, sample_weight=WEIGHTS))
+
+
+@every_form
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {},
+        {"batch_size": 100, "max_no_improvement": 3},
+        {"tol": 1e-3, "max_no_improvement": None},
+        {"max_iter": 1, "init_size": 50, "n_init": 3},
+        {"reassignment_ratio": 0.8, "compute_labels": False},
+    ],
+)
+@pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["even", "weighted"])
+def test_mini_batches_equal_scikit_learn(convert, parameters, weights):
+    ours, theirs = (
+        kind(12, random_state=1, **parameters).fit(convert(X), sample_weight=weights)
+        for kind in (MiniBatchKMeans, sklearn.cluster.MiniBatchKMeans)
+    )
+    assert (ours.n_steps_, ours.n_iter_) == (theirs.n_steps_, theirs.n_iter_)
+    assert hasattr(ours, "labels_") == hasattr(theirs, "labels_")
+    assert_allclose(ours.cluster_centers_, theirs.cluster_centers_, atol=1e-12)
+    assert_allclose(ours.inertia_, theirs.inertia_)
+
+
+def test_partial_fit_equals_scikit_learn():
+    ours, theirs = (kind(12, random_state=1) for kind in (MiniBatchKMeans, sklearn.cluster.MiniBatchKMeans))
+    for start in range(0, 3000, 300):
+        for model in (ours, theirs):
+            model.partial_fit(X[start : start + 300], sample_weight=WEIGHTS[start : start + 300])
+        assert_array_equal(ours.labels_, theirs.labels_)
+    assert_allclose(ours.cluster_centers_, theirs.cluster_centers_)
+
+
+@pytest.mark.parametrize("name", naive.TABLES)
+@pytest.mark.parametrize(("width", "k"), [(2, 5), (2, 150), (20, 3), (20, 90)])
+def test_predict_gives_the_nearest_centre(name, width, k):
+    rows = naive.hard_table(name, 70_000, width, 0, "f4")
+    model = KMeans(1).fit(rows[:9])
+    model.cluster_centers_ = rows[:: len(rows) // k]
+    expected = naive.distances(model.cluster_centers_, rows[::23], "sqeuclidean")
+    assert_allclose(expected[model.predict(rows)[::23], np.arange(expected.shape[1])], expected.min(axis=0), rtol=1e-14)
+    assert model.predict(rows[:1]) == 0
+
+
+@pytest.mark.parametrize("kind", CLUSTERERS)
+def test_float32_far_from_the_origin(kind):
+    rows = naive.hard_table("far", 200_000, 3, 0, "f4")
+    model = kind(6, random_state=0).fit(rows)
+    assert model.cluster_centers_.dtype == model.transform(rows[:9]).dtype == np.float32
+    assert_array_equal(model.labels_, model.predict(rows))
+    assert_allclose(
+        model.inertia_, np.square(rows.astype(float) - model.cluster_centers_[model.labels_]).sum(), rtol=1e-12
+    )
+
+
+@every_form
+@pytest.mark.parametrize("init", ["k-means++", "random", np.arange(20.0).reshape(10, 2)])
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_more_clusters_than_distinct_rows(convert, init, is_weighted):
+    rows = np.tile([[0.1, 0.7], [1e9 + 0.3, 0], [-5, 1 / 3]], (1000, 1))
+    with pytest.warns(ConvergenceWarning, match=r"distinct clusters \(3\)"):
+        model = KMeans(10, init=init, tol=0, random_state=0).fit(
+            convert(rows), sample_weight=WEIGHTS if is_weighted else None
+        )
+    assert model.n_iter_ < 15
+    assert_allclose(model.cluster_centers_[model.labels_], rows, rtol=1e-15)
+
+
+@pytest.mark.parametrize("kind", CLUSTERERS)
+@pytest.mark.parametrize("init", ["k-means++", "random"])
+def test_rows_without_weight_attract_no_centre(kind, init):
+    weights = np.arange(len(X)) % 50 == 0
+    model = kind(9, init=init, random_state=0).fit(X + 1e4 * ~weights[:, None], sample_weight=weights)
+    assert np.abs(model.cluster_centers_).max() < 9
+
+
+@pytest.mark.parametrize("kind", CLUSTERERS)
+def test_verbose_and_refusals(kind, capsys):
+    model = kind(3, verbose=1).fit(X)
+    assert "Converged" in capsys.readouterr().out
+    with pytest.raises(ValueError, match="too large"):
+        model.fit(X * 1e200)
+    with pytest.raises(ValueError, match="number of clusters"):
+        kind(3, init=X[:2]).fit(X)
+    model.cluster_centers_ = model.cluster_centers_[:, :2]
+    with pytest.raises(ValueError, match="number of features"):
+        model.predict(X)
+
+
+def test_empty_clusters_are_filled_beside_a_huge_column():
+    rows = np.c_[np.full(len(X), 2.0**60), X]
+    assert len(set(KMeans(4, init=rows[[0, 0, 0, 0]]).fit(rows).labels_)) == 4
