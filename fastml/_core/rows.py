@@ -11,6 +11,7 @@ from fastml._core.memory import INT64, element_address
 from fastml._core.simd import LANES, Vector, VectorType, broadcast, constant_lanes, load
 
 _INT32 = ir.IntType(32)
+_SPLITTER = 2.0**27 + 1  # Cuts a float into halves whose products are exact.
 
 
 @intrinsic
@@ -69,3 +70,14 @@ def add_exactly(high: Vector, low: Vector, more: Vector) -> tuple[Vector, Vector
     total = high + more
     taken = total - high
     return total, low + ((high - (total - taken)) + (more - taken))
+
+
+@helper
+def product_error(left: Vector, right: float) -> Vector:
+    """Return what rounding takes from `left * right` (Dekker, 1971). Takes scalars too."""
+    left_scaled, right_scaled = left * _SPLITTER, right * _SPLITTER
+    left_high, right_high = left_scaled - (left_scaled - left), right_scaled - (right_scaled - right)
+    left_low, right_low = left - left_high, right - right_high
+    return (
+        ((left_high * right_high - left * right) + left_high * right_low) + left_low * right_high
+    ) + left_low * right_low

@@ -69,7 +69,7 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         return 1 if is_given else self.n_init
 
     def _start_from(self, table: Table, random: np.random.RandomState) -> NDArray[np.float64]:
-        X, weights = table.X, np.ones(1) if table.weights is None else table.weights
+        X, weights = table.X, table.weights
         if not isinstance(self.init, str):
             given = self.init(X.copy(), self.n_clusters, random_state=random) if callable(self.init) else self.init
             given = check_array(given, "csr", dtype=np.float64, input_name="init")
@@ -77,7 +77,7 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         if self.init == "k-means++":
             seeds = kmeans_plus_plus(table, self.n_clusters, random)
         else:
-            odds = np.full(X.shape[0], 1 / X.shape[0]) if table.weights is None else weights / weights.sum()
+            odds = np.full(X.shape[0], 1 / X.shape[0]) if weights is None else weights / weights.sum()
             seeds = random.choice(
                 X.shape[0], self.n_clusters, replace=bool(np.count_nonzero(odds) < self.n_clusters), p=odds
             )
@@ -100,6 +100,7 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         if "cluster_centers_" not in vars(self):
             check_is_fitted(self, "cluster_centers_")
         centres = np.require(self.cluster_centers_, np.float64, ["C", "A"])
+        self.__dict__.setdefault("n_features_in_", centres.shape[-1])  # Centres may be all that a user has set.
         if not np.isfinite(centres).all():
             raise ValueError("cluster_centers_ contains NaN or infinity.")
         return self._checked_centres(centres, "cluster_centers_", len(centres))

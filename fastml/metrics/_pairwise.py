@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 import sklearn.metrics
+from narwhals.dependencies import is_pandas_dataframe
 from numpy.typing import NDArray
 
 from fastml._base.estimator import Estimator
-from fastml._base.metrics import METRIC_NAMES, block_function, native_metric, slices
+from fastml._base.metrics import METRIC_NAMES, block_function, complete_parameters, native_metric, slices
 from fastml._base.tables import read_points, result_type
 from fastml._core.threads import thread_count
 from fastml._engines.distances.matrix import all_distances
@@ -16,6 +17,12 @@ from fastml._engines.distances.matrix import all_distances
 
 class PairwiseDistances(Estimator):
     """Stands where the input checks expect an estimator."""
+
+
+def _read(X: Any, finite: bool | str) -> Any:
+    if is_pandas_dataframe(X):  # Names don't matter here, and mixed ones would be refused.
+        X = X.set_axis(range(X.shape[1]), axis=1)
+    return read_points(PairwiseDistances(), X, reset=True, finite=finite)
 
 
 def pairwise_distances(
@@ -55,9 +62,11 @@ def pairwise_distances(
         return sklearn.metrics.pairwise_distances(
             X, Y, metric, n_jobs=n_jobs, ensure_all_finite=ensure_all_finite, **parameters
         )
+    if ensure_all_finite not in (True, False, "allow-nan"):
+        raise ValueError(f"ensure_all_finite must be a bool or 'allow-nan', got {ensure_all_finite!r}.")
     finite = "allow-nan" if metric == "nan_euclidean" and ensure_all_finite else ensure_all_finite
-    rows = read_points(PairwiseDistances(), X, reset=True, finite=finite)
-    others = rows if Y is None or Y is X else read_points(PairwiseDistances(), Y, reset=True, finite=finite)
+    rows = _read(X, finite)
+    others = rows if Y is None or Y is X else _read(Y, finite)
     if rows.shape[1] != others.shape[1]:
         raise ValueError(
             f"Incompatible dimension for X and Y matrices: X.shape[1] == {rows.shape[1]} "
@@ -75,9 +84,12 @@ def pairwise_distances(
     else:
         if others is not rows and metric in ("seuclidean", "mahalanobis") and not parameters.keys() & {"V", "VI"}:
             raise ValueError(f"The 'V' or 'VI' parameter is required for the {metric} metric when Y is passed.")
-        fill, distances = block_function(metric, parameters, rows), np.empty((rows.shape[0], others.shape[0]), dtype)
+        fill, distances = (
+            block_function(metric, complete_parameters(metric, parameters, rows)),
+            np.empty((rows.shape[0], others.shape[0]), dtype),
+        )
         for some in slices(rows.shape[0], max(others.shape)):
             distances[some] = fill(rows[some], others)
-    if others is rows and finite is True:
+    if others is rows and metric != "nan_euclidean":
         np.fill_diagonal(distances, 0)
     return distances

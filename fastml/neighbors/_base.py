@@ -13,13 +13,14 @@ from sklearn.neighbors import BallTree, KDTree
 from sklearn.utils.validation import check_is_fitted, check_non_negative
 
 from fastml._base.estimator import Estimator
-from fastml._base.metrics import METRIC_NAMES, block_function, native_metric
+from fastml._base.metrics import METRIC_NAMES, block_function, complete_parameters, native_metric
 from fastml._base.tables import read_points
 from fastml._core.threads import thread_count
 from fastml._engines.distances.points import Matrix
 from fastml._engines.distances.searching import Neighbours, Searcher
 from fastml._sklearn_bridge import Interval, KNeighborsMixin, RadiusNeighborsMixin, StrOptions, as_configured_sparse
-from fastml.neighbors._other_metrics import BlockSearcher, SphereSearcher
+from fastml.neighbors._mapped import MappedSearcher, mapping_for
+from fastml.neighbors._other_metrics import BlockSearcher
 
 SEARCH_CONSTRAINTS: dict[str, list[Any]] = {
     "algorithm": [StrOptions({"auto", "ball_tree", "kd_tree", "brute"})],
@@ -63,6 +64,14 @@ def documented(kind: type) -> Any:
     return kind
 
 
+def is_index(X: Any) -> bool:
+    return isinstance(X, KDTree | BallTree | KNeighborsMixin | RadiusNeighborsMixin)
+
+
+def rows_of(index: Any) -> Any:
+    return np.asarray(index.data) if isinstance(index, KDTree | BallTree) else index._fit_X
+
+
 class BaseNeighbors(MultiOutputMixin, Estimator):
     """An index over the fitted rows."""
 
@@ -75,14 +84,29 @@ class BaseNeighbors(MultiOutputMixin, Estimator):
     _fit_X: Matrix
 
     def _index_rows(self, X: Any) -> None:
-        if isinstance(X, BaseNeighbors | KDTree | BallTree):
-            X = X._fit_X if isinstance(X, BaseNeighbors) else np.asarray(X.data)
+        if is_index(X):
+            self._index_rows(rows_of(X))
+            self._check_same_metric(X)
+            return
         self._resolve_metric()
+        # What scikit-learn would show a callable: its trees convert booleans, and its scan doesn't.
+        has_bools = getattr(X, "dtype", None) == np.dtype(bool) and (self.algorithm == "brute" or X.shape[-1] > 15)
+        self._row_form = "matrices" if scipy.sparse.isspmatrix(X) else "bools" if has_bools else "floats"
         self._fit_X = X = self._read_rows(X, reset=True)
         if self.metric == "precomputed" and X.shape[0] != X.shape[1]:
             raise ValueError(f"Precomputed matrix must be square. Input is a {X.shape[0]}x{X.shape[1]} matrix.")
         self.n_samples_fit_ = X.shape[0]
         self._searcher()
+
+    def _check_same_metric(self, index: Any) -> None:
+        """Trees don't tell their metric, so compare some answers."""
+        if isinstance(index, KDTree | BallTree):
+            some, k = self._fit_X[:5], min(self.n_samples_fit_, 3)
+            is_same = np.allclose(self._searcher().nearest(some, k, 1)[0], index.query(some, k)[0], atol=0)
+        else:
+            is_same = (index.effective_metric_, index.p) == (self.effective_metric_, self.p)
+        if not is_same:
+            raise ValueError(f"X was built with another metric than {self.metric!r}. Pass the same metric to both.")
 
     def _resolve_metric(self) -> None:
         metric, parameters = self.metric, dict(self.metric_params or {})
@@ -109,20 +133,22 @@ class BaseNeighbors(MultiOutputMixin, Estimator):
             check_non_negative(X, "precomputed distance matrix")
         return X
 
-    def _searcher(self) -> Searcher | SphereSearcher | BlockSearcher:
+    def _searcher(self) -> Searcher | MappedSearcher | BlockSearcher:
         if "searcher" not in self._cache:
-            X, metric, parameters = self._fit_X, self.effective_metric_, self.effective_metric_params_
-            if native := native_metric(metric, parameters):
-                prefers_tree = {"kd_tree": True, "brute": False}.get(self.algorithm)
-                self._cache["searcher"] = Searcher(X, *native, thread_count(self.n_jobs), prefers_tree)
-            elif metric == "haversine":
-                self._cache["searcher"] = SphereSearcher(X, thread_count(self.n_jobs))
-            else:
-                fill = None if metric == "precomputed" else block_function(metric, parameters, X)
-                if isinstance(metric, str) and fill:  # Wrong parameters should fail now.
-                    fill(X[:1], X[:1])
-                self._cache["searcher"] = BlockSearcher(X, fill)
+            self._cache["searcher"] = self._new_searcher(self._fit_X, self.effective_metric_, thread_count(self.n_jobs))
         return self._cache["searcher"]
+
+    def _new_searcher(self, X: Matrix, metric: Any, n_threads: int) -> Searcher | MappedSearcher | BlockSearcher:
+        if native := native_metric(metric, self.effective_metric_params_):
+            return Searcher(X, *native, n_threads, {"kd_tree": True, "brute": False}.get(self.algorithm))
+        if metric == "precomputed":
+            return BlockSearcher(X, None)
+        parameters = complete_parameters(metric, self.effective_metric_params_, X)
+        fill = block_function(metric, parameters, self._row_form)
+        if isinstance(metric, str):  # Wrong parameters should fail now.
+            fill(X[:1], X[:1])
+        mapping = mapping_for(metric, parameters, X)
+        return MappedSearcher(X, mapping, n_threads) if mapping else BlockSearcher(X, fill)
 
     def _read_queries(self, X: Any) -> Matrix | None:
         if "_fit_X" not in vars(self):
@@ -220,7 +246,7 @@ class RadiusQueries(BaseNeighbors, RadiusNeighborsMixin):
     ) -> Any:
         """Return `radius_neighbors` as a CSR matrix of ones, or with ``mode="distance"`` of distances."""
         _check_mode(mode)
-        return self._graph(self._within(X, radius, sort_results and mode == "distance"), mode)
+        return self._graph(self._within(X, radius, sort_results), mode)
 
 
 def ragged(values: NDArray[Any], starts: NDArray[np.int64]) -> NDArray[np.object_]:

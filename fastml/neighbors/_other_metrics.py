@@ -8,44 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastml._base.metrics import Block, slices
-from fastml._engines.distances.collecting import collect_rows
-from fastml._engines.distances.metrics import EUCLIDEAN, ROUNDING
+from fastml._engines.distances.collecting import Collection, collect_row, collect_rows
 from fastml._engines.distances.points import Matrix
-from fastml._engines.distances.searching import Neighbours, Search, Searcher
-
-
-class SphereSearcher:
-    """Haversine distances, from the chords between points on the unit sphere."""
-
-    def __init__(self, X: Matrix, n_threads: int) -> None:
-        self._chords = Searcher(_on_sphere(X), EUCLIDEAN, 2.0, n_threads)
-
-    def nearest(self, queries: Matrix | None, k: int, n_threads: int) -> tuple[NDArray[Any], NDArray[Any]]:
-        chords, rows = self._chords.nearest(_on_sphere(queries), k, n_threads)
-        return _angles(chords), rows
-
-    def within(self, queries: Matrix | None, radii: NDArray[np.float64], sorts: bool, n_threads: int) -> Neighbours:
-        longest = 2 * np.sin(np.minimum(radii, np.pi) / 2) * ROUNDING
-        starts, chords, rows = self._chords.within(_on_sphere(queries), longest, sorts, n_threads)
-        angles = _angles(chords)
-        is_within = angles <= radii.repeat(np.diff(starts))
-        return Neighbours(np.append(0, is_within.cumsum())[starts], angles[is_within], rows[is_within])
-
-
-def _on_sphere(X: Matrix | None) -> Matrix | None:
-    if X is None:
-        return None
-    if not isinstance(X, np.ndarray):
-        raise ValueError("Metric 'haversine' not valid for sparse input.")
-    if X.shape[1] != 2:
-        raise ValueError("Haversine distance only valid in 2 dimensions")
-    latitudes, longitudes = X.T.astype(np.float64)
-    circles = np.cos(latitudes)
-    return np.column_stack([circles * np.cos(longitudes), circles * np.sin(longitudes), np.sin(latitudes)])
-
-
-def _angles(chords: NDArray[np.float64]) -> NDArray[np.float64]:
-    return 2 * np.arcsin(np.minimum(chords / 2, 1))
+from fastml._engines.distances.searching import Neighbours, Search
 
 
 class BlockSearcher:
@@ -94,4 +59,4 @@ class BlockSearcher:
 
 
 def _collect(block: tuple[NDArray[Any], ...], collectors: Any) -> None:
-    collect_rows(collectors, *block)
+    collect_rows(Collection(collectors=collectors, collect=collect_row), *block)

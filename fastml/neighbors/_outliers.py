@@ -135,6 +135,8 @@ class LocalOutlierFactor(OutlierMixin, KNeighborsQueries):
     def score_samples(self, X: Any) -> NDArray[Any]:
         """Return the negative outlier factors of new rows."""
         check_is_fitted(self)
+        if X is None:
+            raise ValueError("X must hold new rows. The fitted rows' scores are in negative_outlier_factor_.")
         distances, rows = self.kneighbors(X, self.n_neighbors_)
         scores = -self._densities.take(rows).mean(axis=1) / self._density_of(distances, rows)
         return scores.astype(np.result_type(result_type(X), self.negative_outlier_factor_.dtype))

@@ -150,7 +150,7 @@ class RadiusNeighborsClassifier(VotingClassifier, RadiusVoter):
         for label, (_, classes) in zip(self.outlier_label_, outputs, strict=True):
             if np.ndim(label):
                 raise TypeError(f"The outlier_label of classes {classes} is supposed to be a scalar, got {label!s}.")
-            if isinstance(label, str) != isinstance(classes[0], str):
+            if classes.dtype != object and isinstance(label, str) != isinstance(classes[0], str):
                 raise TypeError(f"The dtype of outlier_label {label!s} is inconsistent with classes {classes} in y.")
 
     def _outlier_label(self, outliers: NDArray[np.intp], output: int) -> Any:

@@ -7,10 +7,11 @@ from fastml.neighbors._base import (
     K_CONSTRAINT,
     RADIUS_CONSTRAINT,
     SEARCH_CONSTRAINTS,
-    BaseNeighbors,
     KNeighborsQueries,
     RadiusQueries,
     documented,
+    is_index,
+    rows_of,
 )
 
 
@@ -62,12 +63,9 @@ class NearestNeighbors(KNeighborsQueries, RadiusQueries):
 
 def _fitted(X: Any, mode: str, include_self: Any, search: dict[str, Any]) -> tuple[Any, Any]:
     """Return a model over X, and the queries that make its graph."""
-    model = X if isinstance(X, BaseNeighbors) else NearestNeighbors(**search).fit(X)
-    for name in ("metric", "p", "metric_params"):
-        if model is X and search[name] != getattr(model, name):
-            raise ValueError(f"Got {search[name]} for {name}, while the estimator has {getattr(model, name)}.")
+    model = NearestNeighbors(**search).fit(X)
     includes_self = mode == "connectivity" if include_self == "auto" else include_self
-    return model, (model._fit_X if model is X else X) if includes_self else None
+    return model, (rows_of(X) if is_index(X) else X) if includes_self else None
 
 
 def kneighbors_graph(

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.exceptions import DataConversionWarning
 
+from fastml._base.tables import result_type
 from fastml._base.targets import encode_labels, read_targets
 from fastml._sklearn_bridge import StrOptions, validates_own_parameters
 from fastml.neighbors._base import BaseNeighbors, KNeighborsQueries, RadiusQueries, ragged
@@ -56,7 +57,8 @@ class Voter(BaseNeighbors):
         with self._refitting() as draft:
             draft._index_rows(X)
             y = y.toarray() if scipy.sparse.issparse(y) else y
-            draft._keep_targets(read_targets(self, y, draft.n_samples_fit_, numeric=isinstance(self, RegressorMixin)))
+            is_numeric = isinstance(self, RegressorMixin) and result_type(y) != np.float32
+            draft._keep_targets(read_targets(self, y, draft.n_samples_fit_, numeric=is_numeric))
         return self
 
     def _weigh(self, starts: NDArray[np.int64], distances: NDArray[Any], rows: NDArray[np.int64]) -> Ballots:
@@ -69,6 +71,8 @@ class Voter(BaseNeighbors):
             weights = np.concatenate(list(given)) if distances.dtype == object else np.ravel(given)
             if len(weights) != len(rows):
                 raise ValueError("The weights function must return one weight for each distance.")
+        elif self.weights != "distance":
+            raise ValueError(f"weights must be 'uniform', 'distance' or a callable, got {self.weights!r}.")
         else:
             with np.errstate(divide="ignore", over="ignore"):
                 weights = 1 / distances.ravel()
@@ -83,7 +87,11 @@ class KVoter(Voter, KNeighborsQueries):
     def _ballots(self, X: Any) -> Ballots:
         distances, rows = self.kneighbors(X)
         ballots = self._weigh(np.arange(0, rows.size + 1, rows.shape[1]), distances, rows.ravel())
-        if ballots.weights is not None and not ballots.weights.reshape(rows.shape).any(axis=1).all():
+        if (
+            isinstance(self, ClassifierMixin)
+            and ballots.weights is not None
+            and not ballots.weights.reshape(rows.shape).any(axis=1).all()
+        ):
             raise ValueError(
                 "All neighbors of some sample is getting zero weights. Please modify 'weights' to avoid this case if "
                 "you are using a user-defined function."
@@ -101,7 +109,7 @@ class VotingRegressor(RegressorMixin, Voter):
     def _keep_targets(self, y: NDArray[Any]) -> None:
         self._y = y.copy()
 
-    def predict(self, X: Any) -> NDArray[np.float64]:
+    def predict(self, X: Any) -> NDArray[Any]:
         """Return the weighted mean of the neighbours' targets. Without X, for each fitted row from the others."""
         ballots = self._ballots(X)
         owners, n_queries = ballots.owners(), len(ballots.starts) - 1
@@ -116,7 +124,7 @@ class VotingRegressor(RegressorMixin, Voter):
             totals = np.where(totals == 0, np.nan, totals)
         columns = self._y.reshape(len(self._y), -1).T
         means = [np.bincount(owners, column[ballots.rows] * weights, n_queries) / totals for column in columns]
-        return means[0] if self._y.ndim == 1 else np.column_stack(means)
+        return (means[0] if self._y.ndim == 1 else np.column_stack(means)).astype(self._y.dtype, copy=False)
 
 
 class VotingClassifier(ClassifierMixin, Voter):

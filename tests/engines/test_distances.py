@@ -52,7 +52,7 @@ def test_distances_equal_direct_differences(metric, p, seed, name, width, dtype,
 @given(seed=seeds, name=tables, width=widths, dtype=dtypes, n_rows=st.integers(2, 700), data=st.data())
 def test_searches_equal_measuring_all_pairs(metric, p, index, seed, name, width, dtype, n_rows, data):
     whole, kind = naive.hard_table(name, n_rows + 30, width, seed, dtype), kind_of(metric, p)
-    whole = scipy.sparse.csr_array(thinned(whole, seed)) if index == "sparse" else whole
+    whole = scipy.sparse.csr_array(thinned(whole, seed) * 0.1) if index == "sparse" else whole
     X, queries = whole[:n_rows], data.draw(st.sampled_from([None, whole[-31:], whole[-1:], whole[-9:] * 50]))
     k = min(data.draw(st.sampled_from([1, 2, 7, 8, 9, 17, 70, 200, 700])), n_rows - 1)
     with pytest.MonkeyPatch.context() as patch:
@@ -61,6 +61,10 @@ def test_searches_equal_measuring_all_pairs(metric, p, index, seed, name, width,
             patch.setattr(searching, "coarsest_precision", lambda *_: codes.FLOATS)
         searcher = Searcher(X, *kind, 2, prefers_tree=index == "tree")
     every = all_distances(X if queries is None else queries, X, *kind, np.float64, 2)
+    if index == "sparse" and metric in ("euclidean", "manhattan", "sqeuclidean"):  # Terms are added in order.
+        gaps = (np.abs(X.toarray().astype(float) - query) for query in (X if queries is None else queries).toarray())
+        every = np.array([(each if metric == "manhattan" else each * each).cumsum(axis=1)[:, -1] for each in gaps])
+        every = np.sqrt(every) if metric == "euclidean" else every
     if queries is None:
         np.fill_diagonal(every, np.inf)
     distances, rows = searcher.nearest(queries, k, 2)

@@ -108,8 +108,8 @@ def test_more_clusters_than_distinct_rows(convert, init, is_weighted):
         model = KMeans(10, init=init, tol=0, random_state=0).fit(
             convert(rows), sample_weight=WEIGHTS if is_weighted else None
         )
-    assert model.n_iter_ < 15
-    assert_allclose(model.cluster_centers_[model.labels_], rows, rtol=1e-15)
+    assert model.n_iter_ < 9
+    assert_array_equal(model.cluster_centers_[model.labels_], rows)
 
 
 @pytest.mark.parametrize("kind", CLUSTERERS)
@@ -126,6 +126,8 @@ def test_verbose_and_refusals(kind, capsys):
     assert "Converged" in capsys.readouterr().out
     with pytest.raises(ValueError, match="too large"):
         model.fit(X * 1e200)
+    with pytest.raises(ValueError, match="too large"):
+        model.predict(X[:4] * 1e200)
     with pytest.raises(ValueError, match="number of clusters"):
         kind(3, init=X[:2]).fit(X)
     model.cluster_centers_ = model.cluster_centers_[:, :2]
@@ -136,3 +138,26 @@ def test_verbose_and_refusals(kind, capsys):
 def test_empty_clusters_are_filled_beside_a_huge_column():
     rows = np.c_[np.full(len(X), 2.0**60), X]
     assert len(set(KMeans(4, init=rows[[0, 0, 0, 0]]).fit(rows).labels_)) == 4
+
+
+@pytest.mark.parametrize("kind", CLUSTERERS)
+@pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["even", "weighted"])
+@every_form
+def test_a_huge_constant_column_changes_nothing(kind, weights, convert):
+    plain = kind(5, random_state=0).fit(X, sample_weight=weights)
+    rows = convert(np.c_[X, np.full(len(X), 1700000000123456789.0), np.full(len(X), 3e17 / 7)])
+    model = kind(5, random_state=0, tol=plain.tol * 7 / 5).fit(rows, sample_weight=weights)
+    assert_array_equal(model.labels_, plain.labels_)
+    assert_allclose(model.transform(rows), plain.transform(X))
+
+
+@every_form
+def test_huge_rows_leave_no_trace(convert):
+    rows = np.r_[1e36 / 3, 1e36 / 7, 1e36 / 11, np.arange(100) / 10][:, None]
+    assert_allclose(KMeans(4, init=np.zeros((4, 1)), tol=0).fit(convert(rows)).cluster_centers_[0], 4.95)
+
+
+def test_centres_alone_make_a_model():
+    model = KMeans()
+    model.cluster_centers_ = X[:3]
+    assert model.predict(X[:3]).tolist() == [0, 1, 2]

@@ -167,3 +167,55 @@ def test_memory_stays_near_the_inputs_size(convert):
     tracemalloc.stop()
     assert index_size < (rows.nbytes if given is rows else 2.2 * rows.nbytes)
     assert peak < 1000 * 40_000
+
+
+@pytest.mark.parametrize(
+    ("metric", "parameters"),
+    [
+        ("seuclidean", {"V": [0.25, 4, 4]}),
+        ("minkowski", {"p": 1, "w": [3, 7, 0]}),
+        ("mahalanobis", {"VI": np.eye(3) + 1}),
+    ],
+)
+def test_mapped_metrics_keep_ties(metric, parameters):
+    rows = np.random.default_rng(0).integers(12, size=(400, 3)) + 1.7e9
+    every, model = (
+        cdist(rows, rows, metric, **parameters),
+        NearestNeighbors(metric=metric, metric_params=parameters, p=None),
+    )
+    assert_array_equal(model.fit(rows).kneighbors(rows, 9)[1], every.argsort(axis=1, kind="stable")[:, :9])
+    np.fill_diagonal(every, np.inf)
+    assert_array_equal(model.kneighbors()[1], every.argsort(axis=1, kind="stable")[:, :5])
+    assert_array_equal(model.radius_neighbors_graph(radius=6).toarray(), every <= 6)
+    found = model.radius_neighbors(radius=6, sort_results=True)[1][0]
+    assert_array_equal(found, every[0].argsort(kind="stable")[: len(found)])
+
+
+@pytest.mark.parametrize(("metric", "name"), [("mahalanobis", "VI"), ("mahalanobis", "V"), ("seuclidean", "V")])
+def test_parameters_of_the_wrong_shape(metric, name):
+    with pytest.raises(ValueError, match="has shape"):
+        NearestNeighbors(metric=metric, metric_params={name: np.eye(3)}).fit(X)
+    with pytest.raises(ValueError, match="has shape"):
+        pairwise_distances(X, metric=metric, **{name: np.eye(3)})
+
+
+@pytest.mark.parametrize("metric", ["braycurtis", "correlation", "dice"])
+def test_rows_find_themselves(metric):
+    rows = np.r_[np.zeros((1, 4)), np.abs(X)]
+    assert NearestNeighbors(metric=metric).fit(rows).radius_neighbors_graph(rows, 0).diagonal().all()
+
+
+def test_callables_get_rows_of_the_given_kind():
+    flags = NearestNeighbors(metric=lambda one, other: (one ^ other).sum(), algorithm="brute").fit(X > 0)
+    assert not flags.kneighbors(X[:3] > 0)[0].any()
+    model = NearestNeighbors(metric=lambda one, other: abs((one * other.T)[0, 0])).fit(scipy.sparse.csr_matrix(X[:9]))
+    assert_allclose(model.kneighbors(scipy.sparse.csr_matrix(X[:1]))[0], np.sort(np.abs(X[:1] @ X[:9].T))[:, :5])
+
+
+@pytest.mark.parametrize(
+    "index", [sklearn.neighbors.BallTree(X, metric="l1"), sklearn.neighbors.NearestNeighbors(p=1).fit(X)]
+)
+def test_an_index_as_input_needs_its_metric(index):
+    assert_array_equal(NearestNeighbors(p=1).fit(index).kneighbors(), NearestNeighbors(p=1).fit(X).kneighbors())
+    with pytest.raises(ValueError, match="another metric"):
+        NearestNeighbors().fit(index)

@@ -191,7 +191,7 @@ def _thin_out(collector: Collector, slot: int, is_last: bool) -> None:
     collector.sizes[slot] = count
 
 
-@helper
+@kernel
 def collect_row(collector: Collector, query: int, distances: Float64s, rows: Int32s) -> None:
     """Answer a query from its distances to some rows, or to all if none are named. NaN counts as infinite."""
     open_slot(collector, 0, query)
@@ -212,9 +212,20 @@ def collect_row(collector: Collector, query: int, distances: Float64s, rows: Int
     close_slot(collector, 0)
 
 
+class Collection(Struct):
+    collectors: Records[Collector]
+    collect: Routine
+
+
 @kernel
-def collect_rows(collectors: Records[Collector], starts: Int64s, distances: Float64s, rows: Int32s) -> None:
+def collect_rows(job: Collection, starts: Int64s, distances: Float64s, rows: Int32s) -> None:
     """Answer the request's batch, from a stretch of distances for each query."""
     for i in range(len(starts) - 1):
         named = rows[starts[i] :] if len(rows) else rows
-        collect_row(collectors[0], collectors[0].request.start + i, distances[starts[i] : starts[i + 1]], named)
+        invoke(
+            job.collect,
+            job.collectors[0],
+            job.collectors[0].request.start + i,
+            distances[starts[i] : starts[i + 1]],
+            named,
+        )

@@ -13,7 +13,7 @@ from fastml._core import words
 from fastml._core.bits import count_bits, lowest_bit
 from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.memory import Float64s, Int32s, Int64s, Records, Routine, Struct, as_records, invoke
-from fastml._core.simd import LANES, floats, lane_numbers, load, mask_bits, maximum, padded, store, store_packed
+from fastml._core.simd import LANES, floats, ints, lane_numbers, load, mask_bits, maximum, padded, store, store_packed
 from fastml._engines.distances.blocks import BLOCK_ROWS, Blocks, box_of, code_blocks
 from fastml._engines.distances.codes import (
     BYTES,
@@ -188,7 +188,7 @@ def _search_chunk(
     for i in range(len(slots)):
         masks, keys, first = desk.masks[i * _MAX_PANELS :], desk.keys[i * _KEY_PITCH :], desk.stops[i]
         if is_first:  # The rows with the lowest keys give a limit, which few of the others can then pass.
-            store(keys, size, (load(keys, 0) & 0) + keys[0])
+            store(keys, size, ints(keys[0]))
             cut = int(cut_for(keys, size, n_needed, 4 + (n_needed >> 2))[0])
             _mask_between(keys, size, -(2**31), cut, masks)
             invoke(
@@ -262,7 +262,7 @@ def _defer(
     for i in range(len(places)):
         place, count = places[i], desk.n_deferred[slot]
         distance, entry = math.sqrt(max(square_of(form, keys[place], note), 0.0)), slot * _MAX_DEFERRED + count
-        is_deferred = (distance > reach) & (count + 1 < _MAX_DEFERRED)
+        is_deferred = (distance > reach) & (count + 1 < _MAX_DEFERRED)  # The last entry takes the unwanted writes.
         desk.deferred_rows[entry], desk.deferred_bounds[entry] = (
             rows[place],
             (distance * (2 - form.leeway) - error) / scale,

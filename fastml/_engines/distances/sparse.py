@@ -3,6 +3,7 @@
 A query meets only the rows that share a column with it, through the table's transpose. A distance is
 then the two rows' own totals, corrected for the shared columns. Where that cancels more than a few
 bits, or the metric is no such sum, the two rows are merged and their differences taken directly.
+So are all the rows that a search may return.
 """
 
 import math
@@ -12,8 +13,8 @@ import numpy as np
 
 from fastml._core.bits import lowest_bit
 from fastml._core.jit import helper, kernel
-from fastml._core.memory import Float32s, Float64s, Int32s, Records, Struct
-from fastml._core.rows import round_up
+from fastml._core.memory import Float32s, Float64s, Int32s, Records, Routine, Struct, invoke
+from fastml._core.rows import load_floats, round_up
 from fastml._core.simd import LANES, floats, load, mask_bits, minimum, padded, square_root, store, where
 from fastml._engines.distances.collecting import Collector, Request, collect_row
 from fastml._engines.distances.metrics import (
@@ -39,6 +40,7 @@ class _Sweep(Struct):
     own: Float64s  # Per row: its total, or for the cosine its factor if that is of ordinary size.
     request: Request
     collectors: Records[Collector]  # Without any, `request.distances` gets all distances.
+    collect: Routine
     distances: Float64s  # Work space per part.
 
 
@@ -52,11 +54,13 @@ class SparseIndex:
         self._own = padded(points.n_rows, np.float64)
         _fill_own(metric, points, self._own)
 
-    def new_job(self, request: Request, n_parts: int, _n_slots: int) -> Any:
+    def new_job(self, request: Request, n_parts: int, n_slots: int) -> Any:
         job = _Sweep(
             metric=self._metric, points=self._points, transpose=self._transpose, own=self._own, request=request
         )
         job.distances = padded(n_parts * round_up(self._points.n_rows), np.float64)
+        if n_slots:
+            job.collect = collect_row
         return job
 
 
@@ -84,10 +88,28 @@ def _sweep(job: _Sweep, part: int) -> None:
         query = request.order[i]
         _fill_distances(job, query, distances)
         if len(job.collectors):
-            collect_row(job.collectors[part], query, distances[:n_rows], job.points.columns[:0])
+            if job.metric.kind != COSINE:  # Its dot products are the direct ones already.
+                _settle_near_rows(job, job.collectors[part], query, distances[:n_rows])
+            invoke(job.collect, job.collectors[part], query, distances[:n_rows], job.points.columns[:0])
         else:
             for row in range(n_rows):
                 request.distances[query * n_rows + row] = distances[row]
+
+
+@helper
+def _settle_near_rows(job: _Sweep, collector: Collector, query: int, distances: Float64s) -> None:
+    """Replace the distances that could count by direct ones, whose last bits decide ties."""
+    request, k = job.request, collector.k
+    if k:
+        invoke(job.collect, collector, query, distances, job.points.columns[:0])
+    limit = request.distances[(query + 1) * k - 1] if k else request.radii[query]
+    limit *= 1 + (job.points.n_columns + 8) * 2.0**-49 / MOST_CANCELLED
+    for first in range(0, len(distances), LANES):
+        near = mask_bits(load_floats(distances, first, len(distances) - first) <= limit)
+        near &= (1 << min(len(distances) - first, LANES)) - 1
+        while near:
+            row, near = first + lowest_bit(near), near & near - 1
+            distances[row] = _merged_distance(job.metric, request.queries, query, job.points, row)
 
 
 @helper

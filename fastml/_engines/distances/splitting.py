@@ -17,6 +17,7 @@ from fastml._core.simd import (
     LANES,
     absolute,
     floats,
+    ints,
     largest,
     load,
     mask_bits,
@@ -181,7 +182,7 @@ def _select(keys: Int32s, size: int, rank: int, spill: Int32s) -> tuple[int, int
     while True:
         first, middle, last = keys[size >> 2], keys[size >> 1], keys[3 * size >> 2]
         pivot, n_below, n_equal = max(min(first, middle), min(max(first, middle), last)), 0, 0
-        store(keys, size, (load(keys, size) & 0) + 0x7FFFFFFF)  # Above every float.
+        store(keys, size, ints(0x7FFFFFFF))  # Above every float.
         for i in range(0, size, LANES):
             n_below += count_bits(mask_bits(load(keys, i) < pivot))
             n_equal += count_bits(mask_bits(load(keys, i) == pivot))

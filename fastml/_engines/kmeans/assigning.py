@@ -46,6 +46,7 @@ class Assignment:
         else:
             job.desks = as_records([Desk(values=padded(n_centres + 32, np.float64)) for _ in range(job.n_parts)])
             job.by_column = padded(n_columns * round_up(n_centres), np.float64)
+            job.n_nonzero = np.zeros(n_centres, np.int64)
             job.lengths, job.length_errors = np.zeros((2, round_up(n_centres)))
         self.restart()
 
@@ -102,13 +103,18 @@ class Assignment:
 
 
 def _new_desk(n_words: int, n_centres: int) -> Desk:
-    pitch, desk = dense.TRAY_PITCH, Desk(rivals=padded(n_centres + HEIGHT, np.int64))
-    memory = padded(pitch * (2 * n_words + 15), np.int32)[:-LANES].reshape(-1, pitch)
-    desk.rows, desk.labels, desk.best_keys, desk.second_keys, desk.last_keys = memory[:5]
-    desk.errors, desk.margins = memory[5:7].view(np.float32)
-    desk.nearest, desk.values = memory[7:11].reshape(2, -1).view(np.float64)
-    desk.due, desk.doubtful = (Tray(rows=each[0], panel=each[1:]) for each in memory[11:].reshape(2, -1, pitch))
+    desk, pitch = Desk(rivals=padded(n_centres + HEIGHT, np.int64)), dense.TRAY_PITCH
+    desk.rows, desk.labels, desk.best_keys, desk.second_keys, desk.near_rows, desk.last_keys = _lines(6, np.int32)
+    desk.errors, desk.margins = _lines(2, np.float32)
+    desk.nearest, desk.values = _lines(2, np.float64)
+    desk.due, desk.doubtful = (
+        Tray(rows=padded(pitch, np.int32), panel=_lines(n_words + 1, np.int32)) for _ in range(2)
+    )
     return desk
+
+
+def _lines(count: int, dtype: Any) -> NDArray[Any]:
+    return padded(count * dense.TRAY_PITCH, dtype)[:-LANES].reshape(count, -1)
 
 
 @kernel

@@ -107,7 +107,7 @@ def _serve_due(job: Labelling, desk: Desk, fewest: int) -> None:
 
 @kernel
 def judge(job: Labelling, desk: Desk, panel: Int32s, pitch: int, rows: Int32s) -> None:
-    """Label the rows of a panel, or put them aside as doubtful."""
+    """Label the rows of a panel, or put them aside as doubtful. The pitch tells a tray's panel from the table's."""
     invoke(job.rank, job, desk, panel, pitch)
     is_tray, changed = pitch != WIDTH, -1
     for lane in range(len(rows) if is_tray else 0):
@@ -169,8 +169,8 @@ def resolve(job: Labelling, desk: Desk) -> None:
         pending = rivals = desk.rivals[centre] & first_lanes(size)
         if rivals:
             for i in range(count_bits(rivals)):
-                desk.second_keys[i], pending = tray.rows[lowest_bit(pending)], pending & pending - 1
-            rows = desk.second_keys[: count_bits(rivals)]
+                desk.near_rows[i], pending = tray.rows[lowest_bit(pending)], pending & pending - 1
+            rows = desk.near_rows[: count_bits(rivals)]
             invoke(metric.measure, metric, job.centres, centre, job.rows.points, rows, desk.values)
             desk.n_measured += len(rows)
             for i in range(len(rows)):

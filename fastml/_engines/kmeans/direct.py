@@ -7,11 +7,12 @@ from numpy.typing import NDArray
 
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s, Int32s, Struct, invoke
-from fastml._core.simd import LANES, floats, gather, ints, minimum, store, where
+from fastml._core.simd import LANES, floats, gather, ints, mask_bits, minimum, store, where
 from fastml._core.threads import run_parallel
 from fastml._engines.distances.kdtree import strip_totals
 from fastml._engines.distances.metrics import EUCLIDEAN, SQUARED, WIDE, Metric, new_metric
 from fastml._engines.distances.points import Points, as_points
+from fastml._engines.kmeans.table import check_size
 
 _CYCLES_WORTH_A_THREAD = 1 << 16
 _SET_UP_CYCLES = 1 << 20
@@ -26,6 +27,7 @@ class _Direct(Struct):
     n_parts: int
     work: Float64s
     labels: Int32s
+    has_overflowed: bool
 
 
 def _cycles(X: NDArray[np.floating], n_centres: int) -> float:
@@ -48,6 +50,7 @@ def label_directly(X: NDArray[np.floating], centres: NDArray[np.float64], n_thre
     job.numbers, job.work = np.arange(n_numbers, dtype=np.int32), np.empty(n_parts * (n_numbers + WIDE * LANES))
     job.labels = np.empty(len(X), np.int32)
     run_parallel(_label, job, n_parts)
+    check_size(math.inf if job.has_overflowed else 0.0)
     return job.labels
 
 
@@ -64,6 +67,8 @@ def _label(job: _Direct, part: int) -> None:
         for centre in range(n_centres):
             best, nearest = where(work[centre] < nearest, centre, best), min(nearest, work[centre])
         job.labels[row] = best
+        if nearest == math.inf:
+            job.has_overflowed = True
 
 
 @helper
@@ -78,3 +83,5 @@ def _label_strip(job: _Direct, first: int, strip: Float64s) -> None:
         squares = strip_totals(strip, job.centres.float64s[centre * width : (centre + 1) * width], EUCLIDEAN)
         labels, nearest = where(squares >= nearest, labels, centre), minimum(squares, nearest)
     store(job.labels, first, labels)
+    if mask_bits(nearest == math.inf):
+        job.has_overflowed = True

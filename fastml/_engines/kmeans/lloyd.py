@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastml._core.threads import run_parallel
-from fastml._engines.distances.points import Matrix, dense_rows
+from fastml._engines.distances.points import Matrix
 from fastml._engines.kmeans import direct, sparse
 from fastml._engines.kmeans.assigning import Assignment
 from fastml._engines.kmeans.sums import Sums
@@ -62,14 +62,6 @@ def _fill_empty_clusters(assignment: Assignment, sums: Sums) -> int:
         return 0
     squares, table = assignment.squared_distances(), assignment.table
     rows = np.flatnonzero((squares > 0) & (table.weights is None or table.weights > 0))
-    # The mean of equal rows can be a few roundings away from them, in any column.
-    noise, labels = np.abs(assignment.centres) * 2.0**-51, assignment.labels
-    is_apart = squares[rows] > np.square(noise).sum(axis=1)[labels[rows]]
-    unsure, step = np.flatnonzero(~is_apart), max(_BATCH_CELLS // noise.shape[1], 1)
-    for some in np.split(unsure, range(step, len(unsure), step)):
-        gaps = dense_rows(table.X, rows[some]) - assignment.centres[labels[rows[some]]]
-        is_apart[some] = (np.abs(gaps) > noise[labels[rows[some]]]).any(axis=1)
-    rows = rows[is_apart]
     if len(rows) > len(empty):
         rows = rows[squares[rows] >= np.partition(squares[rows], -len(empty))[-len(empty)]]
     rows = rows[np.argsort(-squares[rows], kind="stable")][: len(empty)]

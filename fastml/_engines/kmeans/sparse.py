@@ -16,11 +16,13 @@ from fastml._engines.kmeans.table import shard_of
 @kernel
 def place(job: Labelling, centre: int) -> None:
     width, pitch, high, low = job.centres.n_columns, round_up(job.n_centres), 0.0, 0.0
+    job.n_nonzero[centre] = 0
     for column in range(width):
         value = job.centres.float64s[centre * width + column]
         job.by_column[column * pitch + centre] = value
         if value:
             high, low = add_exactly(high, low, value * value)
+            job.n_nonzero[centre] += 1
     job.lengths[centre], job.length_errors[centre], job.farthest = high, low, max(job.farthest, high)
 
 
@@ -29,11 +31,19 @@ def _squared_distance(job: Labelling, row: int, centre: int) -> float:
     """Take direct differences in the row's columns. The centre's other squares are what is left of an exact sum."""
     points, values = job.rows.points, job.centres.float64s[centre * job.centres.n_columns :]
     (start, stop), total, high, low = extent_of(points, row), 0.0, 0.0, 0.0
+    n_others = job.n_nonzero[centre]
     for entry in range(start, stop):
         value = values[points.columns[entry]]
         total += (value_at(points, entry) - value) * (value_at(points, entry) - value)
         high, low = add_exactly(high, low, value * value)
-    return total + max((job.lengths[centre] - high) + (job.length_errors[centre] - low), 0.0)
+        n_others -= value != 0
+    others = (job.lengths[centre] - high) + (job.length_errors[centre] - low) if n_others else 0.0
+    if n_others and total + others < job.lengths[centre] * 2.0**-50:  # Then even that has lost digits.
+        others = 0.0
+        for column in range(job.centres.n_columns):
+            is_own = start < stop and points.columns[start] == column
+            others, start = others + (0.0 if is_own else values[column] * values[column]), start + is_own
+    return total + max(others, 0.0)
 
 
 @kernel

@@ -20,10 +20,11 @@ class Desk(Struct):
 
     due: Tray  # Rows whose labels have expired,
     doubtful: Tray  # and those for which the tile found no clear winner.
-    rows: Int32s  # Per lane, as are the next five.
+    rows: Int32s  # Per lane, as are the next six.
     labels: Int32s
     best_keys: Int32s
     second_keys: Int32s
+    near_rows: Int32s
     errors: Float32s
     margins: Float32s
     last_keys: Int32s  # Per doubtful row: the largest key that could win.
@@ -69,6 +70,7 @@ class Labelling(Struct):
     by_column: Float64s  # For sparse rows: the centres' transpose, in whole vectors,
     lengths: Float64s  # and their squared lengths, as `add_exactly` gives them.
     length_errors: Float64s
+    n_nonzero: Int64s
 
 
 @helper

@@ -1,16 +1,19 @@
 """The clusters' sums, kept up to date by the rows that change cluster.
 
-Each sum is two floats, so a row that leaves takes out what it brought, however large it was. A cluster
-belongs to one thread, which takes its rows in order.
+Each sum is two floats, so its mean is right to the last bit, and rows that leave take out what they brought.
+If they were vastly larger than those that stay, all is added up again. A cluster belongs to one thread,
+which takes its rows in order.
 """
+
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastml._core.jit import helper, kernel
-from fastml._core.memory import Float64s, Int32s, Struct
-from fastml._core.rows import add_exactly, round_up
-from fastml._core.simd import LANES, load, padded, store
+from fastml._core.memory import Float64s, Int32s, Records, Struct
+from fastml._core.rows import add_exactly, product_error, round_up
+from fastml._core.simd import LANES, Vector, absolute, floats, lane_of, largest, load, maximum, padded, store
 from fastml._core.threads import run_parallel
 from fastml._engines.distances.points import extent_of, prefetch_row, value_at, values_at
 from fastml._engines.kmeans.assigning import Assignment
@@ -18,7 +21,17 @@ from fastml._engines.kmeans.state import Labelling
 from fastml._engines.kmeans.table import weight_of
 
 _AHEAD = 6
-_SIDE = LANES  # Per cluster: its weight in two parts, its rows of positive weight, and whether it has changed.
+_MOST_CANCELLED = 2.0**-30
+
+
+class _Total(Struct):
+    """What a cluster has besides its columns' sums."""
+
+    weight: float  # In two parts. Unused if all weights are 1.
+    weight_error: float
+    count: int  # Of its rows of positive weight.
+    is_changed: bool
+    largest_gone: float  # The largest term that has left.
 
 
 class _Sums(Struct):
@@ -26,7 +39,7 @@ class _Sums(Struct):
     pitch: int
     high: Float64s
     low: Float64s
-    sides: Float64s
+    totals: Records[_Total]
     n_parts: int
     own: Int32s  # Work space per part: the moves of a shard that concern it.
 
@@ -38,19 +51,20 @@ class Sums:
         self._assignment, (n_centres, n_columns) = assignment, assignment.centres.shape
         self._sums = sums = _Sums(job=assignment.job, pitch=round_up(n_columns))
         sums.high, sums.low = (padded(n_centres * sums.pitch, np.float64) for _ in range(2))
-        sums.sides = padded(n_centres * _SIDE, np.float64)
+        sums.totals = np.zeros(n_centres, _Total.dtype())
         sums.own = np.empty(assignment.table.n_threads * assignment.table.rows.shard_size, np.int32)
-        self._sides = sums.sides[: n_centres * _SIDE].reshape(-1, _SIDE)
+        self._counts = sums.totals["count"]
 
     @property
-    def weights(self) -> NDArray[np.float64]:
-        return self._sides[:, 2] if self._assignment.table.weights is None else self._sides[:, 0] + self._sides[:, 1]
+    def weights(self) -> NDArray[Any]:
+        totals = self._sums.totals
+        return self._counts if self._assignment.table.weights is None else totals["weight"] + totals["weight_error"]
 
     def empty_clusters(self) -> NDArray[np.intp]:
-        return np.flatnonzero(self._sides[:, 2] == 0)
+        return np.flatnonzero(self._counts == 0)
 
     def clear(self) -> None:
-        for each in (self._sums.high, self._sums.low, self._sums.sides):
+        for each in (self._sums.high, self._sums.low, self._sums.totals.view(np.uint8)):
             each.fill(0)
 
     def follow(self, n_moved: int) -> None:
@@ -64,27 +78,43 @@ class Sums:
 
     def write_means(self, centres: NDArray[np.float64]) -> None:
         """Update the centres of the clusters that have changed, and aren't empty."""
+        if _write_means(self._sums, centres):
+            return
+        job, n_rows = self._assignment.job, len(self._assignment.labels)
+        job.moved_rows[:n_rows], job.old_labels[:] = np.arange(n_rows), job.n_centres
+        job.n_moved[:] = np.clip(n_rows - np.arange(len(job.n_moved)) * job.rows.shard_size, 0, job.rows.shard_size)
+        self.clear()
+        self.follow(n_rows)
         _write_means(self._sums, centres)
 
 
 @helper
-def _add_row(sums: _Sums, row: int, label: int, sign: float) -> None:
-    points, weight = sums.job.rows.points, sign * weight_of(sums.job.rows, row)
-    high, low, side = sums.high[label * sums.pitch :], sums.low[label * sums.pitch :], sums.sides[label * _SIDE :]
-    if len(sums.job.rows.weights):
-        side[0], side[1] = add_exactly(side[0], side[1], weight)
-    side[2], side[3] = side[2] + sign * (weight != 0), 1.0
-    start, stop = extent_of(points, row)
+def _add_row(sums: _Sums, row: int, label: int, is_leaving: int) -> None:
+    points, is_weighted, sign = sums.job.rows.points, len(sums.job.rows.weights) > 0, 1 - 2 * is_leaving
+    high, low, total = sums.high[label * sums.pitch :], sums.low[label * sums.pitch :], sums.totals[label]
+    (start, stop), weight, sizes = extent_of(points, row), sign * weight_of(sums.job.rows, row), floats(0.0)
+    if is_weighted:
+        total.weight, total.weight_error = add_exactly(total.weight, total.weight_error, weight)
+    total.count, total.is_changed = total.count + sign * (weight != 0), True
     if len(points.row_starts):
         for entry in range(start, stop):
-            column = points.columns[entry]
-            high[column], low[column] = add_exactly(high[column], low[column], value_at(points, entry) * weight)
+            column, value = points.columns[entry], value_at(points, entry)
+            high[column], low[column] = _add_term(high[column], low[column], value, weight, is_weighted)
+            sizes = maximum(sizes, floats(abs(value)))
     else:
         for column in range(0, stop - start, LANES):
-            more = values_at(points, start + column, stop - start - column) * weight
-            total, error = add_exactly(load(high, column), load(low, column), more)
-            store(high, column, total)
-            store(low, column, error)
+            values = values_at(points, start + column, stop - start - column)
+            both = _add_term(load(high, column), load(low, column), values, weight, is_weighted)
+            store(high, column, both[0])
+            store(low, column, both[1])
+            sizes = maximum(sizes, absolute(values))
+    if is_leaving:
+        total.largest_gone = max(total.largest_gone, largest(sizes) * -weight)
+
+
+@helper
+def _add_term(high: Vector, low: Vector, values: Vector, weight: float, is_weighted: bool) -> tuple[Vector, Vector]:
+    return add_exactly(high, low + product_error(values, weight) if is_weighted else low, values * weight)
 
 
 @kernel
@@ -103,26 +133,42 @@ def _follow(sums: _Sums, part: int) -> None:
                 if is_dense and rows.points.n_columns > LANES:
                     prefetch_row(rows.points, moved[own[min(i + _AHEAD, n_own - 1)]])
                 row = moved[own[i]]
-                _add_row(sums, row, old_labels[own[i]] if is_leaving else job.labels[row], -1.0 if is_leaving else 1.0)
+                _add_row(sums, row, old_labels[own[i]] if is_leaving else job.labels[row], is_leaving)
 
 
 @kernel
 def _force(sums: _Sums, row: int, label: int) -> None:
     for is_leaving in range(2):
-        _add_row(sums, row, sums.job.labels[row] if is_leaving else label, -1.0 if is_leaving else 1.0)
+        _add_row(sums, row, sums.job.labels[row] if is_leaving else label, is_leaving)
     sums.job.labels[row] = label
     if len(sums.job.expiries):
         sums.job.expiries[row] = 0.0
 
 
 @kernel
-def _write_means(sums: _Sums, centres: Float64s) -> None:
-    width = sums.job.centres.n_columns
+def _write_means(sums: _Sums, centres: Float64s) -> bool:
+    """Return whether the sums can be trusted."""
+    width, is_sound = sums.job.centres.n_columns, True
     for label in range(sums.job.n_centres):
-        high, low, side = sums.high[label * sums.pitch :], sums.low[label * sums.pitch :], sums.sides[label * _SIDE :]
-        if side[2] and side[3]:
-            weight, side[3] = side[0] + side[1] if len(sums.job.rows.weights) else side[2], 0.0
-            for column in range(0, width & -LANES, LANES):
-                store(centres, label * width + column, (load(high, column) + load(low, column)) / weight)
-            for column in range(width & -LANES, width):
-                centres[label * width + column] = (high[column] + low[column]) / weight
+        high, low, total = sums.high[label * sums.pitch :], sums.low[label * sums.pitch :], sums.totals[label]
+        if total.count and total.is_changed:
+            weight, error = add_exactly(total.weight, 0.0, total.weight_error)
+            weight, sizes, total.is_changed = (
+                weight if len(sums.job.rows.weights) else 1.0 * total.count,
+                floats(0.0),
+                False,
+            )
+            for column in range(0, width, LANES):
+                upper, lower = load(high, column), load(low, column)
+                means = (upper + lower) * (1 / weight)
+                means += ((((upper - means * weight) + lower) - product_error(means, weight)) - means * error) * (
+                    1 / weight
+                )
+                sizes = maximum(sizes, absolute(means))
+                if column + LANES <= width:
+                    store(centres, label * width + column, means)
+                else:
+                    for lane in range(width - column):
+                        centres[label * width + column + lane] = lane_of(means, lane)
+            is_sound &= largest(sizes) * weight >= total.largest_gone * _MOST_CANCELLED
+    return is_sound

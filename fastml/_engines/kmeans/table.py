@@ -68,6 +68,7 @@ class Table:
             rows.frame = Frame(centre=padded(round_up(n_columns), np.float64))
             sample = X[:: math.ceil(len(X) / _SAMPLE)]
             rows.frame.centre[:n_columns] = np.sort(sample, axis=0)[len(sample) // 2]
+            check_size(np.abs(rows.frame.centre).max())
             rows.sums = np.empty((self.max_shards, round_up(n_columns)))
             rows.squares, rows.longest = np.empty((2, self.max_shards))
             rows.notes, rows.errors = np.empty(n_threads * LANES, Note.dtype()), padded(self.capacity + WIDTH, "f4")
@@ -82,14 +83,14 @@ class Table:
             run_parallel(_survey, rows, rows.n_parts)
             self.cover(rows.longest[: rows.n_shards].max())
         else:
-            _check_size(float(np.abs(X.data).max(initial=0)) * math.sqrt(X.shape[1]))
+            check_size(float(np.abs(X.data).max(initial=0)) * math.sqrt(X.shape[1]))
 
     def parts_for(self, n_cells: int) -> int:
         return max(1, min(self.n_threads, self.rows.n_shards, n_cells // _CELLS_WORTH_A_THREAD))
 
     def cover(self, squared_radius: float) -> None:
         """Code the rows, in a frame that reaches at least this far from its centre."""
-        self.radius = max(self.radius, _check_size(math.sqrt(squared_radius)) * ROUNDING + UNDERFLOW)
+        self.radius = max(self.radius, check_size(math.sqrt(squared_radius)) * ROUNDING + UNDERFLOW)
         if self.is_dense:
             self.rows.frame.scale = _LENGTHS[self.rows.form.precision] / self.radius
             run_parallel(_encode, self.rows, self.rows.n_parts)
@@ -119,10 +120,14 @@ class Table:
             return max((rows.squares[: rows.n_shards] / n_rows).sum() - np.square(mean).sum(), 0) / X.shape[1]
         means = np.bincount(X.indices, X.data, X.shape[1]) / n_rows
         n_zeros = n_rows - np.bincount(X.indices, minlength=X.shape[1])
-        return (np.square(X.data - means[X.indices]).sum() + (n_zeros * means**2).sum()) / n_rows / X.shape[1]
+        gaps = X.data - means[X.indices]
+        errors = (np.bincount(X.indices, gaps, X.shape[1]) - n_zeros * means) / n_rows  # Of the means.
+        return (
+            max((np.square(gaps).sum() + (n_zeros * means**2).sum()) / n_rows - np.square(errors).sum(), 0) / X.shape[1]
+        )
 
 
-def _check_size(radius: Any) -> Any:
+def check_size(radius: Any) -> Any:
     if not radius < 1e140:
         raise ValueError("X or the centres have values too large for their squared distances to be added up.")
     return radius
