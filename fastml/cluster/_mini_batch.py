@@ -1,8 +1,9 @@
 """K-means on small random batches."""
 
+import functools
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
@@ -20,6 +21,7 @@ from fastml._sklearn_bridge import Interval, validates_parameters
 from fastml.cluster._base import BaseKMeans
 
 _ROWS_PER_CENTRE_BETWEEN_REVIVALS = 10
+_MAX_KEPT_CELLS = 1 << 18
 
 
 class MiniBatchKMeans(BaseKMeans):
@@ -109,7 +111,9 @@ class MiniBatchKMeans(BaseKMeans):
         """Take one step, with all of X as its batch."""
         with self._refitting() as draft:
             rows, weights = draft._read_training_rows(X, sample_weight, reset=not hasattr(self, "cluster_centers_"))
-            draft._step_on(rows, weights, result_type(getattr(self, "cluster_centers_", X)))
+            draft._step_on(
+                rows, weights, result_type(getattr(self, "cluster_centers_", X)), vars(self).get("_cache", {})
+            )
         return self
 
     def _fit(self, X: Matrix, weights: Weights, dtype: type) -> None:
@@ -125,7 +129,11 @@ class MiniBatchKMeans(BaseKMeans):
         smoothed = self._run(_batches(X, weights, batch_size, random), centres, random, X)
         self.n_iter_ = math.ceil(self.n_steps_ * batch_size / n_rows)
         self.inertia_ = smoothed * (n_rows if weights is None else weights.sum())
-        self._finish(X, weights, centres, dtype)
+        self._finish(
+            centres,
+            dtype,
+            functools.partial(label_rows, X, n_threads=thread_count(None), measures=True, weights=weights),
+        )
 
     def _run(self, batches: Iterator[Matrix], centres: NDArray[Any], random: Any, X: Matrix) -> float:
         """Step until converged; return the smoothed inertia per row."""
@@ -153,11 +161,13 @@ class MiniBatchKMeans(BaseKMeans):
                 return smoothed
             table.load(next(batches))
 
-    def _step_on(self, X: Matrix, weights: Weights, dtype: type) -> None:
-        random = check_random_state(self.random_state)
+    def _step_on(self, X: Matrix, weights: Weights, dtype: type, kept: dict[str, Any]) -> None:
+        """`kept` may hold the last step's tools, which cost more to make than a small step does."""
         if "_stream" in vars(self):
-            random = np.random.RandomState(0)
+            random = self._cache["random"] = kept.pop("random", None) or np.random.RandomState(0)
             random.set_state(self._stream)
+        else:
+            random = check_random_state(self.random_state)
         if "_counts" in vars(self):
             centres, self._counts = (
                 self._checked_centres(self._centres(), "centers", len(self._counts)),
@@ -169,20 +179,25 @@ class MiniBatchKMeans(BaseKMeans):
             self._count_starts(1)
             centres = self._start_from_sample(X, weights, self._sample_size(X.shape[0]), random)
             self._begin()
-        self._step(BatchStepper(Table(X, weights, thread_count(None)), len(centres)), centres, random, X.shape[0])
+        stepper, is_plain = kept.pop("stepper", None), weights is None and isinstance(X, np.ndarray)
+        if is_plain and stepper and len(X) <= stepper.table.capacity:
+            stepper.table.load(X)
+        else:
+            stepper = BatchStepper(Table(X, weights, thread_count(None)), len(centres))
+        if is_plain and X.size <= _MAX_KEPT_CELLS:
+            self._cache["stepper"] = stepper
+        self._step(stepper, centres, random, X.shape[0])
         self._stream: Any = random.get_state()
-        self._finish(X, weights, centres, dtype)
+        self._finish(centres, dtype, stepper.label)
 
     def _begin(self) -> None:
         self._counts, self._n_since_revival, self.n_steps_ = np.zeros(self.n_clusters), 0, 0
 
-    def _finish(self, X: Matrix, weights: Weights, centres: NDArray[np.float64], dtype: type) -> None:
+    def _finish(self, centres: NDArray[np.float64], dtype: type, label: Callable[[NDArray[Any]], Any]) -> None:
         self._exact_centres, self.cluster_centers_ = centres, centres.astype(dtype)
         self.__dict__.pop("labels_", None)
         if self.compute_labels:
-            self.labels_, self.inertia_ = label_rows(
-                X, self.cluster_centers_, thread_count(None), measures=True, weights=weights
-            )
+            self.labels_, self.inertia_ = label(self.cluster_centers_)
 
     def _sample_size(self, n_rows: int) -> int:
         size = 3 * min(self.batch_size, n_rows) if self.init_size is None else self.init_size

@@ -9,15 +9,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from fastml._base.metrics import native_metric
 from fastml._core.jit import kernel
-from fastml._core.memory import Float64s, Int32s
+from fastml._core.memory import Float64s, Int32s, Records
 from fastml._core.rows import round_up
 from fastml._core.simd import lane_of, padded
 from fastml._engines.distances import codes, searching
-from fastml._engines.distances.codes import Format, Frame, Note
+from fastml._engines.distances.codes import WIDTH, Format, Frame, Note
 from fastml._engines.distances.matrix import all_distances
 from fastml._engines.distances.points import as_points
 from fastml._engines.distances.searching import Searcher
-from fastml._engines.distances.tile import OPERATIONS, WIDTH, new_tile
+from fastml._engines.distances.tile import OPERATIONS, new_tile
 from tests.naive import distances as naive
 
 METRICS = [("euclidean", 2), ("manhattan", 2), ("chebyshev", 2), ("sqeuclidean", 2), ("cosine", 2)]
@@ -82,9 +82,8 @@ def test_searches_equal_measuring_all_pairs(metric, p, index, seed, name, width,
 def key_finder(precision, norm):
     tile = new_tile(precision, norm)
 
-    def find_key(form: Format, row: Int32s, lane: Int32s, note: Note, panel: Int32s) -> int:
-        codes.place_lane(form, lane, note, panel, 3, WIDTH)
-        return lane_of(tile((row, row, row, row, row, row), panel, WIDTH, form.n_words, 0)[5], 3)
+    def find_key(form: Format, row: Int32s, panel: Int32s) -> int:
+        return lane_of(tile((row, row, row, row, row, row), panel, WIDTH, form.n_words, 0)[5], 8)
 
     find_key.__name__ = find_key.__qualname__ = f"find_key_{precision}_{norm}"
     return kernel(find_key)
@@ -94,8 +93,10 @@ KEY_FINDERS = {form: key_finder(*form) for form in OPERATIONS}
 
 
 @kernel
-def find_bounds(form: Format, key: int, distance: float, note: Note, lane_note: Note, bounds: Float64s) -> None:
-    bounds[0] = codes.last_key_within(form, distance, note, codes.lane_error_of(form, lane_note))
+def find_bounds(
+    form: Format, key: int, distance: float, note: Note, lane_notes: Records[Note], bounds: Float64s
+) -> None:
+    bounds[0] = codes.last_key_within(form, distance, note, codes.lane_error_of(form, lane_notes[0]))
     bounds[1] = codes.square_of(form, key, note)
 
 
@@ -115,15 +116,16 @@ def test_the_error_bounds_hold_where_all_roundings_pull_one_way(precision, norm,
     X = np.array([base + pull, other - pull]) / frame.scale + offset
     distance = np.linalg.norm((X[0].astype(np.longdouble) - X[1]) * frame.scale, [2, 1, np.inf][norm])
 
-    form, notes, bounds = codes.new_format(precision, norm, width, limit), [Note(), Note()], np.empty(2)
-    words = [padded(form.pitch, "i4") for _ in notes]
-    for row, encoders in enumerate([codes.ROW_ENCODERS, codes.LANE_ENCODERS]):
-        encoders[precision](form, frame, as_points(X), row, words[row], notes[row])
-    key = KEY_FINDERS[precision, norm](form, *words, notes[1], padded(WIDTH * (form.n_words + 1), "i4"))
-    find_bounds(form, key, float(distance), *notes, bounds)
+    form, note, bounds = codes.new_format(precision, norm, width, limit), Note(), np.empty(2)
+    words, panel = padded(form.pitch, "i4"), padded(WIDTH * (form.n_words + 1), "i4")
+    (workshop,) = codes.new_workshops(form, 1).originals
+    codes.ROW_ENCODERS[precision](form, frame, as_points(X), 0, words, note)
+    codes.code_lanes(workshop, frame, as_points(X), np.int32([1]), panel, 8)
+    key, lane_error = KEY_FINDERS[precision, norm](form, words, panel), workshop.notes["error"][0]
+    find_bounds(form, key, float(distance), note, workshop.notes, bounds)
     assert key <= bounds[0]
     if norm == 0 and size <= limit // 2:
-        assert distance <= (np.sqrt(bounds[1] + is_whole) + notes[0].error + is_whole * notes[1].error) * form.leeway
+        assert distance <= (np.sqrt(bounds[1] + is_whole) + note.error + is_whole * lane_error) * form.leeway
 
 
 @pytest.mark.parametrize("name", ["normal", "tails", "groups", "duplicates"])

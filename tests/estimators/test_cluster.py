@@ -68,11 +68,12 @@ def test_mini_batches_equal_scikit_learn(convert, parameters, weights):
     assert_allclose(ours.inertia_, theirs.inertia_)
 
 
-def test_partial_fit_equals_scikit_learn():
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_partial_fit_equals_scikit_learn(is_weighted):
     ours, theirs = (kind(12, random_state=1) for kind in (MiniBatchKMeans, sklearn.cluster.MiniBatchKMeans))
-    for start in range(0, 3000, 300):
+    for rows in np.split(np.arange(3000), [300, 600, 750, 1500, 1600, 2350]):
         for model in (ours, theirs):
-            model.partial_fit(X[start : start + 300], sample_weight=WEIGHTS[start : start + 300])
+            model.partial_fit(X[rows] * (1 + rows[0] / 999), sample_weight=WEIGHTS[rows] if is_weighted else None)
         assert_array_equal(ours.labels_, theirs.labels_)
     assert_allclose(ours.cluster_centers_, theirs.cluster_centers_)
 

@@ -18,18 +18,18 @@ from fastml._engines.distances.codes import (
     BYTES,
     FLOAT_LIMIT,
     FLOATS,
-    LANE_ENCODERS,
     MAX_LENGTH,
+    WIDTH,
     Format,
     Frame,
-    Note,
+    Workshop,
+    code_lanes,
     lane_error_of,
     new_format,
-    place_lane,
+    new_workshops,
 )
 from fastml._engines.distances.points import Points, coordinates, prefetch_row
 from fastml._engines.distances.splitting import Splits, parts_for
-from fastml._engines.distances.tile import WIDTH
 
 BLOCK_ROWS = 4096
 _SAMPLE, _SAMPLED_OUTLIERS = 32, 3
@@ -53,10 +53,9 @@ class Blocks(Struct):
 
 class _Coding(Struct):
     index: Blocks
-    encode: Routine
+    code_lanes: Routine
     n_parts: int
-    words: Int32s  # Work space per part, as are the next two.
-    notes: Records[Note]
+    workshops: Records[Workshop]  # Per part, as is the next.
     sizes: Float64s
 
 
@@ -71,8 +70,8 @@ def code_blocks(splits: Splits, precision: int, norm: int, n_threads: int) -> Bl
     )
     index.panels = padded((points.n_rows + -points.n_rows % WIDTH) * (form.n_words + 1), np.int32)
     n_parts = min(parts_for(points, n_threads), n_blocks)
-    job = _Coding(index=index, encode=LANE_ENCODERS[precision], n_parts=n_parts, sizes=np.empty(n_parts * _SAMPLE))
-    job.words, job.notes = padded(n_parts * (form.pitch + 32), np.int32), np.zeros(LANES * n_parts, Note.dtype())
+    job = _Coding(index=index, code_lanes=code_lanes, n_parts=n_parts, sizes=np.empty(n_parts * _SAMPLE))
+    job.workshops = new_workshops(form, n_parts)
     run_parallel(_code_blocks, job, n_parts)
     return index
 
@@ -86,7 +85,7 @@ def box_of(index: Blocks, block: int) -> tuple[Float64s, Float64s]:
 @kernel
 def _code_blocks(job: _Coding, part: int) -> None:
     index, points, form = job.index, job.index.splits.points, job.index.form
-    words, note = job.words[part * (form.pitch + 32) :], job.notes[LANES * part]
+    workshop = job.workshops[part]
     for number in range(part, len(index.blocks), job.n_parts):
         start, block, frame = index.splits.starts[number], index.blocks[number], index.frames[number]
         rows = index.rows[start : index.splits.starts[number + 1]]
@@ -98,11 +97,12 @@ def _code_blocks(job: _Coding, part: int) -> None:
             rows[i], rows[other] = rows[other], rows[i]
         half_width = _choose_centre(points, rows, lows, highs, frame.centre, job.sizes[part * _SAMPLE :])
         frame.scale = (_FLOAT_RANGE if form.precision == FLOATS else form.limit) / min(max(half_width, 1e-140), 1e300)
-        for i in range(len(rows)):
-            prefetch_row(points, rows[min(i + 8, len(rows) - 1)])
-            invoke(job.encode, form, frame, points, rows[i], words, note)
-            place_lane(form, words, note, index.panels, start + i, WIDTH)
-            block.error = max(block.error, lane_error_of(form, note))
+        for first in range(0, len(rows), LANES):
+            for coming in range(first + LANES, min(first + 2 * LANES, len(rows))):
+                prefetch_row(points, rows[coming])
+            invoke(job.code_lanes, workshop, frame, points, rows[first : first + LANES], index.panels, start + first)
+            for i in range(min(LANES, len(rows) - first)):
+                block.error = max(block.error, lane_error_of(form, workshop.notes[i]))
 
 
 @helper

@@ -34,17 +34,20 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fastml._core.jit import Kernel, helper
-from fastml._core.memory import Float64s, Int32s, Struct
+from fastml._core import cpu
+from fastml._core.jit import Kernel, helper, kernel
+from fastml._core.memory import Float64s, Int32s, Records, Routine, Struct, as_records, invoke
 from fastml._core.rows import round_up
-from fastml._core.simd import LANES, floats, load, maximum, minimum, store, sum_of
+from fastml._core.simd import LANES, floats, load, maximum, minimum, padded, store, sum_of, zip_lanes
 from fastml._core.vector_math import ROUNDER
 from fastml._core.words import as_singles, pack_bytes, pack_shorts, pack_singles, word_of_single
 from fastml._engines.distances.metrics import EUCLIDEAN, MANHATTAN, ROUNDING
 from fastml._engines.distances.points import Points, coordinates
 
 BYTES, SHORTS, FLOATS = 1, 2, 4  # The bytes per value.
+WIDTH = 64 if cpu.REGISTER_BYTES == 64 else 16  # The tile's sums then fill three quarters of the registers.
 MAX_LENGTH = 37000.0  # 1.5 times its square fits int32.
 FLOAT_LIMIT = 2.0**45
 MAX_KEY = 2**31 - 1
@@ -118,13 +121,53 @@ ROW_ENCODERS, LANE_ENCODERS = (
 )
 
 
+class Workshop(Struct):
+    """Where a thread codes a vector of lanes."""
+
+    form: Format
+    encode: Routine
+    words: Int32s
+    notes: Records[Note]
+
+
+def new_workshops(form: Format, count: int) -> NDArray[Any]:
+    shared = {"form": form, "encode": LANE_ENCODERS[form.precision]}
+    return as_records(
+        [
+            Workshop(words=padded(LANES * form.pitch, "i4"), notes=np.zeros(2 * LANES, Note.dtype()), **shared)
+            for _ in range(count)
+        ]
+    )
+
+
+@kernel
+def code_lanes(workshop: Workshop, frame: Frame, points: Points, rows: Int32s, panels: Int32s, first_lane: int) -> None:
+    """Code up to `LANES` rows into *panels*, and leave their notes in the workshop.
+
+    A panel has `WIDTH` lanes. It holds their keys' starting values, and then word after word.
+    """
+    form, words, pitch = workshop.form, workshop.words, workshop.form.pitch
+    panel = panels[(first_lane & -WIDTH) * (form.n_words + 1) + first_lane % WIDTH :]
+    for i in range(len(rows)):
+        invoke(workshop.encode, form, frame, points, rows[i], words[i * pitch :], workshop.notes[i])
+        panel[i] = int(workshop.notes[i].square) >> 1
+    for word in range(0, form.n_words, LANES):
+        some = words[word:]
+        block = (
+            load(some, 0), load(some, pitch), load(some, 2 * pitch), load(some, 3 * pitch),
+            load(some, 4 * pitch), load(some, 5 * pitch), load(some, 6 * pitch), load(some, 7 * pitch),
+        )  # fmt: skip
+        block = _interleave(_interleave(_interleave(block)))
+        for i in range(LANES):
+            if word + i < form.n_words:
+                store(panel, (word + i + 1) * WIDTH, block[i])
+
+
 @helper
-def place_lane(form: Format, words: Int32s, note: Note, panels: Int32s, lane: int, width: int) -> None:
-    """Put a code into *panels* of `width` lanes. Each holds the keys' starting values, and then word after word."""
-    panel = panels[(lane & -width) * (form.n_words + 1) + (lane & width - 1) :]
-    panel[0] = int(note.square) >> 1
-    for word in range(form.n_words):
-        panel[(word + 1) * width] = words[word]
+def _interleave(block: Any) -> Any:
+    """Three rounds of this transpose eight vectors."""
+    halves = zip_lanes(block[0], block[4]) + zip_lanes(block[1], block[5])
+    return halves + zip_lanes(block[2], block[6]) + zip_lanes(block[3], block[7])
 
 
 @helper

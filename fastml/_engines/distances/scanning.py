@@ -21,6 +21,7 @@ from fastml._engines.distances.codes import (
     MAX_COLUMNS,
     ROW_ENCODERS,
     SHORTS,
+    WIDTH,
     Note,
     last_key_within,
     square_of,
@@ -30,7 +31,7 @@ from fastml._engines.distances.metrics import EUCLIDEAN, Metric, add_gaps, reach
 from fastml._engines.distances.points import coordinates, prefetch_row
 from fastml._engines.distances.selecting import cut_for
 from fastml._engines.distances.splitting import Splits, locate
-from fastml._engines.distances.tile import HEIGHT, OPERATIONS, WIDTH, first_lanes, load_lanes, new_tile, six_rows
+from fastml._engines.distances.tile import HEIGHT, OPERATIONS, first_lanes, load_lanes, new_tile, six_rows
 
 _CHUNK_WORDS = 1 << 15  # Panels are met this much at a time, to stay in the cache for the next six queries.
 _MAX_PANELS = BLOCK_ROWS // WIDTH
@@ -201,6 +202,9 @@ def _search_chunk(
                 rows,
             )
             _mask_between(keys, size, cut, _last_key(job, collector, desk, slots[i], block), masks)
+        if collector.limits[slots[i]] == 0:  # Among many duplicates, only lower rows can still count.
+            for lane in range(0, size, WIDTH):
+                masks[lane // WIDTH] &= mask_bits(load_lanes(index.rows, start + lane) < collector.last_rows[slots[i]])
         last = _list_lanes(desk, masks, size, first)
         if defers:
             last = first + _defer(job, collector, desk, slots[i], block, desk.rows[first:last], keys, rows)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fastml._core.memory import as_records
 from fastml._core.threads import batches, run_parallel
 from fastml._engines.distances.blocks import BLOCK_ROWS
-from fastml._engines.distances.codes import BYTES, FLOATS
+from fastml._engines.distances.codes import BYTES, FLOATS, WIDTH
 from fastml._engines.distances.collecting import Request, new_collector
 from fastml._engines.distances.kdtree import TreeIndex
 from fastml._engines.distances.metrics import COSINE, MINKOWSKI, WIDE, new_metric
@@ -20,7 +20,7 @@ from fastml._engines.distances.scanning import BlockIndex, coarsest_precision
 from fastml._engines.distances.selecting import sort_stretches
 from fastml._engines.distances.sparse import SparseIndex
 from fastml._engines.distances.splitting import order_by_leaf, split
-from fastml._engines.distances.tile import HEIGHT, WIDTH
+from fastml._engines.distances.tile import HEIGHT
 
 Index = Any  # It has `splits`, `n_slots`, `new_job` and a `kernel` to run that with.
 _FIRST_BATCH_CELLS = 1 << 31

@@ -2,16 +2,15 @@
 
 from typing import Any
 
-from fastml._core import cpu, words
+from fastml._core import words
 from fastml._core.jit import helper
 from fastml._core.memory import Int32s
 from fastml._core.simd import loader
 from fastml._core.spans import prefetch
-from fastml._engines.distances.codes import BYTES, FLOATS, SHORTS
+from fastml._engines.distances.codes import BYTES, FLOATS, SHORTS, WIDTH
 from fastml._engines.distances.metrics import CHEBYSHEV, EUCLIDEAN, MANHATTAN
 
 HEIGHT = 6
-WIDTH = 64 if cpu.REGISTER_BYTES == 64 else 16  # The sums then fill three quarters of the registers.
 load_lanes = loader(WIDTH)
 
 OPERATIONS = {

@@ -12,9 +12,10 @@ from fastml._core.rows import load_floats, round_up
 from fastml._core.simd import LANES, floats, mask_bits, padded, sum_of
 from fastml._core.spans import copy
 from fastml._core.threads import batches, run_parallel
+from fastml._engines.distances.codes import WIDTH
 from fastml._engines.distances.metrics import ROUNDING, UNDERFLOW
 from fastml._engines.distances.points import as_points
-from fastml._engines.distances.tile import HEIGHT, WIDTH
+from fastml._engines.distances.tile import HEIGHT
 from fastml._engines.kmeans import dense, sparse
 from fastml._engines.kmeans.probes import SCREENS, new_probes, variant_for
 from fastml._engines.kmeans.state import Desk, Labelling, Tray

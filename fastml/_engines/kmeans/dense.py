@@ -26,10 +26,10 @@ from fastml._core.simd import (
     where,
 )
 from fastml._core.words import as_singles
-from fastml._engines.distances.codes import FLOATS, MAX_KEY, SHORTS
+from fastml._engines.distances.codes import FLOATS, MAX_KEY, SHORTS, WIDTH
 from fastml._engines.distances.metrics import EUCLIDEAN, UNDERFLOW, total_between
 from fastml._engines.distances.points import coordinates, prefetch_row
-from fastml._engines.distances.tile import WIDTH, first_lanes, load_lanes
+from fastml._engines.distances.tile import first_lanes, load_lanes
 from fastml._engines.kmeans.probes import HEIGHTS, code_probe, key_within, new_meeting
 from fastml._engines.kmeans.state import Desk, Labelling, Tray, give_label
 from fastml._engines.kmeans.table import panel_of, shard_of

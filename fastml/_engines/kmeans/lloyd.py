@@ -91,6 +91,12 @@ class BatchStepper:
         centres += means
         return assignment.inertia(self.table.weights)
 
+    def label(self, centres: NDArray[Any]) -> tuple[NDArray[np.int32], float]:
+        """Return the nearest centres of the table's rows, and their inertia."""
+        self._assignment.move_to(centres.astype(np.float64))
+        self._assignment.update()
+        return self._assignment.labels.copy(), self._assignment.inertia(self.table.weights)
+
 
 def label_rows(
     X: Matrix, centres: NDArray[Any], n_threads: int, *, measures: bool = False, weights: Any = None

@@ -12,10 +12,10 @@ from fastml._core.jit import Kernel, helper
 from fastml._core.memory import Int32s, Int64s, Routine, Struct, invoke
 from fastml._core.simd import mask_bits, padded, store
 from fastml._core.words import word_of_single
-from fastml._engines.distances.codes import FLOATS, MAX_KEY, ROW_ENCODERS, SHORTS, Note, lane_error_of
+from fastml._engines.distances.codes import FLOATS, MAX_KEY, ROW_ENCODERS, SHORTS, WIDTH, Note, lane_error_of
 from fastml._engines.distances.metrics import EUCLIDEAN, ROUNDING, UNDERFLOW
 from fastml._engines.distances.points import Points
-from fastml._engines.distances.tile import HEIGHT, WIDTH, load_lanes, new_tile
+from fastml._engines.distances.tile import HEIGHT, load_lanes, new_tile
 from fastml._engines.kmeans.table import Rows
 
 HEIGHTS = (HEIGHT, 4)  # The compiler drops the tile's rows that go unused.

@@ -30,11 +30,11 @@ from fastml._core.simd import (
 )
 from fastml._core.team import Team, new_team, run_team, share
 from fastml._core.words import as_singles
-from fastml._engines.distances.codes import FLOATS
+from fastml._engines.distances.codes import FLOATS, WIDTH
 from fastml._engines.distances.matrix import SparseRows
 from fastml._engines.distances.metrics import ROUNDING, SQUARED, UNDERFLOW
 from fastml._engines.distances.points import prefetch_row
-from fastml._engines.distances.tile import WIDTH, first_lanes
+from fastml._engines.distances.tile import first_lanes
 from fastml._engines.kmeans.probes import SCREENS, Probes, code_probe, key_within, new_probes, variant_for
 from fastml._engines.kmeans.table import Rows, Table, panel_of, shard_of, weight_of
 

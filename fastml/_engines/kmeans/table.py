@@ -9,29 +9,30 @@ from numpy.typing import NDArray
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float32s, Float64s, Int32s, Records, Routine, Struct, invoke
 from fastml._core.rows import round_up
-from fastml._core.simd import LANES, floats, load, padded, store, sum_of
+from fastml._core.simd import LANES, floats, lane_numbers, load, padded, store, sum_of
 from fastml._core.threads import run_parallel
 from fastml._engines.distances.codes import (
     FLOAT_LIMIT,
     FLOATS,
-    LANE_ENCODERS,
     MAX_COLUMNS,
     SHORTS,
+    WIDTH,
     Format,
     Frame,
-    Note,
+    Workshop,
+    code_lanes,
     new_format,
-    place_lane,
+    new_workshops,
 )
 from fastml._engines.distances.metrics import EUCLIDEAN, ROUNDING, SQUARED, UNDERFLOW, Metric, new_metric
 from fastml._engines.distances.points import Matrix, Points, as_points, values_at
-from fastml._engines.distances.tile import WIDTH
 
 _SHARDS, _SHARD_ROWS = 8, (128, 4096)  # So many shards, if their size is then in this range.
 _LENGTHS = {SHORTS: 32000.0, FLOATS: 2.0**40}  # Of the longest code.
 _LIMITS = {SHORTS: 32767.0, FLOATS: FLOAT_LIMIT}
 _CELLS_WORTH_A_THREAD = 1 << 15
 _SAMPLE = 31
+_SPACING = 32  # Keeps the parts off each other's cache lines.
 
 
 class Rows(Struct):
@@ -43,11 +44,11 @@ class Rows(Struct):
     n_parts: int
     form: Format  # The rest is for dense rows.
     frame: Frame
-    encode: Routine
+    code_lanes: Routine
     panels: Int32s
     errors: Float32s  # Per row, rounded up.
-    words: Int32s  # Work space per part, as is the next.
-    notes: Records[Note]
+    workshops: Records[Workshop]  # Per part, as is the next.
+    numbers: Int32s
     sums: Float64s  # Per shard, about the frame's centre: of the rows,
     squares: Float64s  # of their squared lengths,
     longest: Float64s  # and the largest of those.
@@ -71,7 +72,7 @@ class Table:
             check_size(np.abs(rows.frame.centre).max())
             rows.sums = np.empty((self.max_shards, round_up(n_columns)))
             rows.squares, rows.longest = np.empty((2, self.max_shards))
-            rows.notes, rows.errors = np.empty(n_threads * LANES, Note.dtype()), padded(self.capacity + WIDTH, "f4")
+            rows.numbers, rows.errors = padded(n_threads * _SPACING, "i4"), padded(self.capacity + WIDTH, "f4")
             self._use_precision(SHORTS if n_columns <= MAX_COLUMNS[SHORTS] else FLOATS, n_columns)
         self.load(X)
 
@@ -105,12 +106,9 @@ class Table:
 
     def _use_precision(self, precision: int, n_columns: int) -> None:
         rows = self.rows
-        rows.form, rows.encode = (
-            new_format(precision, EUCLIDEAN, n_columns, _LIMITS[precision]),
-            LANE_ENCODERS[precision],
-        )
+        rows.form, rows.code_lanes = new_format(precision, EUCLIDEAN, n_columns, _LIMITS[precision]), code_lanes
         rows.panels = padded((self.capacity + WIDTH - 1 & -WIDTH) * (rows.form.n_words + 1), np.int32)
-        rows.words = padded(self.n_threads * (rows.form.pitch + 32), np.int32)
+        rows.workshops = new_workshops(rows.form, self.n_threads)
 
     def mean_variance(self) -> float:
         """Return the mean of the columns' variances, without weights."""
@@ -167,10 +165,19 @@ def _survey(rows: Rows, part: int) -> None:
 
 @kernel
 def _encode(rows: Rows, part: int) -> None:
-    words, note = rows.words[part * (rows.form.pitch + 32) :], rows.notes[part * LANES]
+    workshop, numbers = rows.workshops[part], rows.numbers[part * _SPACING :]
     for shard in range(rows.n_shards * part // rows.n_parts, rows.n_shards * (part + 1) // rows.n_parts):
         start, stop = shard_of(rows, shard)
-        for row in range(start, stop):
-            invoke(rows.encode, rows.form, rows.frame, rows.points, row, words, note)
-            place_lane(rows.form, words, note, rows.panels, row, WIDTH)
-            rows.errors[row] = note.error * (1 + 2.0**-22)
+        for first in range(start, stop, LANES):
+            store(numbers, 0, lane_numbers() + first)
+            invoke(
+                rows.code_lanes,
+                workshop,
+                rows.frame,
+                rows.points,
+                numbers[: min(LANES, stop - first)],
+                rows.panels,
+                first,
+            )
+            for i in range(min(LANES, stop - first)):
+                rows.errors[first + i] = workshop.notes[i].error * (1 + 2.0**-22)
