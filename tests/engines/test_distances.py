@@ -154,3 +154,11 @@ def test_extreme_sizes(size, width, metric, p):
     )
     if metric in ("cosine", "minkowski") and size < 1e300:  # These rescale what would overflow.
         assert_allclose(every / (1 if metric == "cosine" else size), naive.distances(X, X, metric, p), 1e-9, 1e-15)
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "is_tree"), [("normal", 3, True), ("normal", 12, False), ("timestamps", 12, True)]
+)
+def test_a_tree_is_chosen_where_the_rows_fill_few_dimensions(name, width, is_tree):
+    index = Searcher(naive.hard_table(name, 9000, width, 0), 0, 2.0, 1)._index
+    assert isinstance(index, searching.TreeIndex) == is_tree

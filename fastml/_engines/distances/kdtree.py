@@ -55,6 +55,7 @@ class _Desk(Struct):
     gaps: Float64s  # and how far away each is at least.
     totals: Float64s
     rows: Int32s
+    n_measured: int
 
 
 class _Walk(Struct):
@@ -210,6 +211,7 @@ def _scan_leaf(tree: KdTree, collector: Collector, desk: _Desk, leaf: int, bound
             totals = strip_totals(tree.strips.float64s[(start + i) * width :], desk.point[:width], norm)
         store(desk.totals, i, totals)
         least = minimum(totals, least)
+    desk.n_measured += size
     if not mask_bits(least <= bound):
         return
     n_needed = collector.k + collector.request.skips_own

@@ -14,7 +14,7 @@ from fastml._engines.distances.blocks import BLOCK_ROWS
 from fastml._engines.distances.codes import BYTES, FLOATS, WIDTH
 from fastml._engines.distances.collecting import Request, new_collector
 from fastml._engines.distances.kdtree import TreeIndex
-from fastml._engines.distances.metrics import COSINE, MINKOWSKI, WIDE, new_metric
+from fastml._engines.distances.metrics import COSINE, MINKOWSKI, WIDE, Metric, new_metric
 from fastml._engines.distances.points import Matrix, Points, as_points
 from fastml._engines.distances.scanning import BlockIndex, coarsest_precision
 from fastml._engines.distances.selecting import sort_stretches
@@ -27,6 +27,9 @@ _FIRST_BATCH_CELLS = 1 << 31
 _CELLS_WORTH_A_THREAD = 1 << 17
 _KEPT_PER_THREAD = 1 << 15  # The neighbours of all open queries should stay in the cache.
 _CONVERTED_CELLS = 1 << 22
+_ALWAYS_A_TREE = 4  # Columns.
+_TRIED_ROWS, _TRIED_QUERIES, _TRIED_K = 2048, 32, 5
+_MOST_WALKED = 0.24  # The measured crossover: see docs/performance.md.
 _PILOT = 8 * HEIGHT
 _MOST_MEASURED = 1 / 32  # Measuring a larger share of all pairs costs more than float32 codes would.
 
@@ -103,11 +106,10 @@ class Searcher:
         self._normalises = kind == COSINE
         self._index: Index
         precision = coarsest_precision(self._metric, n_columns)
-        if prefers_tree is None:  # As measured: see docs/performance.md.
-            prefers_tree = n_columns <= 4 + (n_rows >= 100_000) + (precision != BYTES)
+        may_be_tree = self._is_dense and n_columns < WIDE and kind != COSINE
         if not self._is_dense:
             self._index = SparseIndex(X, self._points, self._metric)
-        elif prefers_tree and n_columns < WIDE and kind != COSINE:
+        elif may_be_tree and (_suits_a_tree(X, self._metric, precision) if prefers_tree is None else prefers_tree):
             self._index = TreeIndex(self._points, self._metric, n_threads)
         else:
             splits = split(self._points, BLOCK_ROWS, WIDTH, n_threads)
@@ -195,6 +197,26 @@ class Searcher:
         for start, stop in batches(first, n_queries, n_parts * max(size, 1 if is_slow else min(n_slots, 8 * HEIGHT))):
             search.answer(start, stop, work)
         return search
+
+
+def _suits_a_tree(X: Matrix, metric: Metric, precision: int) -> bool:
+    """What counts is how many dimensions the rows really fill, so a tree over a sample is tried."""
+    if X.shape[1] <= _ALWAYS_A_TREE or len(X) < _TRIED_ROWS:
+        return X.shape[1] <= _ALWAYS_A_TREE
+    sample = as_points(X[np.arange(_TRIED_ROWS) * len(X) // _TRIED_ROWS])
+    tree, search = TreeIndex(sample, metric, 1), Search(_TRIED_K, 1, 1)
+    search.begin(_TRIED_ROWS, None, False)
+    request = search.request
+    request.queries, request.order, request.stop = (
+        sample,
+        np.arange(_TRIED_QUERIES) * (_TRIED_ROWS // _TRIED_QUERIES),
+        _TRIED_QUERIES,
+    )
+    job = tree.new_job(request, 1, 1)
+    job.collectors = search.collectors
+    tree.kernel(job, 0)
+    share = job.desks["n_measured"][0] / (_TRIED_QUERIES * _TRIED_ROWS)
+    return share < _MOST_WALKED * (1 if precision == BYTES else 1.8)
 
 
 def _joined(arrays: list[NDArray[Any]]) -> NDArray[Any]:
