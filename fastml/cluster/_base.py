@@ -120,8 +120,16 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
 
     def predict(self, X: Any) -> NDArray[np.int32]:
         """Return each row's nearest centre, and of equally near ones the first."""
-        centres, X = self._centres(), read_points(self, X, reset=False)
-        return label_rows(X, centres, thread_count(None))[0]
+        return self._label(X, measures=False)[0]
+
+    def _label(self, X: Any, *, measures: bool, sample_weight: Any = None) -> tuple[NDArray[np.int32], float]:
+        centres, rows = self._centres(), read_points(self, X, reset=False, finite=False)
+        weights = read_weights(sample_weight, rows)
+        try:
+            return label_rows(rows, centres, thread_count(None), measures=measures, weights=weights)
+        except ValueError:  # The engine notices NaN and infinities in passing, but cannot name them.
+            read_points(self, X, reset=False)
+            raise
 
     def transform(self, X: Any) -> NDArray[Any]:
         """Return each row's distance to each centre."""
@@ -136,8 +144,7 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return minus the weighted sum of the rows' squared distances to their nearest centres."""
-        centres, X = self._centres(), read_points(self, X, reset=False)
-        return -label_rows(X, centres, thread_count(None), measures=True, weights=read_weights(sample_weight, X))[1]
+        return -self._label(X, measures=True, sample_weight=sample_weight)[1]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

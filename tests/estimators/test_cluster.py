@@ -162,3 +162,21 @@ def test_centres_alone_make_a_model():
     model = KMeans()
     model.cluster_centers_ = X[:3]
     assert model.predict(X[:3]).tolist() == [0, 1, 2]
+
+
+@every_form
+@pytest.mark.parametrize(("n_rows", "k"), [(1, 3), (40, 3), (3000, 900)])
+@pytest.mark.parametrize(("value", "message"), [(np.nan, "NaN"), (-np.inf, "infinity")])
+def test_predict_names_what_is_not_finite(convert, n_rows, k, value, message):
+    model, rows = KMeans(), X[:n_rows].copy()
+    model.cluster_centers_, rows[n_rows // 3, 2] = X[:k], value
+    for method in (model.predict, model.score):
+        with pytest.raises(ValueError, match=message):
+            method(convert(rows))
+
+
+def test_few_sparse_rows_equal_the_batch():
+    rows = scipy.sparse.random_array((300, 2000), density=0.01, format="csr", rng=0)
+    model = KMeans(9, random_state=0).fit(rows)
+    assert_array_equal(model.predict(rows[:5]), model.labels_[:5])
+    assert_array_equal(model.transform(rows[:5]), model.transform(rows)[:5])

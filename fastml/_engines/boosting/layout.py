@@ -16,6 +16,7 @@ from fastml._engines.boosting.state import BIN_WORDS, NONE, SLAB_LANES, Band, Bi
 
 # In units of one dense lane's cost per row.
 _COST_OF_A_BAND = 10
+_COST_OF_A_BAND_PER_LEAF = 8000  # Threads share small nodes less evenly by bands than by tiles.
 _COST_OF_AN_ENTRY = 3
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 _BAND_WORDS = 1 << 15  # So that a band's cells stay in the cache.
@@ -82,7 +83,8 @@ def _group_features(columns: Columns, rules: Rules) -> tuple[NDArray[Any], Bundl
     is_wide = columns.n_bins[features] > BYTE_BINS
     is_listed = (shares[features] <= MOSTLY_CONSTANT) & ~is_wide
     saving = (1 - _COST_OF_AN_ENTRY * shares[features[is_listed]]).sum()
-    if saving < _COST_OF_A_BAND and not len(columns.sparse_features):
+    least = max(_COST_OF_A_BAND, _COST_OF_A_BAND_PER_LEAF * rules.max_leaves / columns.rows.n_training)
+    if saving < least and not len(columns.sparse_features):
         is_listed[:] = False
     alone = features[~is_listed & ~is_wide]
     n_bins = np.array([*columns.n_bins[alone], *(len(bundle.examples) for bundle in found)])

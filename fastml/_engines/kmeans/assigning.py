@@ -46,7 +46,8 @@ class Assignment:
             job.judge, job.resolve = dense.judge, dense.resolve
         else:
             job.desks = as_records([Desk(values=padded(n_centres + 32, np.float64)) for _ in range(job.n_parts)])
-            job.by_column = padded(n_columns * round_up(n_centres), np.float64)
+            if table.X.size * LANES > n_columns or is_repeated:
+                job.by_column = padded(n_columns * round_up(n_centres), np.float64)
             job.n_nonzero = np.zeros(n_centres, np.int64)
             job.lengths, job.length_errors = np.zeros((2, round_up(n_centres)))
         self.restart()

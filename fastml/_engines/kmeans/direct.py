@@ -67,7 +67,7 @@ def _label(job: _Direct, part: int) -> None:
         for centre in range(n_centres):
             best, nearest = where(work[centre] < nearest, centre, best), min(nearest, work[centre])
         job.labels[row] = best
-        if nearest == math.inf:
+        if not work[best] < math.inf:
             job.has_overflowed = True
 
 

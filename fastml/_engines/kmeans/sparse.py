@@ -2,10 +2,11 @@
 
 import math
 
+from fastml._core.bits import count_bits
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s
-from fastml._core.rows import add_exactly, round_up
-from fastml._core.simd import LANES, floats, load, store, where
+from fastml._core.rows import add_exactly, load_floats, round_up
+from fastml._core.simd import LANES, floats, lane_of, load, mask_bits, store, sum_of, where
 from fastml._engines.distances.metrics import ROUNDING, UNDERFLOW
 from fastml._engines.distances.points import extent_of, value_at
 from fastml._engines.distances.sparse import MOST_CANCELLED
@@ -15,15 +16,18 @@ from fastml._engines.kmeans.table import shard_of
 
 @kernel
 def place(job: Labelling, centre: int) -> None:
-    width, pitch, high, low = job.centres.n_columns, round_up(job.n_centres), 0.0, 0.0
-    job.n_nonzero[centre] = 0
-    for column in range(width):
-        value = job.centres.float64s[centre * width + column]
-        job.by_column[column * pitch + centre] = value
-        if value:
-            high, low = add_exactly(high, low, value * value)
-            job.n_nonzero[centre] += 1
-    job.lengths[centre], job.length_errors[centre], job.farthest = high, low, max(job.farthest, high)
+    width, pitch, highs, lows, count = job.centres.n_columns, round_up(job.n_centres), floats(0.0), floats(0.0), 0
+    values = job.centres.float64s[centre * width :]
+    for column in range(width if len(job.by_column) else 0):
+        job.by_column[column * pitch + centre] = values[column]
+    for column in range(0, width, LANES):
+        some = load_floats(values, column, width - column)
+        (highs, lows), count = add_exactly(highs, lows, some * some), count + count_bits(mask_bits(some != 0.0))
+    high, low = 0.0, sum_of(lows)
+    for lane in range(LANES):
+        high, low = add_exactly(high, low, lane_of(highs, lane))
+    job.lengths[centre], job.length_errors[centre], job.n_nonzero[centre] = high, low, count
+    job.farthest = max(job.farthest, high)
 
 
 @helper
@@ -65,7 +69,7 @@ def _judge(job: Labelling, desk: Desk, row: int, squares: Float64s) -> None:
     for centre in range(job.n_centres):
         square = squares[centre]
         label, best, second = where(square < best, centre, label), min(best, square), min(second, max(best, square))
-    error = (stop - start + 8) * 2.0**-51 * (own + job.farthest)
+    error = ((stop - start + 8) * 2.0**-51 + job.centres.n_columns * 2.0**-54) * (own + job.farthest)
     margin = math.sqrt(max(second - error, 0.0)) * (2 - ROUNDING) - math.sqrt(best + error) * ROUNDING - UNDERFLOW
     if not margin > 0:
         last, best, margin = best + 2 * error + UNDERFLOW * UNDERFLOW, math.inf, 0.0
@@ -82,10 +86,14 @@ def _estimate_squares(job: Labelling, row: int, squares: Float64s) -> float:
     for first in range(0, pitch, LANES):
         store(squares, first, floats(0.0))
     for entry in range(points.row_starts[row], points.row_starts[row + 1]):
-        value, column = value_at(points, entry), job.by_column[points.columns[entry] * pitch :]
+        value, column = value_at(points, entry), points.columns[entry]
         own += value * value
-        for first in range(0, pitch, LANES):
-            store(squares, first, load(squares, first) + load(column, first) * value)
+        if len(job.by_column):
+            for first in range(0, pitch, LANES):
+                store(squares, first, load(squares, first) + load(job.by_column, column * pitch + first) * value)
+        else:
+            for centre in range(job.n_centres):
+                squares[centre] += job.centres.float64s[centre * points.n_columns + column] * value
     for first in range(0, pitch, LANES):
         store(squares, first, (load(job.lengths, first) + own) - load(squares, first) * 2.0)
     return own

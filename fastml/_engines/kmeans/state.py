@@ -67,7 +67,7 @@ class Labelling(Struct):
     screen: Routine
     judge: Routine
     resolve: Routine
-    by_column: Float64s  # For sparse rows: the centres' transpose, in whole vectors,
+    by_column: Float64s  # For sparse rows: the centres' transpose in whole vectors, unless the rows are few,
     lengths: Float64s  # and their squared lengths, as `add_exactly` gives them.
     length_errors: Float64s
     n_nonzero: Int64s

@@ -160,7 +160,7 @@ def _survey(rows: Rows, part: int) -> None:
                 store(sums, column, load(sums, column) + gaps)
                 squares += gaps * gaps
             total, longest = total + sum_of(squares), max(longest, sum_of(squares))
-        rows.squares[shard], rows.longest[shard] = total, longest
+        rows.squares[shard], rows.longest[shard] = total, longest if total == total else math.inf
 
 
 @kernel
