@@ -37,6 +37,7 @@ _CHUNK_WORDS = 1 << 15  # Panels are met this much at a time, to stay in the cac
 _MAX_PANELS = BLOCK_ROWS // WIDTH
 _KEY_PITCH = BLOCK_ROWS + 16
 _FIRST_CHUNK = 1024
+_OFFERED_AT_ONCE = 32  # The limit that these leave can then rule out the next.
 _MAX_DEFERRED, _WORTH_DEFERRING = 1024, 100  # Rows per query, and columns.
 
 
@@ -252,7 +253,8 @@ def _measure(job: _Scan, collector: Collector, desk: _Desk, slot: int, places: I
         places[i] = rows[places[i]]
     query, points = collector.queries[slot], job.index.splits.points
     invoke(job.metric.measure, job.metric, job.request.queries, query, points, places, desk.distances)
-    offer(collector, slot, desk.distances, places)
+    for first in range(0, len(places), _OFFERED_AT_ONCE):
+        offer(collector, slot, desk.distances[first:], places[first : first + _OFFERED_AT_ONCE])
     desk.n_measured += len(places)
 
 

@@ -29,7 +29,7 @@ _KEPT_PER_THREAD = 1 << 15  # The neighbours of all open queries should stay in 
 _CONVERTED_CELLS = 1 << 22
 _ALWAYS_A_TREE = 4  # Columns.
 _TRIED_ROWS, _TRIED_QUERIES, _TRIED_K = 2048, 32, 5
-_MOST_WALKED = 0.24  # The measured crossover: see docs/performance.md.
+_MOST_WALKED = 0.28  # The measured crossover: see docs/performance.md.
 _PILOT = 8 * HEIGHT
 _MOST_MEASURED = 1 / 32  # Measuring a larger share of all pairs costs more than float32 codes would.
 
@@ -188,7 +188,7 @@ class Searcher:
             chosen, first = np.arange(_PILOT) * n_queries // _PILOT, _PILOT
             request.order = np.concatenate([request.order[chosen], np.delete(request.order, chosen)])
             search.answer(0, _PILOT, work)
-            n_wasted = job.desks["n_measured"].sum() / _PILOT - 12 * k - 2 * WIDTH
+            n_wasted = job.desks["n_measured"].sum() / _PILOT - 8 * k
             if n_wasted > _MOST_MEASURED * self._X.shape[0] and self._metric.kind != MINKOWSKI:
                 index = BlockIndex(index.splits, self._metric, FLOATS, n_threads)
                 job = index.new_job(request, n_parts, n_slots)
@@ -216,7 +216,7 @@ def _suits_a_tree(X: Matrix, metric: Metric, precision: int) -> bool:
     job.collectors = search.collectors
     tree.kernel(job, 0)
     share = job.desks["n_measured"][0] / (_TRIED_QUERIES * _TRIED_ROWS)
-    return share < _MOST_WALKED * (1 if precision == BYTES else 1.8)
+    return share < _MOST_WALKED * (1 if precision == BYTES else 1.6)
 
 
 def _joined(arrays: list[NDArray[Any]]) -> NDArray[Any]:
