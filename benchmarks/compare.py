@@ -26,11 +26,12 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.cases import CASES, FOREST_CLASSIFIER, FOREST_REGRESSOR, boosted
-from benchmarks.kinds import Case, Data, SearchCase
+from benchmarks.kinds import Case, ClusterCase, Data, SearchCase
 from benchmarks.peers import PACKAGES, fastest_predictor
 
 _OUT_OF_THE_RUNNING = 2.0  # A peer this many times slower than another sits out the later rounds.
 _SINGLE_ROWS = 100
+_EQUAL_QUALITY = 1.05
 
 
 class Result(NamedTuple):
@@ -90,7 +91,7 @@ def compare(case: Case, n_rounds: int, skipped: list[str]) -> dict[str, Result]:
             process.submit(_prepare, case, library).result()
         for _ in range(n_rounds):
             for library, process in processes.items():
-                if library in peers and library in best and _is_far_behind(best[library], [best[p] for p in peers]):
+                if library in peers and library in best and _is_far_behind(case, best, library):
                     continue
                 result = process.submit(_run_round, case, library).result()
                 first = best.setdefault(library, result)
@@ -100,13 +101,27 @@ def compare(case: Case, n_rounds: int, skipped: list[str]) -> dict[str, Result]:
     return best
 
 
-def _is_far_behind(result: Result, peers: list[Result]) -> bool:
-    return any(result.fit > _OUT_OF_THE_RUNNING * peer.fit and result.predict > peer.predict for peer in peers)
+def _is_far_behind(case: Case, results: dict[str, Result], library: str) -> bool:
+    result, peers = results[library], _rivals(case, results).values()
+    if type(case) is Case:
+        return any(result.fit > _OUT_OF_THE_RUNNING * peer.fit and result.predict > peer.predict for peer in peers)
+    return any(_work(case, result) > _OUT_OF_THE_RUNNING * _work(case, peer) for peer in peers)
 
 
-def _distance_row(name: str, results: dict[str, Result], counts_queries: bool) -> dict[str, Any]:
-    ours, peers = results["fastml"], {library: result for library, result in results.items() if library != "fastml"}
-    times = {library: result.fit + counts_queries * result.predict for library, result in results.items()}
+def _work(case: Case, result: Result) -> float:
+    return result.fit + isinstance(case, SearchCase) * result.predict
+
+
+def _rivals(case: Case, results: dict[str, Result]) -> dict[str, Result]:
+    """Return the peers, less those whose clusters are clearly worse."""
+    worst = _EQUAL_QUALITY * results["fastml"].score if isinstance(case, ClusterCase) else np.inf
+    peers = {library: result for library, result in results.items() if library != "fastml"}
+    return {library: result for library, result in peers.items() if result.score <= worst} or peers
+
+
+def _distance_row(name: str, case: Case, results: dict[str, Result]) -> dict[str, Any]:
+    ours, peers = results["fastml"], _rivals(case, results)
+    times = {library: _work(case, result) for library, result in results.items()}
     fastest = min(peers, key=times.__getitem__)
     return {
         "case": name,
@@ -123,7 +138,7 @@ def _distance_row(name: str, results: dict[str, Result], counts_queries: bool) -
 
 def _row(name: str, case: Case, results: dict[str, Result]) -> dict[str, Any]:
     if type(case) is not Case:
-        return _distance_row(name, results, isinstance(case, SearchCase))
+        return _distance_row(name, case, results)
     ours, peers = results["fastml"], [result for library, result in results.items() if library != "fastml"]
     sklearn = results.get("scikit-learn", Result(*[np.nan] * 6))
     return {

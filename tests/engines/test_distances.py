@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import scipy.sparse
+import scipy.spatial
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -162,3 +163,9 @@ def test_extreme_sizes(size, width, metric, p):
 def test_a_tree_is_chosen_where_the_rows_fill_few_dimensions(name, width, is_tree):
     index = Searcher(naive.hard_table(name, 9000, width, 0), 0, 2.0, 1)._index
     assert isinstance(index, searching.TreeIndex) == is_tree
+
+
+def test_more_leaves_than_a_thread_keeps():
+    X = naive.hard_table("normal", 40_000, 2, 0)
+    rows = Searcher(X, 0, 2.0, 2).nearest(None, 3, 2)[1]
+    assert_array_equal(rows, scipy.spatial.KDTree(X).query(X, 4)[1][:, 1:])

@@ -219,3 +219,13 @@ def test_an_index_as_input_needs_its_metric(index):
     assert_array_equal(NearestNeighbors(p=1).fit(index).kneighbors(), NearestNeighbors(p=1).fit(X).kneighbors())
     with pytest.raises(ValueError, match="another metric"):
         NearestNeighbors().fit(index)
+
+
+@pytest.mark.parametrize("k", [3, 40])
+@pytest.mark.parametrize("algorithm", ["kd_tree", "brute"])
+def test_rows_spoilt_after_the_fit_give_no_stray_index(k, algorithm):
+    rows = X.copy()
+    model = NearestNeighbors(n_neighbors=k, algorithm=algorithm).fit(rows)
+    rows[:] = np.nan
+    with pytest.raises(ValueError, match="changed since the fit"):
+        model.kneighbors_graph(QUERIES)

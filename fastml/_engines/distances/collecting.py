@@ -14,7 +14,7 @@ from fastml._core.spans import prefetch
 from fastml._engines.distances.points import Points
 from fastml._engines.distances.selecting import cut_for, sort_pairs
 
-_NO_ROW = 2**31 - 1
+NO_ROW = 2**31 - 1
 MAX_SORTED = 2 * LANES  # Up to this k the best are kept in order. More pile up, and are thinned out now and then.
 
 
@@ -79,11 +79,11 @@ def new_collector(request: Request, k: int, n_slots: int) -> Collector:
 
 @helper
 def open_slot(collector: Collector, slot: int, query: int) -> None:
-    collector.queries[slot], collector.last_rows[slot], collector.sizes[slot] = query, _NO_ROW, 0
+    collector.queries[slot], collector.last_rows[slot], collector.sizes[slot] = query, NO_ROW, 0
     collector.limits[slot] = math.inf if collector.k else collector.request.radii[query]
     for place in range(slot * collector.pitch, slot * collector.pitch + min(collector.pitch, MAX_SORTED), LANES):
         store(collector.distances, place, floats(math.inf))
-        store(collector.rows, place, ints(_NO_ROW))
+        store(collector.rows, place, ints(NO_ROW))
     for place in range(query * collector.k, query * collector.k + min(collector.k + LANES - 1, 256), LANES):
         prefetch(collector.request.distances, place)
         prefetch(collector.request.rows, place)
@@ -174,6 +174,7 @@ def _thin_out(collector: Collector, slot: int, is_last: bool) -> None:
     k, size, n_kept = collector.k, collector.sizes[slot], 0
     distances, rows = collector.distances[slot * collector.pitch :], collector.rows[slot * collector.pitch :]
     if size < k:  # Only if the rows have changed under the index.
+        rows[k - 1] = NO_ROW
         return
     store(distances, size, floats(distances[0]))
     cut, count = cut_for(distances, size, k, k >> 4)
@@ -184,7 +185,7 @@ def _thin_out(collector: Collector, slot: int, is_last: bool) -> None:
         store_packed(distances, n_kept, some, kept)
         n_kept += count_bits(kept)
     if cut < collector.limits[slot]:
-        collector.limits[slot], collector.last_rows[slot] = cut, _NO_ROW
+        collector.limits[slot], collector.last_rows[slot] = cut, NO_ROW
     if is_last or count > k + (k >> 4):  # Ties, or very uneven distances, left no good cut.
         sort_pairs(distances, rows, count, collector.spare_distances, collector.spare_rows)
         collector.limits[slot], collector.last_rows[slot], count = distances[k - 1], rows[k - 1], k

@@ -1,4 +1,8 @@
-"""Searching few columns with a kd-tree whose leaves are measured a vector of rows at a time."""
+"""Searching few columns with a kd-tree whose leaves are measured a vector of rows at a time.
+
+The tree has no copy of the rows. Queries come leaf by leaf, so each thread gathers the leaves that it
+visits into *strips*, and keeps the latest. A strip is a vector of rows, column by column.
+"""
 
 import math
 from typing import Any
@@ -7,44 +11,41 @@ import numpy as np
 
 from fastml._core.bits import bit_length, count_bits
 from fastml._core.jit import Kernel, helper, kernel
-from fastml._core.memory import Float32s, Float64s, Int32s, Int64s, Records, Struct, as_records, invoke
-from fastml._core.rows import round_up, widen
+from fastml._core.memory import Float64s, Int32s, Int64s, Records, Struct, as_records, invoke
 from fastml._core.simd import (
     LANES,
     Vector,
     floats,
+    gather,
+    lane_numbers,
     lane_of,
     load,
     mask_bits,
+    maximum,
     minimum,
     padded,
     smallest,
     square_root,
     store,
     store_packed,
+    where,
 )
 from fastml._core.threads import run_parallel
 from fastml._engines.distances.collecting import Collector, Request, close_slot, is_wanted, offer, open_slot
 from fastml._engines.distances.metrics import CHEBYSHEV, EUCLIDEAN, WIDE, Metric, add_gap, add_gaps, reach_of
-from fastml._engines.distances.points import Points, coordinate, prefetch_row
+from fastml._engines.distances.points import Points, coordinate, coordinates, prefetch_row
 from fastml._engines.distances.splitting import Splits, locate, parts_for, split
 
 _MAX_DEPTH = 32
-_QUERIES_AT_ONCE = 64
-
-
-class Strips(Struct):
-    """Rows in groups of `LANES`, each stored column by column. NaN fills the last."""
-
-    float32s: Float32s
-    float64s: Float64s
+_QUERIES_AT_ONCE = 512
+_KEPT_LEAVES = 251  # A prime, as neighbouring leaves' numbers differ by powers of two.
 
 
 class KdTree(Struct):
     metric: Metric
     splits: Splits
-    strips: Strips
     boxes: Float64s  # Per node and column, the least and the greatest value.
+    leaf_size: int
     first_rows: Int32s  # Per node, its lowest row number.
     n_parts: int
 
@@ -56,6 +57,8 @@ class _Desk(Struct):
     totals: Float64s
     rows: Int32s
     n_measured: int
+    leaves: Int64s  # Those whose rows were gathered last, each in the place that its number gives it,
+    strips: Float64s  # and their values.
 
 
 class _Walk(Struct):
@@ -73,10 +76,9 @@ class TreeIndex:
     def __init__(self, points: Points, metric: Metric, n_threads: int) -> None:
         self._leaf_size = 64 if points.n_columns <= 4 else 128
         self.splits = splits = split(points, self._leaf_size, LANES, n_threads)
-        name, strips = "float32s" if "float32s" in vars(points) else "float64s", Strips()
-        setattr(strips, name, padded(round_up(points.n_rows) * points.n_columns, name[:-1]))
-        self._tree = tree = KdTree(metric=metric, splits=splits, strips=strips, n_parts=parts_for(points, n_threads))
+        self._tree = tree = KdTree(metric=metric, splits=splits, n_parts=parts_for(points, n_threads))
         tree.boxes = np.empty(4 * splits.n_leaves * points.n_columns)
+        tree.leaf_size = self._leaf_size
         tree.first_rows = np.empty(2 * splits.n_leaves, np.int32)
         run_parallel(_fill_leaves, tree, tree.n_parts)
         _fill_inner_nodes(tree)
@@ -86,6 +88,9 @@ class TreeIndex:
         sizes = {"point": (WIDE, "f8"), "nodes": (_MAX_DEPTH, "i8"), "gaps": (_MAX_DEPTH, "f8")}
         sizes |= {"totals": (self._leaf_size, "f8"), "rows": (self._leaf_size, "i4")}
         desks = [_Desk(**{name: padded(*size) for name, size in sizes.items()}) for _ in range(n_parts)]
+        for desk in desks:
+            desk.leaves = np.full(min(_KEPT_LEAVES, self.splits.n_leaves), -1)
+            desk.strips = np.empty(len(desk.leaves) * self._leaf_size * self.splits.points.n_columns)
         return _Walk(tree=self._tree, request=request, desks=as_records(desks))
 
 
@@ -97,18 +102,14 @@ def _fill_leaves(tree: KdTree, part: int) -> None:
         for i in range(stop, min(2 * stop - start, points.n_rows)):
             prefetch_row(points, splits.rows[i])
         tree.first_rows[node] = splits.rows[start]
-        for column in range(width):
-            low, high = math.inf, -math.inf
-            for i in range(start, round_up(stop)):
-                value, place = math.nan, (i & -LANES) * width + column * LANES + i % LANES
-                if i < stop:
-                    value = coordinate(points, splits.rows[i], column)
-                    low, high = min(low, value), max(high, value)
-                if len(tree.strips.float32s):
-                    tree.strips.float32s[place] = value
-                else:
-                    tree.strips.float64s[place] = value
-            tree.boxes[2 * (node * width + column)], tree.boxes[2 * (node * width + column) + 1] = low, high
+        for column in range(0, width, LANES):
+            lows, highs = floats(math.inf), floats(-math.inf)
+            for i in range(start, stop):
+                values = coordinates(points, splits.rows[i], column)
+                lows, highs = minimum(lows, values), maximum(highs, values)
+            for lane in range(min(LANES, width - column)):
+                box = tree.boxes[2 * (node * width + column + lane) :]
+                box[0], box[1] = lane_of(lows, lane), lane_of(highs, lane)
 
 
 @kernel
@@ -122,18 +123,30 @@ def _fill_inner_nodes(tree: KdTree) -> None:
 
 
 @helper
-def strip_totals(values: Float32s | Float64s, point: Float64s, norm: int) -> Vector:
+def gather_strip(points: Points, rows: Int32s, count: int, strip: Float64s) -> None:
+    """Read a vector of rows. Those past `count` become NaN."""
+    for column in range(points.n_columns):
+        if len(points.float32s):
+            values = gather(points.float32s[column:], rows, points.n_columns)
+        else:
+            values = gather(points.float64s[column:], rows, points.n_columns)
+        store(strip, column * LANES, where(lane_numbers() < count, values, math.nan))
+
+
+@helper
+def strip_totals(strip: Float64s, point: Float64s, norm: int) -> Vector:
     totals = floats(0.0)
     for column in range(len(point)):
-        totals = add_gaps(totals, widen(load(values, column * LANES)) - point[column], norm)
+        totals = add_gaps(totals, load(strip, column * LANES) - point[column], norm)
     return totals
 
 
 def _walker(norm: int) -> Kernel:
     def walk(job: _Walk, part: int) -> None:
         request, collector, desk = job.request, job.collectors[part], job.desks[part]
-        for start in range(request.start + part * _QUERIES_AT_ONCE, request.stop, request.n_parts * _QUERIES_AT_ONCE):
-            for i in range(start, min(start + _QUERIES_AT_ONCE, request.stop)):
+        size = min((request.stop - request.start) // (4 * request.n_parts) + 1, _QUERIES_AT_ONCE)
+        for start in range(request.start + part * size, request.stop, request.n_parts * size):
+            for i in range(start, min(start + size, request.stop)):
                 prefetch_row(request.queries, request.order[min(i + 4, request.stop - 1)] & 2**32 - 1)
                 query, home = locate(job.tree.splits, request.queries, request.order[i])
                 open_slot(collector, 0, query)
@@ -204,11 +217,13 @@ def _is_worth_a_visit(tree: KdTree, collector: Collector, point: Float64s, node:
 def _scan_leaf(tree: KdTree, collector: Collector, desk: _Desk, leaf: int, bound: float, norm: int) -> None:
     splits, metric, width = tree.splits, tree.metric, tree.splits.points.n_columns
     start, size, least = splits.starts[leaf], splits.starts[leaf + 1] - splits.starts[leaf], floats(math.inf)
+    strips = desk.strips[leaf % _KEPT_LEAVES * tree.leaf_size * width :]
+    if desk.leaves[leaf % _KEPT_LEAVES] != leaf:
+        desk.leaves[leaf % _KEPT_LEAVES] = leaf
+        for i in range(0, size, LANES):
+            gather_strip(splits.points, splits.rows[start + i :], size - i, strips[i * width :])
     for i in range(0, size, LANES):
-        if len(tree.strips.float32s):
-            totals = strip_totals(tree.strips.float32s[(start + i) * width :], desk.point[:width], norm)
-        else:
-            totals = strip_totals(tree.strips.float64s[(start + i) * width :], desk.point[:width], norm)
+        totals = strip_totals(strips[i * width :], desk.point[:width], norm)
         store(desk.totals, i, totals)
         least = minimum(totals, least)
     desk.n_measured += size

@@ -30,7 +30,7 @@ class _Filling(Struct):
     metric: Metric
     queries: Points
     points: Points
-    strips: Float64s  # Narrow rows again, as in `kdtree.Strips`.
+    strips: Float64s  # Narrow rows again, in strips (see `kdtree`).
     rows: Int32s
     start: int
     stop: int

@@ -12,7 +12,7 @@ from fastml._core.memory import as_records
 from fastml._core.threads import batches, run_parallel
 from fastml._engines.distances.blocks import BLOCK_ROWS
 from fastml._engines.distances.codes import BYTES, FLOATS, WIDTH
-from fastml._engines.distances.collecting import Request, new_collector
+from fastml._engines.distances.collecting import NO_ROW, Request, new_collector
 from fastml._engines.distances.kdtree import TreeIndex
 from fastml._engines.distances.metrics import COSINE, MINKOWSKI, WIDE, Metric, new_metric
 from fastml._engines.distances.points import Matrix, Points, as_points
@@ -118,9 +118,13 @@ class Searcher:
     def nearest(self, queries: Matrix | None, k: int, n_threads: int) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
         """Return distances and rows. Without queries, each indexed row looks for others."""
         if queries is not None and queries.shape[0] == 1:
-            return self._nearest_to_one(queries, k)
-        searches = [self._search(points, k, None, n_threads).request for _, points in self._readable(queries)]
-        return _joined([each.distances for each in searches]), _joined([each.rows for each in searches])
+            distances, rows = self._nearest_to_one(queries, k)
+        else:
+            searches = [self._search(points, k, None, n_threads).request for _, points in self._readable(queries)]
+            distances, rows = _joined([each.distances for each in searches]), _joined([each.rows for each in searches])
+        if (rows[0, -1] if len(rows) == 1 else rows[:, -1].max()) == NO_ROW:
+            raise ValueError("The fitted rows have been changed since the fit. Fit again.")
+        return distances, rows
 
     def within(self, queries: Matrix | None, radii: NDArray[np.float64], sorts: bool, n_threads: int) -> Neighbours:
         parts = [

@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s, Int32s, Struct, invoke
-from fastml._core.simd import LANES, floats, gather, ints, mask_bits, minimum, store, where
+from fastml._core.simd import LANES, floats, ints, lane_numbers, mask_bits, minimum, store, where
 from fastml._core.threads import run_parallel
-from fastml._engines.distances.kdtree import strip_totals
+from fastml._engines.distances.kdtree import gather_strip, strip_totals
 from fastml._engines.distances.metrics import EUCLIDEAN, SQUARED, WIDE, Metric, new_metric
 from fastml._engines.distances.points import Points, as_points
 from fastml._engines.kmeans.table import check_size
@@ -74,11 +74,8 @@ def _label(job: _Direct, part: int) -> None:
 @helper
 def _label_strip(job: _Direct, first: int, strip: Float64s) -> None:
     points, width, labels, nearest = job.points, job.points.n_columns, ints(0), floats(math.inf)
-    for column in range(width):
-        if len(points.float32s):
-            store(strip, column * LANES, gather(points.float32s[first * width + column :], job.numbers, width))
-        else:
-            store(strip, column * LANES, gather(points.float64s[first * width + column :], job.numbers, width))
+    store(job.labels, first, lane_numbers() + first)  # They name the rows until they are known.
+    gather_strip(points, job.labels[first:], LANES, strip)
     for centre in range(job.centres.n_rows):
         squares = strip_totals(strip, job.centres.float64s[centre * width : (centre + 1) * width], EUCLIDEAN)
         labels, nearest = where(squares >= nearest, labels, centre), minimum(squares, nearest)
