@@ -169,10 +169,8 @@ class MiniBatchKMeans(BaseKMeans):
         else:
             random = check_random_state(self.random_state)
         if "_counts" in vars(self):
-            centres, self._counts = (
-                self._checked_centres(self._centres(), "centers", len(self._counts)),
-                self._counts.copy(),
-            )
+            centres = self._checked_centres(self._centres(), "centers", len(self._counts))
+            self._counts = self._counts.copy()
             # Steps may be smaller than float32 resolves.
             centres = np.where(self._exact_centres.astype(dtype) == centres, self._exact_centres, centres)
         else:

@@ -72,10 +72,8 @@ def pairwise_distances(
             f"Incompatible dimension for X and Y matrices: X.shape[1] == {rows.shape[1]} "
             f"while Y.shape[1] == {others.shape[1]}"
         )
-    dtype, native = (
-        np.result_type(result_type(X), result_type(X if Y is None else Y)),
-        native_metric(metric, parameters),
-    )
+    dtype = np.result_type(result_type(X), result_type(X if Y is None else Y))
+    native = native_metric(metric, parameters)
     if native and (
         finite is True
         or all(np.isfinite(each.data if scipy.sparse.issparse(each) else each).all() for each in (rows, others))
@@ -84,10 +82,8 @@ def pairwise_distances(
     else:
         if others is not rows and metric in ("seuclidean", "mahalanobis") and not parameters.keys() & {"V", "VI"}:
             raise ValueError(f"The 'V' or 'VI' parameter is required for the {metric} metric when Y is passed.")
-        fill, distances = (
-            block_function(metric, complete_parameters(metric, parameters, rows)),
-            np.empty((rows.shape[0], others.shape[0]), dtype),
-        )
+        fill = block_function(metric, complete_parameters(metric, parameters, rows))
+        distances = np.empty((rows.shape[0], others.shape[0]), dtype)
         for some in slices(rows.shape[0], max(others.shape)):
             distances[some] = fill(rows[some], others)
     if others is rows and metric != "nan_euclidean":

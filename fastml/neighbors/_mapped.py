@@ -96,11 +96,9 @@ class MappedSearcher:
         for some in slices(len(rows), asked.shape[1]):
             exact[some] = self._mapping.measure(asked[owners[some]], self._X[rows[some]])
         is_kept = (exact <= radii[owners]) & (queries is not None or rows != owners)
-        starts, exact, kept_rows = (
-            np.append(0, is_kept.cumsum())[starts],
-            exact[is_kept],
-            rows[is_kept].astype(np.int32),
-        )
+        starts = np.append(0, is_kept.cumsum())[starts]
+        exact = exact[is_kept]
+        kept_rows = rows[is_kept].astype(np.int32)
         if sorts:
             sort_stretches(starts, exact, kept_rows)
         return Neighbours(starts, exact, kept_rows.astype(np.int64))

@@ -113,10 +113,8 @@ class VotingRegressor(RegressorMixin, Voter):
         """Return the weighted mean of the neighbours' targets. Without X, for each fitted row from the others."""
         ballots = self._ballots(X)
         owners, n_queries = ballots.owners(), len(ballots.starts) - 1
-        totals, weights = (
-            np.bincount(owners, ballots.weights, n_queries),
-            1 if ballots.weights is None else ballots.weights,
-        )
+        totals = np.bincount(owners, ballots.weights, n_queries)
+        weights = 1 if ballots.weights is None else ballots.weights
         if not totals.all():
             warnings.warn(
                 "One or more samples have no neighbors within specified radius; predicting NaN.", stacklevel=2

@@ -64,10 +64,8 @@ def code_blocks(splits: Splits, precision: int, norm: int, n_threads: int) -> Bl
     longest = min(math.floor(MAX_LENGTH / math.sqrt(points.n_columns)), 127 if precision == BYTES else 32767)
     form = new_format(precision, norm, points.n_columns, FLOAT_LIMIT if precision == FLOATS else longest)
     index = Blocks(splits=splits, form=form, rows=splits.rows.copy(), blocks=np.zeros(n_blocks, Block.dtype()))
-    index.frames, index.geometry = (
-        np.zeros(n_blocks, Frame.dtype()),
-        padded(3 * n_blocks * round_up(points.n_columns), "f8"),
-    )
+    index.frames = np.zeros(n_blocks, Frame.dtype())
+    index.geometry = padded(3 * n_blocks * round_up(points.n_columns), "f8")
     index.panels = padded((points.n_rows + -points.n_rows % WIDTH) * (form.n_words + 1), np.int32)
     n_parts = min(parts_for(points, n_threads), n_blocks)
     job = _Coding(index=index, code_lanes=code_lanes, n_parts=n_parts, sizes=np.empty(n_parts * _SAMPLE))
@@ -148,10 +146,8 @@ def _choose_centre(
 
 @helper
 def _median_of_rows(points: Points, rows: Int32s, first: int, column: int) -> Vector:
-    one, other = (
-        coordinates(points, rows[first % len(rows)], column),
-        coordinates(points, rows[(first + 1) % len(rows)], column),
-    )
+    one = coordinates(points, rows[first % len(rows)], column)
+    other = coordinates(points, rows[(first + 1) % len(rows)], column)
     return _median(one, other, coordinates(points, rows[(first + 2) % len(rows)], column))
 
 

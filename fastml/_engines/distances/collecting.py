@@ -202,10 +202,8 @@ def collect_row(collector: Collector, query: int, distances: Float64s, rows: Int
         bits = ~mask_bits(some > collector.limits[0]) & (1 << min(len(distances) - first, LANES)) - 1
         while bits:
             i, bits = first + lowest_bit(bits), bits & bits - 1
-            near[count], near_rows[count] = (
-                math.inf if math.isnan(distances[i]) else distances[i],
-                rows[i] if len(rows) else i,
-            )
+            near[count] = math.inf if math.isnan(distances[i]) else distances[i]
+            near_rows[count] = rows[i] if len(rows) else i
             count += 1
         if count >= LANES or first + LANES >= len(distances):
             offer(collector, 0, near, near_rows[:count])

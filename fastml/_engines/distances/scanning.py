@@ -269,10 +269,8 @@ def _defer(
         place, count = places[i], desk.n_deferred[slot]
         distance, entry = math.sqrt(max(square_of(form, keys[place], note), 0.0)), slot * _MAX_DEFERRED + count
         is_deferred = (distance > reach) & (count + 1 < _MAX_DEFERRED)  # The last entry takes the unwanted writes.
-        desk.deferred_rows[entry], desk.deferred_bounds[entry] = (
-            rows[place],
-            (distance * (2 - form.leeway) - error) / scale,
-        )
+        desk.deferred_rows[entry] = rows[place]
+        desk.deferred_bounds[entry] = (distance * (2 - form.leeway) - error) / scale
         places[n_kept], n_kept, desk.n_deferred[slot] = place, n_kept + (not is_deferred), count + is_deferred
     return n_kept
 

@@ -29,7 +29,7 @@ _KEPT_PER_THREAD = 1 << 15  # The neighbours of all open queries should stay in 
 _CONVERTED_CELLS = 1 << 22
 _ALWAYS_A_TREE = 4  # Columns.
 _TRIED_ROWS, _TRIED_QUERIES, _TRIED_K = 2048, 32, 5
-_MOST_WALKED = 0.28  # The measured crossover: see docs/performance.md.
+_MOST_WALKED = (0.28, 0.45)  # The share of a sample at which blocks win, in bytes and otherwise.
 _PILOT = 8 * HEIGHT
 _MOST_MEASURED = 1 / 32  # Measuring a larger share of all pairs costs more than float32 codes would.
 
@@ -97,11 +97,9 @@ class Searcher:
     """An index over X, which it refers to and doesn't copy. `prefers_tree` overrides the choice of its kind."""
 
     def __init__(self, X: Matrix, kind: int, p: float, n_threads: int, prefers_tree: bool | None = None) -> None:
-        (n_rows, n_columns), self._X, self._is_dense = X.shape, X, isinstance(X, np.ndarray)
-        self._points, self._metric = (
-            as_points(X, kind == COSINE),
-            new_metric(kind, n_columns, p, is_dense=self._is_dense),
-        )
+        n_columns, self._X, self._is_dense = X.shape[1], X, isinstance(X, np.ndarray)
+        self._points = as_points(X, kind == COSINE)
+        self._metric = new_metric(kind, n_columns, p, is_dense=self._is_dense)
         self._idle: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
         self._normalises = kind == COSINE
         self._index: Index
@@ -211,16 +209,14 @@ def _suits_a_tree(X: Matrix, metric: Metric, precision: int) -> bool:
     tree, search = TreeIndex(sample, metric, 1), Search(_TRIED_K, 1, 1)
     search.begin(_TRIED_ROWS, None, False)
     request = search.request
-    request.queries, request.order, request.stop = (
-        sample,
-        np.arange(_TRIED_QUERIES) * (_TRIED_ROWS // _TRIED_QUERIES),
-        _TRIED_QUERIES,
-    )
+    request.queries = sample
+    request.order = np.arange(_TRIED_QUERIES) * (_TRIED_ROWS // _TRIED_QUERIES)
+    request.stop = _TRIED_QUERIES
     job = tree.new_job(request, 1, 1)
     job.collectors = search.collectors
     tree.kernel(job, 0)
     share = job.desks["n_measured"][0] / (_TRIED_QUERIES * _TRIED_ROWS)
-    return share < _MOST_WALKED * (1 if precision == BYTES else 1.6)
+    return share < _MOST_WALKED[precision != BYTES]
 
 
 def _joined(arrays: list[NDArray[Any]]) -> NDArray[Any]:

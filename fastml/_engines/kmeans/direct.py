@@ -40,10 +40,8 @@ def is_faster(X: NDArray[np.floating], n_centres: int) -> bool:
 
 
 def label_directly(X: NDArray[np.floating], centres: NDArray[np.float64], n_threads: int) -> NDArray[np.int32]:
-    n_parts, n_numbers = (
-        max(1, min(n_threads, int(_cycles(X, len(centres))) // _CYCLES_WORTH_A_THREAD)),
-        max(len(centres), LANES),
-    )
+    n_parts = max(1, min(n_threads, int(_cycles(X, len(centres))) // _CYCLES_WORTH_A_THREAD))
+    n_numbers = max(len(centres), LANES)
     job = _Direct(
         metric=new_metric(SQUARED, X.shape[1]), points=as_points(X), centres=as_points(centres), n_parts=n_parts
     )

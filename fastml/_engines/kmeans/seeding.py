@@ -294,12 +294,10 @@ def _settle(job: _Seeding, task: int, n_tasks: int) -> None:
 
 @helper
 def _measure_near_rows(job: _Seeding, desk: _Desk, start: int, stop: int) -> int:
-    points, metric, masks, count = (
-        job.rows.points,
-        job.rows.metric,
-        job.masks[job.current * len(job.masks) // len(job.trials) :],
-        0,
-    )
+    points = job.rows.points
+    metric = job.rows.metric
+    masks = job.masks[job.current * len(job.masks) // len(job.trials) :]
+    count = 0
     for first in range(start, stop, WIDTH):
         near = masks[first // WIDTH] & first_lanes(min(stop - first, WIDTH))
         while near:

@@ -153,11 +153,9 @@ def _write_means(sums: _Sums, centres: Float64s) -> bool:
         high, low, total = sums.high[label * sums.pitch :], sums.low[label * sums.pitch :], sums.totals[label]
         if total.count and total.is_changed:
             weight, error = add_exactly(total.weight, 0.0, total.weight_error)
-            weight, sizes, total.is_changed = (
-                weight if len(sums.job.rows.weights) else 1.0 * total.count,
-                floats(0.0),
-                False,
-            )
+            weight = weight if len(sums.job.rows.weights) else 1.0 * total.count
+            sizes = floats(0.0)
+            total.is_changed = False
             for column in range(0, width, LANES):
                 upper, lower = load(high, column), load(low, column)
                 means = (upper + lower) * (1 / weight)
