@@ -50,7 +50,8 @@ def _byte_products(builder: Any, sums: Any, word: Any, lanes: Any) -> Any:
 
 def _short_products(builder: Any, sums: Any, word: Any, lanes: Any) -> Any:
     if HAS_BYTE_PRODUCTS:
-        return _call(builder, f"llvm.x86.avx512.vpdpwssd.{32 * sums.type.count}", sums.type, sums, word, lanes)
+        # The saturating form, which LLVM doesn't split in two for Intel's CPUs. Callers' sums never overflow.
+        return _call(builder, f"llvm.x86.avx512.vpdpwssds.{32 * sums.type.count}", sums.type, sums, word, lanes)
     if cpu.has("avx2"):
         name = "llvm.x86.avx2.pmadd.wd" if sums.type.count == 8 else "llvm.x86.avx512.pmaddw.d.512"
         return builder.add(sums, _call(builder, name, sums.type, _split(builder, word, 16), _split(builder, lanes, 16)))

@@ -23,21 +23,25 @@ OPERATIONS = {
 
 
 def new_tile(precision: int, norm: int, *, fetches: bool = False) -> Any:
-    """Return a helper that gives six vectors of keys. If it `fetches`, half a panel from `coming` on is prefetched."""
+    """Return a helper that gives six vectors of keys. If it `fetches`, half a panel from any `coming` on is prefetched."""
     add = OPERATIONS[precision, norm]
 
     @helper
     def tile(rows: Any, panel: Int32s, pitch: int, n_words: int, coming: int) -> Any:
         first = second = third = fourth = fifth = sixth = load_lanes(panel, 0)
-        for word in range(n_words):
-            lanes = load_lanes(panel, (word + 1) * pitch)
+        step = WIDTH >> 1 if coming else 0
+        word, place = 0, pitch
+        while True:  # LLVM would unroll a plain count, and then run out of registers.
+            lanes = load_lanes(panel, place)
             if fetches:
                 for line in range(0, max(WIDTH >> 1, 16), 16):
-                    prefetch(panel, coming + word * (WIDTH >> 1) + line)
+                    prefetch(panel, coming + word * step + line)
             first, second = add(first, rows[0][word], lanes), add(second, rows[1][word], lanes)
             third, fourth = add(third, rows[2][word], lanes), add(fourth, rows[3][word], lanes)
             fifth, sixth = add(fifth, rows[4][word], lanes), add(sixth, rows[5][word], lanes)
-        return first, second, third, fourth, fifth, sixth
+            word, place = word + 1, place + pitch
+            if place > n_words * pitch:
+                return first, second, third, fourth, fifth, sixth
 
     return tile
 

@@ -13,6 +13,7 @@ from fastml._core.simd import (
     Vector,
     floats,
     gather,
+    ints,
     lane_numbers,
     load,
     mask_bits,
@@ -81,13 +82,20 @@ def _due_lanes(job: Labelling, first: int, size: int) -> int:
 
 @helper
 def _gather(tray: Tray, panel: Int32s, pitch: int, rows: Int32s, chosen: int, n_words: int) -> None:
+    _pack(rows, chosen, tray.rows[tray.size :])
+    for word in range(n_words + 1 if chosen else 0):
+        _pack(panel[word * pitch :], chosen, tray.panel[word * TRAY_PITCH + tray.size :])
+    tray.size += count_bits(chosen)
+
+
+@helper
+def _pack(lanes: Int32s, chosen: int, target: Int32s) -> None:
+    size = 0
     for lane in range(0, WIDTH, LANES):
-        bits, size = chosen >> lane & (1 << LANES) - 1, tray.size
+        bits = chosen >> lane & (1 << LANES) - 1
         if bits:
-            store_packed(tray.rows, size, load(rows, lane), bits)
-            for word in range(n_words + 1):
-                store_packed(tray.panel, word * TRAY_PITCH + size, load(panel, word * pitch + lane), bits)
-            tray.size = size + count_bits(bits)
+            store_packed(target, size, load(lanes, lane), bits)
+            size += count_bits(bits)
 
 
 @helper
@@ -186,16 +194,19 @@ def _ranker(precision: int, height: int) -> Kernel:
 
     def rank(job: Labelling, desk: Desk, panel: Int32s, pitch: int) -> None:
         """Find each lane's two lowest keys, and the centre of the lowest."""
-        labels = load_lanes(panel, 0) & 0
-        state = labels + MAX_KEY, labels + MAX_KEY, labels
+        for lane in range(0, WIDTH, LANES):
+            store(desk.best_keys, lane, ints(MAX_KEY))
+            store(desk.second_keys, lane, ints(MAX_KEY))
         for first in range(0, job.n_centres, height):
             keys = meet(job.rows, job.probes, first, panel, pitch)
+            # The state waits in memory, as the tile needs the registers.
+            state = load_lanes(desk.best_keys, 0), load_lanes(desk.second_keys, 0), load_lanes(desk.labels, 0)
             for i in range(height):
                 if first + i < job.n_centres:
                     state = _keep_two(state, keys[i] + job.probes.halves[first + i], first + i)
-        store(desk.best_keys, 0, state[0])
-        store(desk.second_keys, 0, state[1])
-        store(desk.labels, 0, state[2])
+            store(desk.best_keys, 0, state[0])
+            store(desk.second_keys, 0, state[1])
+            store(desk.labels, 0, state[2])
 
     return Kernel(rank, variant=f"{precision}_{height}")
 

@@ -55,8 +55,10 @@ def new_meeting(precision: int) -> Any:
     def meet(rows: Rows, probes: Probes, first: int, panel: Int32s, pitch: int) -> Any:
         step, size, codes = rows.form.pitch, WIDTH * (rows.form.n_words + 1), probes.codes[first * rows.form.pitch :]
         six = codes, codes[step:], codes[2 * step :], codes[3 * step :], codes[4 * step :], codes[5 * step :]
-        # The last two meetings with a panel fetch the next one.
-        return tile(six, panel, pitch, rows.form.n_words, size + (size >> 1) * (first + HEIGHT >= probes.size))
+        # The last two meetings with a panel of the table fetch the next one.
+        coming = size + (size >> 1) * (first + HEIGHT >= probes.size)
+        is_fetched = pitch == WIDTH and first + 2 * HEIGHT >= probes.size
+        return tile(six, panel, pitch, rows.form.n_words, coming * is_fetched)
 
     return meet
 

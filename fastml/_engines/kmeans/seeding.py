@@ -224,7 +224,8 @@ def _shards_of(job: _Seeding, task: int, n_tasks: int) -> tuple[int, int]:
 def _bound(job: _Seeding, task: int, n_tasks: int) -> None:
     rows, desk, n_trials = job.rows, job.desks[task], len(job.trials)
     (first_shard, stop_shard), n_panels = _shards_of(job, task, n_tasks), len(job.masks) // n_trials
-    for shard in range(first_shard, stop_shard):
+    for turn in range(first_shard, stop_shard):
+        shard = first_shard + stop_shard - 1 - turn if job.n_seeds & 1 else turn  # Start with what is still cached.
         for i in range(2 * n_trials):
             store(desk.bounds, i * LANES, floats(0.0))
         start, stop = shard_of(rows, shard)
