@@ -18,10 +18,9 @@ most 2⁻⁵¹ of each value, before or after clipping.
 *Whole numbers.* e is the computed |v - c|, plus `_SLACK` per column, which covers those steps since
 |v| < 2¹⁵. By the triangle inequality, |c(q) - c(x)| and |v(q) - v(x)| differ by at most e(q) + e(x). The
 key is floor(|c(x)|² / 2) - c(q)·c(x), exact in int32 as long as no code is longer than `MAX_LENGTH`;
-so are the
-partial sums of int16, by Cauchy and Schwarz, while those of bytes may wrap around.
-So |c(q) - c(x)|² is |c(q)|² + 2 key, or one more. `square_of` returns the
-former and leaves the one to callers of (2).
+so are the partial sums of int16, by Cauchy and Schwarz, while those of bytes may wrap around. Hence
+|c(q) - c(x)|² is |c(q)|² + 2 key, or one more. `square_of` returns the former and leaves the one to
+callers of (2).
 
 *Float32.* Rounding moves v by at most u |v|, with u = 2⁻²³, in any norm, and |v(x)| <= |v(q)| + |v(q) - v(x)|.
 So the two codes together move by at most 2u |v(q)| + u |v(q) - v(x)|. The first term is within e(q), and

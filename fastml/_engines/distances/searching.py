@@ -29,7 +29,7 @@ _KEPT_PER_THREAD = 1 << 15  # The neighbours of all open queries should stay in 
 _CONVERTED_CELLS = 1 << 22
 _ALWAYS_A_TREE = 4  # Columns.
 _TRIED_ROWS, _TRIED_QUERIES, _TRIED_K = 2048, 32, 5
-_MOST_WALKED = (0.28, 0.45)  # The share of a sample at which blocks win, in bytes and otherwise.
+_MOST_WALKED = (0.28, 0.45)  # The share of a sample at which blocks win, in bytes and (estimated) otherwise.
 _PILOT = 8 * HEIGHT
 _MOST_MEASURED = 1 / 32  # Measuring a larger share of all pairs costs more than float32 codes would.
 
