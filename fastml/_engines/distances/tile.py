@@ -23,7 +23,7 @@ OPERATIONS = {
 
 
 def new_tile(precision: int, norm: int, *, fetches: bool = False) -> Any:
-    """Return a helper that gives six vectors of keys. If it `fetches`, half a panel from any `coming` on is prefetched."""
+    """Return a helper for six vectors of keys. If it `fetches`, it prefetches half a panel from any `coming` on."""
     add = OPERATIONS[precision, norm]
 
     @helper
