@@ -18,7 +18,7 @@ from fastml._core.ordering import new_sorter, radix_sort
 sorter = new_sorter(3)
 sorter.keys[:3], sorter.size, sorter.largest_key = [2, 3, 1], 3, 3
 radix_sort(sorter)
-print(sorter.spare_keys[:3], "compiled" if jit._explain_the_wait.cache_info().currsize else "loaded")
+print(sorter.keys[:3], "compiled" if jit._explain_the_wait.cache_info().currsize else "loaded")
 """
 COMPILED, LOADED = "[1 2 3] compiled", "[1 2 3] loaded"
 
