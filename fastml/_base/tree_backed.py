@@ -1,7 +1,7 @@
 """What all models made of trees share: their view of X, and their predictor."""
 
 import math
-from abc import ABCMeta, abstractmethod
+from abc import abstractmethod
 from numbers import Integral
 from typing import Any, ClassVar
 
@@ -22,7 +22,7 @@ from fastml._engines.trees.store import Tree
 MAX_SEED = np.iinfo(np.int32).max
 
 
-class TreeBacked(Estimator, metaclass=ABCMeta):
+class TreeBacked(Estimator):
     """A model that adds up the leaf values of some trees."""
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]]

@@ -3,7 +3,7 @@
 A vector has `LANES` lanes unless its loader says otherwise, and LLVM spreads them over whatever
 registers the CPU has. Sums therefore run in the same order, and give the same bits, on every machine.
 Vectors take the usual operators, with a vector or a scalar on the other side;
-comparisons give masks. Shuffles and conversions are for `LANES` lanes only.
+comparisons give masks. Shuffles, conversions and reductions are for `LANES` lanes only.
 """
 
 import operator
@@ -132,7 +132,7 @@ def lane_numbers(typing: Any) -> Any:
     return VectorType(types.int32)(), lambda *_: constant_lanes(range(LANES))
 
 
-def vector_address(context: Any, builder: Any, span: SpanType, values: Any, kind: VectorType) -> Any:
+def _vector_address(context: Any, builder: Any, span: SpanType, values: Any, kind: VectorType) -> Any:
     address = element_address(context, builder, span, values[0], values[1], kind.n_lanes)
     return builder.bitcast(address, context.get_value_type(kind).as_pointer())
 
@@ -144,7 +144,7 @@ def loader(n_lanes: int) -> Any:
         kind = VectorType(span.element, n_lanes)
 
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            address = vector_address(context, builder, span, values, kind)
+            address = _vector_address(context, builder, span, values, kind)
             return in_region(builder, builder.load(address, align=1), span.name)
 
         return kind(span, types.int64), emit
@@ -161,7 +161,7 @@ def store(typing: Any, span: Any, index: Any, vector: Any) -> Any:
     kind = VectorType(span.element, vector.n_lanes)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address = vector_address(context, builder, span, values, kind)
+        address = _vector_address(context, builder, span, values, kind)
         in_region(builder, builder.store(values[2], address, align=1), span.name)
 
     return types.none(span, types.int64, kind), emit
@@ -302,7 +302,7 @@ def _reduction(combine: Callable[[Any, bool, Any, Any], Any]) -> Any:
     @intrinsic
     def reduce(typing: Any, vector: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            partial, width = values[0], vector.n_lanes
+            partial, width = values[0], LANES
             while width > 1:
                 width //= 2
                 halves = (constant_lanes(range(start, start + width)) for start in (0, width))

@@ -60,6 +60,8 @@ def test_rows_without_neighbours():
 @pytest.mark.parametrize(
     ("metric", "parameters"),
     [
+        ("cityblock", {}),
+        ("chebyshev", {}),
         ("minkowski", {"p": 3}),
         ("minkowski", {"p": 1.5, "w": np.arange(4.0)}),
         ("cosine", {}),

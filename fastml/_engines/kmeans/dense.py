@@ -137,7 +137,7 @@ def judge(job: Labelling, desk: Desk, panel: Int32s, pitch: int, rows: Int32s) -
         lane, pending = lowest_bit(pending), pending & pending - 1
         error = errors[lane] + job.probes.error
         desk.last_keys[size] = key_within(job.rows, _farthest_at(job, desk.best_keys[lane], error), error)
-        size = size + 1
+        size += 1
         prefetch_row(job.rows.points, rows[lane])
     if doubtful:
         _gather(desk.doubtful, panel, pitch, desk.due.rows if is_tray else desk.rows, doubtful, job.rows.form.n_words)
