@@ -25,13 +25,14 @@ import joblib
 import numpy as np
 import pandas as pd
 
-from benchmarks.cases import CASES, FOREST_CLASSIFIER, FOREST_REGRESSOR, boosted
+from benchmarks.cases import CASES, FOREST_CLASSIFIER, FOREST_REGRESSOR, boosted, clustering, search
 from benchmarks.kinds import Case, ClusterCase, Data, SearchCase
 from benchmarks.peers import PACKAGES, fastest_predictor
 
 _OUT_OF_THE_RUNNING = 2.0  # A peer this many times slower than another sits out the later rounds.
 _SINGLE_ROWS = 100
 _EQUAL_QUALITY = 1.05
+_MODELS = ("forest", "boosting", "neighbours", "kmeans")
 
 
 class Result(NamedTuple):
@@ -154,7 +155,7 @@ def _row(name: str, case: Case, results: dict[str, Result]) -> dict[str, Any]:
     }
 
 
-def _read_table(path: Path, target: str, *_shape: int) -> tuple[Any, Any]:
+def _read_table(path: Path, target: str) -> tuple[Any, Any]:
     table = pd.read_csv(path).sample(frac=1, random_state=0)
     X, y = table.drop(columns=target), table[target].to_numpy()
     return X.astype(
@@ -162,12 +163,29 @@ def _read_table(path: Path, target: str, *_shape: int) -> tuple[Any, Any]:
     ), y if y.dtype.kind == "f" else np.unique(y, return_inverse=True)[1]
 
 
-def _case_from_file(path: Path, target: str, boosts: bool) -> Case:
+def _read_points(path: Path, target: str) -> tuple[Any, Any]:
+    """Return the complete numeric columns, as an array: most peers for distances take nothing else."""
     X, y = _read_table(path, target)
-    work, has_classes = (functools.partial(_read_table, path, target), len(X) * 3 // 4, X.shape[1]), y.dtype.kind != "f"
-    if boosts:
+    return np.ascontiguousarray(X.select_dtypes("number").dropna(axis=1), np.float64), y
+
+
+def _case_from_file(path: Path, target: str, model: str, most_rows: int | None) -> Case:
+    table = functools.partial(_read_table if model in ("forest", "boosting") else _read_points, path, target)
+    X, y = table()
+    n_rows, has_classes = len(X[:most_rows]) * 3 // 4, y.dtype.kind != "f"
+    work = functools.partial(_first_rows, table, most_rows), n_rows, X.shape[1]
+    if model == "neighbours":
+        return search(*work, len(X[n_rows:most_rows]), 5)
+    if model == "kmeans":
+        return clustering(*work, 20)
+    if model == "boosting":
         return dataclasses.replace(boosted(*work, n_classes=has_classes), n_classes=0)
     return Case(FOREST_CLASSIFIER if has_classes else FOREST_REGRESSOR, *work)
+
+
+def _first_rows(table: Callable[[], tuple[Any, Any]], count: int | None, *_shape: int) -> tuple[Any, Any]:
+    X, y = table()
+    return X[:count], y[:count]
 
 
 def main() -> None:
@@ -175,13 +193,14 @@ def main() -> None:
     parser.add_argument("patterns", nargs="*", default=["*"], help="cases to run, such as 'forest-*-100k'")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--skip", action="append", default=[], choices=list(PACKAGES)[1:], help="leave a peer out")
-    parser.add_argument("--csv", nargs=2, metavar=("FILE", "TARGET"), help="run a default forest on this table instead")
-    parser.add_argument("--boost", action="store_true", help="with --csv: histogram boosting, and not a forest")
+    parser.add_argument("--csv", nargs=2, metavar=("FILE", "TARGET"), help="run on this table instead")
+    parser.add_argument("--model", default="forest", choices=_MODELS, help="with --csv: what to run")
+    parser.add_argument("--rows", type=int, help="with --csv: use only so many")
     arguments = parser.parse_args()
     cases = {name: case for name, case in CASES.items() if any(fnmatch.fnmatch(name, p) for p in arguments.patterns)}
     if arguments.csv:
         path, target = Path(arguments.csv[0]), arguments.csv[1]
-        cases = {path.name: _case_from_file(path, target, arguments.boost)}
+        cases = {path.name: _case_from_file(path, target, arguments.model, arguments.rows)}
     if not cases:
         parser.error(f"no case matches; there are: {', '.join(CASES)}")
 

@@ -18,6 +18,7 @@ from fastml._sklearn_bridge import resolve_categorical_features
 
 # Anything else becomes the first. The engines read these as they are, a piece at a time.
 _NUMBER_TYPES = [np.dtype(code) for code in ("f8", "f4", "?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8")]
+_EXACT_IN_FLOAT32 = {dtype for dtype in _NUMBER_TYPES if np.can_cast(dtype, np.float32)}
 _FEW_ROWS = 16
 
 
@@ -58,7 +59,7 @@ def read_points(estimator: Any, X: Any, *, reset: bool, finite: bool | str = Tru
         _check_size(X)
     if not (_is_plain_array(X) and not reset and _matches_training(estimator, None, X.shape[1])):
         X = _convert(estimator, X, {}, is_training=False, reset=reset)
-    dtype = np.float32 if np.can_cast(X.dtype, np.float32) else np.float64
+    dtype = np.float32 if X.dtype in _EXACT_IN_FLOAT32 else np.float64
     if not isinstance(X, np.ndarray):
         X = X.astype(dtype, copy=False)
     elif not (X.dtype == dtype and X.flags.c_contiguous and X.flags.aligned):
@@ -79,7 +80,7 @@ def result_type(X: Any) -> type:
 
 
 def _check_size(X: Any) -> None:
-    if max(X.shape, default=0) > MAX_SIDE:
+    if max((0, *X.shape)) > MAX_SIDE:
         raise ValueError(f"X has shape {X.shape}, but at most {MAX_SIDE} rows and columns are supported.")
 
 

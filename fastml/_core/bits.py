@@ -6,6 +6,7 @@ from llvmlite import ir
 from numba.core import types
 from numba.extending import intrinsic
 
+from fastml._core.jit import helper
 from fastml._core.memory import INT64
 
 _FALSE = ir.IntType(1)(0)
@@ -43,3 +44,9 @@ def _on_raw_bits(instruction: str) -> Any:
 
 # For hashing: int64 arithmetic whose overflow is defined, and a shift that ignores the sign.
 wrapping_add, wrapping_multiply, shift_right = map(_on_raw_bits, ("add", "mul", "lshr"))
+
+
+@helper
+def first_lanes(count: int) -> int:
+    """Return the mask of so many lanes, up to 64."""
+    return -1 if count >= 64 else (1 << count) - 1

@@ -53,13 +53,15 @@ class Kernel:
         KERNELS.append(self)
 
     def __call__(self, *arguments: Any) -> Any:
-        pairs = zip(arguments, self._argument_types, strict=True)
-        return self.load().entry_point(*[marshal(value, kind) for value, kind in pairs])
+        if len(arguments) != len(self._argument_types):
+            raise TypeError(f"{self.name} takes {len(self._argument_types)} arguments.")
+        return (self._compiled or self.load()).entry_point(*map(marshal, arguments, self._argument_types))
 
     @property
     def address(self) -> int:
         """Where the machine code starts, for `memory.invoke`."""
-        self.load()
+        if not self._address:
+            self.load()
         return self._address
 
     def load(self) -> compiler.CompileResult:

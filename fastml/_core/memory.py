@@ -55,6 +55,7 @@ class RoutineType(types.Integer):
 
 
 _BY_ADDRESS = (StructType, SpanType, RoutineType)
+_read_address = ctypes.c_int64.from_address
 
 Int8 = Annotated[int, types.int8]
 Int32 = Annotated[int, types.int32]
@@ -90,16 +91,20 @@ class Struct:
 
     fields: ClassVar[dict[str, types.Type]]
     layout: ClassVar[type[ctypes.Structure]]
+    _memory: Any
 
     def __init_subclass__(cls) -> None:
         cls.fields = {name: native_type(hint) for name, hint in cls.__annotations__.items()}
         members = [(name, _ctype(kind)) for name, kind in cls.fields.items()]
         cls.layout = type(cls.__name__, (ctypes.Structure,), {"_fields_": members})
+        for name, kind in cls.fields.items():
+            if type(kind) not in _BY_ADDRESS:
+                setattr(cls, name, property(operator.attrgetter(f"_memory.{name}")))
 
     def __init__(self, **values: Any) -> None:
-        vars(self)["_memory"] = self.layout()
+        self.__dict__["_memory"] = self.layout()
         for name, value in values.items():
-            setattr(self, name, value)
+            self.__setattr__(name, value)
 
     @classmethod
     @functools.cache
@@ -111,12 +116,9 @@ class Struct:
         def __setattr__(self, name: str, value: Any) -> None:
             kind = self.fields[name]
             if type(kind) in _BY_ADDRESS:
-                vars(self)[name] = value  # Keeps what the field points to alive.
+                self.__dict__[name] = value  # Keeps what the field points to alive.
                 value = marshal(value, kind)
             setattr(self._memory, name, value)
-
-        def __getattr__(self, name: str) -> Any:
-            return getattr(self._memory, name)
 
 
 class _Copies(np.ndarray):
@@ -141,16 +143,25 @@ def native_type(annotation: Any) -> types.Type:
     return {int: types.int64, float: types.float64, bool: types.boolean}[annotation]
 
 
+def address_of_array(array: NDArray[Any]) -> int:
+    """Return `array.ctypes.data`, five times as fast: NumPy's ABI puts it right after the object's header."""
+    return _read_address(id(array) + object.__basicsize__).value
+
+
+def address_of_struct(struct: Struct) -> int:
+    return ctypes.addressof(struct._memory)
+
+
 def marshal(value: Any, kind: types.Type) -> Any:
     """Turn a Python value into the plain numbers that compiled code takes for `kind`."""
     if type(kind) is SpanType:  # Numba's types make `isinstance` slow.
-        if value.dtype != kind.dtype or not value.flags.c_contiguous:
-            raise TypeError(f"Expected a C-contiguous array of {kind.dtype}, got {value.dtype}.")
-        return value.ctypes.data, value.size
+        if not (isinstance(value, np.ndarray) and value.dtype == kind.dtype and value.flags.c_contiguous):
+            raise TypeError(f"Expected a C-contiguous array of {kind.dtype}, got {value!r:.80}.")
+        return address_of_array(value), value.size
     if type(kind) is StructType:
         if type(value) is not kind.declaration:
             raise TypeError(f"Expected {kind}, got {type(value).__name__}.")
-        return ctypes.addressof(value._memory)  # type: ignore[attr-defined]
+        return address_of_struct(value)
     return value.address if type(kind) is RoutineType else value
 
 

@@ -3,15 +3,26 @@
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import types
 from numba.extending import intrinsic
 
 from fastml._core.jit import helper
-from fastml._core.memory import INT64, element_address
-from fastml._core.simd import LANES, Vector, VectorType, broadcast, constant_lanes, load
+from fastml._core.memory import INT64, SpanType, element_address
+from fastml._core.simd import LANES, Vector, VectorType, broadcast, call_llvm, constant_lanes, load, store
 
 _INT32 = ir.IntType(32)
 _SPLITTER = 2.0**27 + 1  # Cuts a float into halves whose products are exact.
+
+
+def _masked_access(context: Any, builder: Any, span: SpanType, values: Any, count: Any) -> tuple[str, list[Any]]:
+    """Return the end of the name of LLVM's masked load and store, and the arguments that they share."""
+    data, index = values[:2]
+    element_address(context, builder, span, data, builder.sub(builder.add(index, count), INT64(1)))  # To check.
+    vector = context.get_value_type(VectorType(span.element))
+    address = builder.bitcast(element_address(context, builder, span, data, index), vector.as_pointer())
+    counts = broadcast(context, builder, count, types.int64, VectorType(types.int32))
+    mask = builder.icmp_signed("<", constant_lanes(range(LANES)), counts)
+    return f"v{LANES}{span.dtype.kind}{span.element.bitwidth}.p0", [address, _INT32(1), mask]
 
 
 @intrinsic
@@ -19,17 +30,31 @@ def _load_some(typing: Any, span: Any, index: Any, count: Any) -> Any:
     kind = VectorType(span.element)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        data, index, count = values
-        element_address(context, builder, span, data, builder.sub(builder.add(index, count), INT64(1)))  # To check.
-        vector = context.get_value_type(kind)
-        address = builder.bitcast(element_address(context, builder, span, data, index), vector.as_pointer())
-        counts = broadcast(context, builder, count, types.int64, VectorType(types.int32))
-        arguments = [address, _INT32(1), builder.icmp_signed("<", constant_lanes(range(LANES)), counts), vector(None)]
-        name = f"llvm.masked.load.v{LANES}f{span.element.bitwidth}.p0"
-        function = ir.FunctionType(vector, [each.type for each in arguments])
-        return builder.call(cgutils.get_or_insert_function(builder.module, function, name), arguments)
+        vector, (suffix, arguments) = (
+            context.get_value_type(kind),
+            _masked_access(context, builder, span, values, values[2]),
+        )
+        return call_llvm(builder, f"llvm.masked.load.{suffix}", vector, *arguments, vector(None))
 
     return kind(span, types.int64, types.int64), emit
+
+
+@intrinsic
+def _store_some(typing: Any, span: Any, index: Any, vector: Any, count: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        suffix, arguments = _masked_access(context, builder, span, values, values[3])
+        call_llvm(builder, f"llvm.masked.store.{suffix}", ir.VoidType(), values[2], *arguments)
+
+    return types.none(span, types.int64, VectorType(span.element), types.int64), emit
+
+
+@helper
+def store_some(span: Any, index: int, vector: Vector, count: int) -> None:
+    """Write up to `count` lanes from `span[index]` on."""
+    if count >= LANES:
+        store(span, index, vector)
+    else:
+        _store_some(span, index, vector, count)
 
 
 @intrinsic

@@ -17,7 +17,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model
 from numpy.typing import DTypeLike, NDArray
 
 from fastml._core.jit import helper
-from fastml._core.memory import BYTE, INT64, SpanType, element_address, in_region, typing_of
+from fastml._core.memory import BYTE, INT64, SpanType, address_of_array, element_address, in_region, typing_of
 
 LANE_BITS = 3
 LANES = 1 << LANE_BITS
@@ -29,9 +29,9 @@ _INT32 = ir.IntType(32)
 
 def padded(length: int, dtype: DTypeLike) -> NDArray[Any]:
     """Return aligned zeros with room for vector accesses that start at any of the first `length`."""
-    size = (length + LANES) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + _CACHE_LINE, np.uint8)
-    return memory[-memory.ctypes.data % _CACHE_LINE :][:size].view(dtype)
+    memory = np.zeros(length + LANES + _CACHE_LINE, dtype)
+    start = -address_of_array(memory) % _CACHE_LINE // memory.itemsize
+    return memory[start : start + length + LANES]
 
 
 class VectorType(types.Type):
@@ -53,6 +53,11 @@ class _VectorModel(models.PrimitiveModel):
 def constant_lanes(values: Iterable[int]) -> Any:
     lanes = list(values)
     return ir.VectorType(_INT32, len(lanes))(lanes)
+
+
+def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [each.type for each in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
 def broadcast(context: Any, builder: Any, value: Any, kind: types.Type, to: VectorType) -> Any:
@@ -238,8 +243,7 @@ to_ints = _converter(types.int32, "fptosi")
 @intrinsic
 def square_root(typing: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind, name = values[0].type, f"llvm.sqrt.v{LANES}f{vector.element.bitwidth}"
-        return builder.call(cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, [kind]), name), values)
+        return call_llvm(builder, f"llvm.sqrt.v{LANES}f{vector.element.bitwidth}", values[0].type, *values)
 
     return vector(vector), emit
 

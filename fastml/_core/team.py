@@ -13,7 +13,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from fastml._core.jit import Kernel, helper, kernel
-from fastml._core.memory import INT64, Int64s, Routine, Struct, StructType, element_address, invoke, marshal
+from fastml._core.memory import INT64, Int64s, Routine, Struct, address_of_struct, element_address, invoke
 from fastml._core.simd import padded
 from fastml._core.threads import run_parallel
 
@@ -32,7 +32,7 @@ class Team(Struct):
 
 
 def new_team(size: int, job: Struct) -> Team:
-    return Team(size=size, job=marshal(job, StructType(type(job))), signals=padded(size * _SPACING, "i8"))
+    return Team(size=size, job=address_of_struct(job), signals=padded(size * _SPACING, "i8"))
 
 
 def run_team(team: Team, lead: Kernel, job: Struct) -> None:

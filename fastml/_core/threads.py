@@ -18,7 +18,7 @@ import joblib
 import numba
 
 from fastml._core.jit import Kernel
-from fastml._core.memory import Struct, StructType, invoke, marshal
+from fastml._core.memory import Struct, address_of_struct, invoke
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -87,7 +87,7 @@ def run_parallel(part: Kernel, job: Struct, n_parts: int) -> None:
             threads_before = numba.get_num_threads()
             numba.set_num_threads(min(n_parts, threads_before))
             try:
-                _parallel_region(part.address, marshal(job, StructType(type(job))), n_parts)
+                _parallel_region(part.address, address_of_struct(job), n_parts)
             finally:
                 numba.set_num_threads(threads_before)
         finally:

@@ -8,19 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import types
 from numba.extending import intrinsic
 
 from fastml._core import cpu
-from fastml._core.simd import LANES, VectorType, broadcast, constant_lanes
+from fastml._core.simd import LANES, VectorType, broadcast, call_llvm, constant_lanes
 
 _INT32, _FLOAT = ir.IntType(32), ir.FloatType()
 HAS_BYTE_PRODUCTS = cpu.has("avx512vnni") or cpu.has("avxvnni")
-
-
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    kind = ir.FunctionType(result, [each.type for each in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
 def _split(builder: Any, words: Any, bits: int) -> Any:
@@ -44,17 +39,19 @@ def _portable_products(builder: Any, sums: Any, word: Any, lanes: Any, bits: int
 
 def _byte_products(builder: Any, sums: Any, word: Any, lanes: Any) -> Any:
     if HAS_BYTE_PRODUCTS:
-        return _call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}", sums.type, sums, word, lanes)
+        return call_llvm(builder, f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}", sums.type, sums, word, lanes)
     return _portable_products(builder, sums, word, lanes, 8)
 
 
 def _short_products(builder: Any, sums: Any, word: Any, lanes: Any) -> Any:
     if HAS_BYTE_PRODUCTS:
         # The saturating form, which LLVM doesn't split in two for Intel's CPUs. Callers' sums never overflow.
-        return _call(builder, f"llvm.x86.avx512.vpdpwssds.{32 * sums.type.count}", sums.type, sums, word, lanes)
+        return call_llvm(builder, f"llvm.x86.avx512.vpdpwssds.{32 * sums.type.count}", sums.type, sums, word, lanes)
     if cpu.has("avx2"):
         name = "llvm.x86.avx2.pmadd.wd" if sums.type.count == 8 else "llvm.x86.avx512.pmaddw.d.512"
-        return builder.add(sums, _call(builder, name, sums.type, _split(builder, word, 16), _split(builder, lanes, 16)))
+        return builder.add(
+            sums, call_llvm(builder, name, sums.type, _split(builder, word, 16), _split(builder, lanes, 16))
+        )
     return _portable_products(builder, sums, word, lanes, 16)
 
 
@@ -67,11 +64,11 @@ def _on_gaps(combine: Callable[[Any, Any, Any], Any]) -> Callable[..., Any]:
 
 
 def _size(builder: Any, gaps: Any) -> Any:
-    return _call(builder, f"llvm.fabs.v{gaps.type.count}f32", gaps.type, gaps)
+    return call_llvm(builder, f"llvm.fabs.v{gaps.type.count}f32", gaps.type, gaps)
 
 
 def _add_square(builder: Any, sums: Any, gaps: Any) -> Any:
-    return _call(builder, f"llvm.fmuladd.v{sums.type.count}f32", sums.type, gaps, gaps, sums)
+    return call_llvm(builder, f"llvm.fmuladd.v{sums.type.count}f32", sums.type, gaps, gaps, sums)
 
 
 def _keep_larger(builder: Any, sums: Any, gaps: Any) -> Any:

@@ -16,7 +16,7 @@ from fastml._base.targets import Weights, read_weights, rows_with_weight
 from fastml._core.threads import thread_count
 from fastml._engines.distances.matrix import all_distances
 from fastml._engines.distances.metrics import EUCLIDEAN
-from fastml._engines.distances.points import Matrix, dense_rows
+from fastml._engines.distances.points import Matrix, dense_rows, is_finite
 from fastml._engines.kmeans.lloyd import label_rows, sparse_distances
 from fastml._engines.kmeans.seeding import kmeans_plus_plus
 from fastml._engines.kmeans.table import Table
@@ -99,9 +99,9 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         """Return `cluster_centers_`, which users may have changed, as kernels can trust them."""
         if "cluster_centers_" not in vars(self):
             check_is_fitted(self, "cluster_centers_")
-        centres = np.require(self.cluster_centers_, np.float64, ["C", "A"])
+        centres = np.asarray(self.cluster_centers_, np.float64, order="C")
         self.__dict__.setdefault("n_features_in_", centres.shape[-1])  # Centres may be all that a user has set.
-        if not np.isfinite(centres).all():
+        if not is_finite(centres, thread_count(None)) and not np.isfinite(centres).all():
             raise ValueError("cluster_centers_ contains NaN or infinity.")
         return self._checked_centres(centres, "cluster_centers_", len(centres))
 
@@ -124,7 +124,7 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
 
     def _label(self, X: Any, *, measures: bool, sample_weight: Any = None) -> tuple[NDArray[np.int32], float]:
         centres, rows = self._centres(), read_points(self, X, reset=False, finite=False)
-        weights = read_weights(sample_weight, rows)
+        weights = None if sample_weight is None else read_weights(sample_weight, rows)
         try:
             return label_rows(rows, centres, thread_count(None), measures=measures, weights=weights)
         except ValueError:  # The engine notices NaN and infinities in passing, but cannot name them.

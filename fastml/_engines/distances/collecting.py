@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastml._core.bits import count_bits, lowest_bit
+from fastml._core.bits import count_bits, first_lanes, lowest_bit
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s, Int32s, Int64s, Records, Routine, Struct, invoke
 from fastml._core.rows import load_floats, round_up, shift_in
@@ -180,7 +180,7 @@ def _thin_out(collector: Collector, slot: int, is_last: bool) -> None:
     cut, count = cut_for(distances, size, k, k >> 4)
     for first in range(0, size if count < size else 0, LANES):
         some = load(distances, first)
-        kept = mask_bits(some <= cut) & (1 << min(size - first, LANES)) - 1
+        kept = mask_bits(some <= cut) & first_lanes(min(size - first, LANES))
         store_packed(rows, n_kept, load(rows, first), kept)
         store_packed(distances, n_kept, some, kept)
         n_kept += count_bits(kept)
@@ -199,7 +199,7 @@ def collect_row(collector: Collector, query: int, distances: Float64s, rows: Int
     near, near_rows, count = collector.near_distances, collector.near_rows, 0
     for first in range(0, len(distances), LANES):
         some = load_floats(distances, first, len(distances) - first)
-        bits = ~mask_bits(some > collector.limits[0]) & (1 << min(len(distances) - first, LANES)) - 1
+        bits = ~mask_bits(some > collector.limits[0]) & first_lanes(min(len(distances) - first, LANES))
         while bits:
             i, bits = first + lowest_bit(bits), bits & bits - 1
             near[count] = math.inf if math.isnan(distances[i]) else distances[i]

@@ -7,36 +7,68 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
-from fastml._core.jit import helper, kernel
-from fastml._core.memory import Float64s, Int32s, Struct, invoke
-from fastml._core.rows import round_up
-from fastml._core.simd import LANES, load, padded, square_root, store
-from fastml._core.spans import copy
+from fastml._core.bits import first_lanes, lowest_bit
+from fastml._core.jit import Kernel, helper, kernel
+from fastml._core.memory import Float64s, Int32s, Records, Routine, Struct, as_records, invoke
+from fastml._core.rows import load_floats, round_up, store_some
+from fastml._core.simd import (
+    LANES,
+    Vector,
+    floats,
+    lane_numbers,
+    load,
+    mask_bits,
+    maximum,
+    minimum,
+    padded,
+    square_root,
+    store,
+    where,
+)
 from fastml._core.threads import batches, run_parallel
-from fastml._core.words import pack_singles, word_of_single
+from fastml._core.words import pack_singles
 from fastml._engines.distances.collecting import Request
-from fastml._engines.distances.kdtree import strip_totals
-from fastml._engines.distances.metrics import CHEBYSHEV, COSINE, EUCLIDEAN, MANHATTAN, SQUARED, WIDE, Metric, new_metric
-from fastml._engines.distances.points import Matrix, Points, as_points, coordinate
+from fastml._engines.distances.kdtree import gather_strip
+from fastml._engines.distances.metrics import (
+    CHEBYSHEV,
+    COSINE,
+    EUCLIDEAN,
+    MINKOWSKI,
+    SQUARED,
+    WIDE,
+    Metric,
+    add_terms,
+    cosines_from_dots,
+    new_metric,
+)
+from fastml._engines.distances.points import Matrix, Points, as_points, values_at
 from fastml._engines.distances.sparse import SparseIndex
 
 _CELLS_PER_CALL = 1 << 27
 _CELLS_WORTH_A_THREAD = 1 << 16
-_QUERIES_AT_ONCE = 64
-_CHUNK_CELLS = 4096  # Rows are met this much at a time, to stay in the cache for the next query.
+_MOST_QUERIES, _QUERY_CELLS = 256, 1 << 16  # So many queries share the cost of gathering a strip.
+_CHUNK_CELLS = 4096  # Rows are met this much at a time, to stay in the cache for the next queries.
+_HEIGHT = 4  # So many queries meet a strip (see `kdtree`) at once.
+
+
+class _Desk(Struct):
+    rows: Int32s
+    queries: Float64s
+    strips: Float64s
+    sums: Float64s
 
 
 class _Filling(Struct):
     metric: Metric
     queries: Points
     points: Points
-    strips: Float64s  # Narrow rows again, in strips (see `kdtree`).
-    rows: Int32s
     start: int
     stop: int
     n_parts: int
-    chunk: int
-    work: Float64s  # Per part, a query and a chunk of its distances.
+    n_at_once: int  # Queries,
+    chunk: int  # and rows.
+    desks: Records[_Desk]
+    meet: Routine
     float64s: Float64s  # The output is one of these two.
     float32s: Int32s
 
@@ -72,18 +104,22 @@ def all_distances(queries: Matrix, X: Matrix, kind: int, p: float, dtype: Any, n
     (n_rows, n_columns), n_queries, normalises = X.shape, len(queries), kind == COSINE
     n_parts, ranges = _share_out(n_queries, X, n_threads)
     distances, chunk = np.empty((n_queries, n_rows), dtype), round_up(min(max(_CHUNK_CELLS // n_columns, 1), n_rows))
-    job = _Filling(metric=new_metric(kind, n_columns, p), n_parts=n_parts, chunk=chunk)
+    n_at_once = min(max(_QUERY_CELLS // n_columns & -_HEIGHT, 4 * _HEIGHT), _MOST_QUERIES, n_queries)
+    job = _Filling(metric=new_metric(kind, n_columns, p), n_parts=n_parts, chunk=chunk, n_at_once=n_at_once)
     job.queries, job.points = as_points(queries, normalises), as_points(X, normalises)
-    job.work = padded(n_parts * (WIDE + chunk + LANES), np.float64)
     if distances.itemsize == 4:
         job.float32s = distances.view(np.int32)
     else:
         job.float64s = distances
-    if n_columns < WIDE and kind <= SQUARED and n_queries >= LANES:
-        whole = np.concatenate([X, np.zeros((-n_rows % LANES, n_columns))])
-        job.strips = whole.reshape(-1, LANES, n_columns).transpose(0, 2, 1).copy()
-    else:
-        job.rows = np.arange(n_rows, dtype=np.int32)
+    has_strips = kind != MINKOWSKI and n_queries >= 4 * _HEIGHT and 2 * n_rows > LANES and n_columns <= _QUERY_CELLS
+    job.meet, width = (_STRIP_MEETERS[kind], n_columns) if has_strips else (_meet_rows, 0)
+    sizes = {"queries": (n_at_once + _HEIGHT) * width, "strips": chunk * width, "sums": chunk + _HEIGHT * LANES * LANES}
+    job.desks = as_records(
+        [
+            _Desk(rows=padded(chunk, np.int32), **{name: padded(size, np.float64) for name, size in sizes.items()})
+            for _ in range(n_parts)
+        ]
+    )
     for job.start, job.stop in ranges:
         run_parallel(_fill, job, n_parts)
     return distances
@@ -91,39 +127,116 @@ def all_distances(queries: Matrix, X: Matrix, kind: int, p: float, dtype: Any, n
 
 @kernel
 def _fill(job: _Filling, part: int) -> None:
-    n_rows, n_queries, point = job.points.n_rows, job.stop - job.start, job.work[part * (WIDE + job.chunk + LANES) :]
-    found, stop = point[WIDE:], job.start + n_queries * (part + 1) // job.n_parts
-    for start in range(job.start + n_queries * part // job.n_parts, stop, _QUERIES_AT_ONCE):
+    n_rows, n_queries, desk = job.points.n_rows, job.stop - job.start, job.desks[part]
+    stop = job.start + n_queries * (part + 1) // job.n_parts
+    for start in range(job.start + n_queries * part // job.n_parts, stop, job.n_at_once):
         for first in range(0, n_rows, job.chunk):
             size = min(job.chunk, n_rows - first)
-            for query in range(start, min(start + _QUERIES_AT_ONCE, stop)):
-                if len(job.strips):
-                    _measure_strips(job, query, first, point[: job.points.n_columns], found[: round_up(size)])
-                else:
-                    rows = job.rows[first : first + size]
-                    invoke(job.metric.measure, job.metric, job.queries, query, job.points, rows, found)
-                _keep(job, found, query * n_rows + first, size)
+            for i in range(0, size, LANES):
+                store(desk.rows, i, minimum(lane_numbers() + (first + i), n_rows - 1))
+            invoke(job.meet, job, desk, start, min(start + job.n_at_once, stop), desk.rows[:size])
+
+
+@kernel
+def _meet_rows(job: _Filling, desk: _Desk, start: int, stop: int, rows: Int32s) -> None:
+    for query in range(start, stop):
+        invoke(job.metric.measure, job.metric, job.queries, query, job.points, rows, desk.sums)
+        for i in range(0, len(rows), LANES):
+            _keep(job, query, rows[i], load(desk.sums, i))
+
+
+def _strip_meeter(kind: int) -> Kernel:
+    terms = EUCLIDEAN if kind == SQUARED else kind
+
+    def meet_strips(job: _Filling, desk: _Desk, start: int, stop: int, rows: Int32s) -> None:
+        width = job.points.n_columns
+        for index in range(0, (stop - start) * width if rows[0] == 0 else 0, LANES):
+            store(desk.queries, index, values_at(job.queries, start * width + index, (stop - start) * width - index))
+        for i in range(0, len(rows), LANES):
+            gather_strip(job.points, desk.rows[i:], LANES, desk.strips[i * width :])
+        for query in range(start, stop, _HEIGHT):
+            for i in range(0, len(rows), LANES):
+                totals = _four_totals(desk, desk.queries[(query - start) * width :], i * width, width, terms)
+                for j in range(_HEIGHT):
+                    if query + j < stop:
+                        _keep(job, query + j, rows[i], _finished(job, desk, query + j, i, totals[j], kind))
+
+    return Kernel(meet_strips, variant=str(kind))
+
+
+_STRIP_MEETERS = [_strip_meeter(kind) for kind in range(MINKOWSKI)]
 
 
 @helper
-def _measure_strips(job: _Filling, query: int, first: int, point: Float64s, found: Float64s) -> None:
-    for column in range(len(point)):
-        point[column] = coordinate(job.queries, query, column)
-    for i in range(0, len(found), LANES):
-        strip = job.strips[(first + i) * len(point) :]
-        if job.metric.norm == EUCLIDEAN:
-            totals = strip_totals(strip, point, EUCLIDEAN)
-        else:
-            totals = strip_totals(strip, point, MANHATTAN if job.metric.norm == MANHATTAN else CHEBYSHEV)
-        store(found, i, square_root(totals) if job.metric.kind == EUCLIDEAN else totals)
+def _four_totals(desk: _Desk, queries: Float64s, place: int, width: int, kind: int) -> Any:
+    """Do as `total_between` for four queries and a strip, in the same order of additions."""
+    strip = desk.strips[place:]
+    if width < WIDE:
+        return _four_sums(queries, strip, 0, 1, width, kind)
+    for lane in range(LANES):
+        sums = _four_sums(queries, strip, lane, LANES, width, kind)
+        for j in range(_HEIGHT):
+            store(desk.sums, (j * LANES + lane) * LANES, sums[j])
+    size = LANES * LANES
+    return (
+        _folded(desk.sums, kind),
+        _folded(desk.sums[size:], kind),
+        _folded(desk.sums[2 * size :], kind),
+        _folded(desk.sums[3 * size :], kind),
+    )
 
 
 @helper
-def _keep(job: _Filling, found: Float64s, place: int, size: int) -> None:
+def _four_sums(queries: Float64s, strip: Float64s, column: int, step: int, width: int, kind: int) -> Any:
+    first = second = third = fourth = floats(0.0)
+    while True:  # LLVM would unroll a plain count, at a cost to the short ones.
+        values, own = load(strip, column * LANES), queries[column:]
+        first, second = add_terms(first, values, own[0], kind), add_terms(second, values, own[width], kind)
+        third, fourth = add_terms(third, values, own[2 * width], kind), add_terms(fourth, values, own[3 * width], kind)
+        column += step
+        if column >= width:
+            return first, second, third, fourth
+
+
+@helper
+def _folded(sums: Float64s, kind: int) -> Vector:
+    """Combine eight vectors as `total_of` does eight lanes."""
+    return _joined(
+        _joined(_pair(sums, 0, kind), _pair(sums, 2, kind), kind),
+        _joined(_pair(sums, 1, kind), _pair(sums, 3, kind), kind),
+        kind,
+    )
+
+
+@helper
+def _pair(sums: Float64s, lane: int, kind: int) -> Vector:
+    return _joined(load(sums, lane * LANES), load(sums, (lane + 4) * LANES), kind)
+
+
+@helper
+def _joined(left: Vector, right: Vector, kind: int) -> Vector:
+    return maximum(left, right) if kind == CHEBYSHEV else left + right
+
+
+@helper
+def _finished(job: _Filling, desk: _Desk, query: int, place: int, totals: Vector, kind: int) -> Vector:
+    if kind != COSINE:
+        return square_root(totals) if kind == EUCLIDEAN else totals
+    factors, first = job.points.factors, desk.rows[place]
+    distances = cosines_from_dots(totals, job.queries.factors[query], load_floats(factors, first, len(factors) - first))
+    unsound = mask_bits(distances < 0.0) & first_lanes(min(len(factors) - first, LANES))
+    while unsound:
+        lane, unsound = lowest_bit(unsound), unsound & unsound - 1
+        row = desk.rows[place + lane : place + lane + 1]
+        invoke(job.metric.measure, job.metric, job.queries, query, job.points, row, desk.sums)
+        distances = where(lane_numbers() == lane, floats(desk.sums[0]), distances)
+    return distances
+
+
+@helper
+def _keep(job: _Filling, query: int, first: int, distances: Vector) -> None:
+    place, count = query * job.points.n_rows + first, job.points.n_rows - first
     if len(job.float64s):
-        copy(found, job.float64s[place:], size)
-        return
-    for i in range(0, size & -LANES, LANES):
-        store(job.float32s, place + i, pack_singles(load(found, i)))
-    for i in range(size & -LANES, size):
-        job.float32s[place + i] = word_of_single(found[i])
+        store_some(job.float64s, place, distances, count)
+    else:
+        store_some(job.float32s, place, pack_singles(distances), count)

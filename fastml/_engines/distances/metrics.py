@@ -10,7 +10,7 @@ from typing import Any
 from fastml._core.jit import Kernel, helper
 from fastml._core.memory import Float64s, Int32s, Routine, Struct
 from fastml._core.rows import load_floats
-from fastml._core.simd import LANES, Vector, absolute, floats, largest, maximum, sum_of, where
+from fastml._core.simd import LANES, Vector, absolute, floats, largest, maximum, minimum, sum_of, where
 from fastml._core.vector_math import exp, log
 from fastml._engines.distances.points import Points, coordinates, factor_of, value_at, values_at
 
@@ -69,7 +69,7 @@ def total_of(totals: Vector, norm: int) -> float:
 
 
 @helper
-def _add_terms(totals: Vector, left: Vector, right: Vector, kind: int) -> Vector:
+def add_terms(totals: Vector, left: Vector, right: Vector, kind: int) -> Vector:
     return totals + left * right if kind == COSINE else add_gaps(totals, left - right, kind)
 
 
@@ -86,7 +86,7 @@ def total_between(queries: Points, query: int, points: Points, row: int, kind: i
     totals = floats(0.0)
     for column in range(0, width, LANES):
         own = values_at(queries, query * width + column, width - column)
-        totals = _add_terms(totals, own, values_at(points, row * width + column, width - column), kind)
+        totals = add_terms(totals, own, values_at(points, row * width + column, width - column), kind)
     return total_of(totals, kind)
 
 
@@ -108,21 +108,25 @@ def _four_totals(queries: Points, query: int, values: Any, rows: Int32s, totals:
 @helper
 def _add_four(sums: Any, own: Vector, values: Any, starts: Any, count: int, kind: int) -> Any:
     return (
-        _add_terms(sums[0], own, load_floats(values, starts[0], count), kind),
-        _add_terms(sums[1], own, load_floats(values, starts[1], count), kind),
-        _add_terms(sums[2], own, load_floats(values, starts[2], count), kind),
-        _add_terms(sums[3], own, load_floats(values, starts[3], count), kind),
+        add_terms(sums[0], own, load_floats(values, starts[0], count), kind),
+        add_terms(sums[1], own, load_floats(values, starts[1], count), kind),
+        add_terms(sums[2], own, load_floats(values, starts[2], count), kind),
+        add_terms(sums[3], own, load_floats(values, starts[3], count), kind),
     )
 
 
 @helper
 def cosine_from_dot(dot: float, factor: float, other_factor: float) -> float:
     """Return the cosine distance, or -1 if it must come from the unit vectors' differences."""
-    if factor == 0 or other_factor == 0:
-        return 1.0
-    distance = 1 - dot * (factor * other_factor)
-    is_in_range = 1e-100 < factor < 1e100 and 1e-100 < other_factor < 1e100
-    return min(distance, 2.0) if is_in_range and distance >= SMALL_COSINE_DISTANCE else -1.0
+    return 1.0 if factor == 0 or other_factor == 0 else cosines_from_dots(dot, factor, other_factor)
+
+
+@helper
+def cosines_from_dots(dots: Vector, factor: float, others: Vector) -> Vector:
+    """Likewise for a vector or a scalar, but rows of zeros get -1 too."""
+    distances = 1 - dots * (others * factor)
+    is_in_range = (others > 1e-100) & (others < 1e100) & (1e-100 < factor < 1e100)
+    return where(is_in_range & (distances >= SMALL_COSINE_DISTANCE), minimum(distances, 2.0), -1.0)
 
 
 @helper

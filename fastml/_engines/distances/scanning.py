@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastml._core import words
-from fastml._core.bits import count_bits, lowest_bit
+from fastml._core.bits import count_bits, first_lanes, lowest_bit
 from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.memory import Float64s, Int32s, Int64s, Records, Routine, Struct, as_records, invoke
 from fastml._core.simd import LANES, floats, ints, lane_numbers, load, mask_bits, maximum, padded, store, store_packed
@@ -31,7 +31,7 @@ from fastml._engines.distances.metrics import EUCLIDEAN, Metric, add_gaps, reach
 from fastml._engines.distances.points import coordinates, prefetch_row
 from fastml._engines.distances.selecting import cut_for
 from fastml._engines.distances.splitting import Splits, locate
-from fastml._engines.distances.tile import HEIGHT, OPERATIONS, first_lanes, load_lanes, new_tile, six_rows
+from fastml._engines.distances.tile import HEIGHT, OPERATIONS, load_lanes, new_tile, six_rows
 
 _CHUNK_WORDS = 1 << 15  # Panels are met this much at a time, to stay in the cache for the next six queries.
 _MAX_PANELS = BLOCK_ROWS // WIDTH
@@ -235,7 +235,7 @@ def _list_lanes(desk: _Desk, masks: Int64s, size: int, n_listed: int) -> int:
     n_hit, n_panels = 0, (size + WIDTH - 1) // WIDTH
     masks[n_panels - 1] &= first_lanes(size - (n_panels - 1) * WIDTH)
     for first in range(0, n_panels, LANES):
-        hit = mask_bits(load(masks, first) != 0) & (1 << min(n_panels - first, LANES)) - 1
+        hit = mask_bits(load(masks, first) != 0) & first_lanes(min(n_panels - first, LANES))
         store_packed(desk.panels, n_hit, lane_numbers() + first, hit)
         n_hit += count_bits(hit)
     for i in range(n_hit):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fastml._core.bits import lowest_bit
+from fastml._core.bits import first_lanes, lowest_bit
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float32s, Float64s, Int32s, Records, Routine, Struct, invoke
 from fastml._core.rows import load_floats, round_up
@@ -106,7 +106,7 @@ def _settle_near_rows(job: _Sweep, collector: Collector, query: int, distances: 
     limit *= 1 + (job.points.n_columns + 8) * 2.0**-49 / MOST_CANCELLED
     for first in range(0, len(distances), LANES):
         near = mask_bits(load_floats(distances, first, len(distances) - first) <= limit)
-        near &= (1 << min(len(distances) - first, LANES)) - 1
+        near &= first_lanes(min(len(distances) - first, LANES))
         while near:
             row, near = first + lowest_bit(near), near & near - 1
             distances[row] = _merged_distance(job.metric, request.queries, query, job.points, row)
@@ -133,7 +133,7 @@ def _fill_distances(job: _Sweep, query: int, distances: Float64s) -> None:
             found = totals - load(distances, row) * 2.0
             is_sound = (found >= totals * MOST_CANCELLED) & (totals < 1e300) & (totals > 1e-280)
         store(distances, row, square_root(found) if kind == EUCLIDEAN else found)
-        unsound = ~mask_bits(is_sound) & (1 << min(n_rows - row, LANES)) - 1
+        unsound = ~mask_bits(is_sound) & first_lanes(min(n_rows - row, LANES))
         while unsound:
             other, unsound = row + lowest_bit(unsound), unsound & unsound - 1
             distances[other] = _merged_distance(job.metric, queries, query, job.points, other)

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from fastml._core.bits import bit_length, count_bits, lowest_bit
+from fastml._core.bits import bit_length, count_bits, first_lanes, lowest_bit
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Bytes, Float64s, Int32s, Int64s, Struct
 from fastml._core.ordering import partition
@@ -151,7 +151,7 @@ def _split_node(job: _Splitting, node: int) -> None:
     cut, n_ties = _select(keys, size, n_left, spill)
     last = 0
     for i in range(0, size, LANES):
-        some, valid = load(keys, i), (1 << min(size - i, LANES)) - 1
+        some, valid = load(keys, i), first_lanes(min(size - i, LANES))
         chosen, tied = mask_bits(some < cut), mask_bits(some == cut) & valid
         while tied and n_ties:
             chosen, last, tied, n_ties = chosen | tied & -tied, i + lowest_bit(tied), tied & tied - 1, n_ties - 1

@@ -58,9 +58,3 @@ def six_rows(codes: Int32s, pitch: int, numbers: Int32s) -> Any:
         codes[numbers[min(4, last)] * pitch :],
         codes[numbers[min(5, last)] * pitch :],
     )
-
-
-@helper
-def first_lanes(count: int) -> int:
-    """Return the mask of so many lanes, up to 64."""
-    return -1 if count >= 64 else (1 << count) - 1

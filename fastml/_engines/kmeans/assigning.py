@@ -36,12 +36,13 @@ class Assignment:
         self.centres, self._kernels = np.zeros((n_centres, n_columns)), dense if table.is_dense else sparse
         self.job = job = Labelling(rows=table.rows, n_centres=n_centres, centres=as_points(self.centres))
         job.shifts, job.drifts, job.place = np.zeros(n_centres), np.zeros(n_centres + 1), self._kernels.place
-        self._cells_per_row = (table.X.size // table.X.shape[0] + 8) * n_centres
-        keeps_margins = is_repeated and (self._cells_per_row >= _CELLS_WORTH_A_MARGIN or not table.is_dense)
+        cells_per_row = (table.X.size // table.X.shape[0] + 8) * n_centres
+        keeps_margins = is_repeated and (cells_per_row >= _CELLS_WORTH_A_MARGIN or not table.is_dense)
         job.labels, job.expiries = padded(size + WIDTH, np.int32), padded(size, "f8") if keeps_margins else np.empty(0)
         job.moved_rows, job.old_labels = np.empty((2, size), np.int32)
         job.n_moved, self._precision = np.zeros(table.max_shards, np.int64), 0
-        job.n_parts = table.parts_for(size * self._cells_per_row // (32 if table.is_dense else 2))
+        job.n_parts = table.parts_for(size * cells_per_row // (32 if table.is_dense else 2))
+        self._shards_per_call = job.n_parts * math.ceil(_CELLS_PER_CALL / (cells_per_row * table.rows.shard_size))
         if table.is_dense:
             job.judge, job.resolve = dense.judge, dense.resolve
         else:
@@ -77,14 +78,13 @@ class Assignment:
 
     def update(self) -> int:
         """Return the number of rows whose label changes."""
-        job, table, rows = self.job, self.table, self.table.rows
-        step = job.n_parts * math.ceil(_CELLS_PER_CALL / (self._cells_per_row * rows.shard_size))
-        for job.first_shard, job.stop_shard in batches(0, rows.n_shards, step):
+        job, table = self.job, self.table
+        for job.first_shard, job.stop_shard in batches(0, table.rows.n_shards, self._shards_per_call):
             run_parallel(self._kernels.update, job, job.n_parts)
-        # Measuring a pair costs about as much as ten keys in float32.
-        if _take_measured(job) > table.X.shape[0] * (0.5 + job.n_centres / 32) and table.refine():
+        n_moved = _tally(job)
+        if job.is_too_coarse and table.refine():
             self.move_to(self.centres.copy())
-        return sum(job.n_moved[: rows.n_shards].tolist())
+        return n_moved
 
     def squared_distances(self) -> NDArray[np.float64]:
         """Return each row's, to its own centre."""
@@ -93,8 +93,7 @@ class Assignment:
         return distances
 
     def inertia(self, weights: Any) -> float:
-        squares = self.squared_distances()
-        return float((squares if weights is None else np.multiply(squares, weights, out=squares)).sum())
+        return add_up(self.squared_distances(), weights)
 
     def _prepare_tile(self) -> None:
         job, rows = self.job, self.table.rows
@@ -102,6 +101,11 @@ class Assignment:
         job.rank, job.screen, job.is_stale = dense.RANKERS[variant], SCREENS[variant], True
         job.desks = as_records([_new_desk(rows.form.n_words, job.n_centres) for _ in range(job.n_parts)])
         self._precision = rows.form.precision
+
+
+def add_up(squares: NDArray[np.float64], weights: Any) -> float:
+    """Return the weighted sum. It overwrites `squares`."""
+    return float((squares if weights is None else np.multiply(squares, weights, out=squares)).sum())
 
 
 def _new_desk(n_words: int, n_centres: int) -> Desk:
@@ -120,11 +124,16 @@ def _lines(count: int, dtype: Any) -> NDArray[Any]:
 
 
 @kernel
-def _take_measured(job: Labelling) -> int:
-    total = 0
+def _tally(job: Labelling) -> int:
+    """Note whether an update measured too much; return the number of rows that it moved."""
+    n_measured = n_moved = 0
     for part in range(job.n_parts):
-        total, job.desks[part].n_measured = total + job.desks[part].n_measured, 0
-    return total
+        n_measured, job.desks[part].n_measured = n_measured + job.desks[part].n_measured, 0
+    # Measuring a pair costs about as much as ten keys in float32.
+    job.is_too_coarse = n_measured > job.rows.points.n_rows * (0.5 + job.n_centres / 32)
+    for shard in range(job.rows.n_shards):
+        n_moved += job.n_moved[shard]
+    return n_moved
 
 
 @kernel

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastml._core.bits import count_bits, lowest_bit
+from fastml._core.bits import count_bits, first_lanes, lowest_bit
 from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.memory import Int32s, invoke
 from fastml._core.simd import (
@@ -30,7 +30,7 @@ from fastml._core.words import as_singles
 from fastml._engines.distances.codes import FLOATS, MAX_KEY, SHORTS, WIDTH
 from fastml._engines.distances.metrics import EUCLIDEAN, UNDERFLOW, total_between
 from fastml._engines.distances.points import coordinates, prefetch_row
-from fastml._engines.distances.tile import first_lanes, load_lanes
+from fastml._engines.distances.tile import load_lanes
 from fastml._engines.kmeans.probes import HEIGHTS, code_probe, key_within, new_meeting
 from fastml._engines.kmeans.state import Desk, Labelling, Tray, give_label
 from fastml._engines.kmeans.table import panel_of, shard_of

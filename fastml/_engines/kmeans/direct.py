@@ -1,5 +1,6 @@
 """Labelling dense rows by measuring every centre, for when coding them would cost more."""
 
+import functools
 import math
 
 import numpy as np
@@ -17,6 +18,7 @@ from fastml._engines.kmeans.table import check_size
 _CYCLES_WORTH_A_THREAD = 1 << 16
 _SET_UP_CYCLES = 1 << 20
 _MOST_CYCLES = 1 << 32  # The other way lets Python see Ctrl-C.
+_squared_metric = functools.lru_cache(functools.partial(new_metric, SQUARED))
 
 
 class _Direct(Struct):
@@ -27,6 +29,7 @@ class _Direct(Struct):
     n_parts: int
     work: Float64s
     labels: Int32s
+    squares: Float64s  # Per row, if they are wanted.
     has_overflowed: bool
 
 
@@ -39,14 +42,16 @@ def is_faster(X: NDArray[np.floating], n_centres: int) -> bool:
     return _cycles(X, n_centres) < min(coded, _MOST_CYCLES)
 
 
-def label_directly(X: NDArray[np.floating], centres: NDArray[np.float64], n_threads: int) -> NDArray[np.int32]:
+def label_directly(
+    X: NDArray[np.floating], centres: NDArray[np.float64], n_threads: int, squares: NDArray[np.float64] | None
+) -> NDArray[np.int32]:
+    """Return each row's nearest centre, and fill in any `squares` with the squared distances to those."""
     n_parts = max(1, min(n_threads, int(_cycles(X, len(centres))) // _CYCLES_WORTH_A_THREAD))
-    n_numbers = max(len(centres), LANES)
-    job = _Direct(
-        metric=new_metric(SQUARED, X.shape[1]), points=as_points(X), centres=as_points(centres), n_parts=n_parts
-    )
-    job.numbers, job.work = np.arange(n_numbers, dtype=np.int32), np.empty(n_parts * (n_numbers + WIDE * LANES))
+    job = _Direct(metric=_squared_metric(X.shape[1]), points=as_points(X), centres=as_points(centres), n_parts=n_parts)
     job.labels = np.empty(len(X), np.int32)
+    if squares is not None:
+        job.squares = squares
+    job.numbers, job.work = np.arange(len(centres), dtype=np.int32), np.empty(n_parts * (len(centres) + WIDE * LANES))
     run_parallel(_label, job, n_parts)
     check_size(math.inf if job.has_overflowed else 0.0)
     return job.labels
@@ -60,11 +65,13 @@ def _label(job: _Direct, part: int) -> None:
         _label_strip(job, start, work)
         start += LANES
     for row in range(start, stop):
-        invoke(job.metric.measure, job.metric, job.points, row, job.centres, job.numbers[:n_centres], work)
+        invoke(job.metric.measure, job.metric, job.points, row, job.centres, job.numbers, work)
         best, nearest = 0, math.inf
         for centre in range(n_centres):
             best, nearest = where(work[centre] < nearest, centre, best), min(nearest, work[centre])
         job.labels[row] = best
+        if len(job.squares):
+            job.squares[row] = nearest
         if not work[best] < math.inf:
             job.has_overflowed = True
 
@@ -78,5 +85,7 @@ def _label_strip(job: _Direct, first: int, strip: Float64s) -> None:
         squares = strip_totals(strip, job.centres.float64s[centre * width : (centre + 1) * width], EUCLIDEAN)
         labels, nearest = where(squares >= nearest, labels, centre), minimum(squares, nearest)
     store(job.labels, first, labels)
+    if len(job.squares):
+        store(job.squares, first, nearest)
     if mask_bits(nearest == math.inf):
         job.has_overflowed = True

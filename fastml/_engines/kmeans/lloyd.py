@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fastml._core.threads import run_parallel
 from fastml._engines.distances.points import Matrix
 from fastml._engines.kmeans import direct, sparse
-from fastml._engines.kmeans.assigning import Assignment
+from fastml._engines.kmeans.assigning import Assignment, add_up
 from fastml._engines.kmeans.sums import Sums
 from fastml._engines.kmeans.table import Table
 
@@ -103,8 +103,11 @@ def label_rows(
 ) -> tuple[NDArray[np.int32], float]:
     """Return each row's nearest centre and, if `measures`, the inertia."""
     n_rows, is_dense, centres = X.shape[0], isinstance(X, np.ndarray), np.ascontiguousarray(centres, np.float64)
-    if is_dense and not measures and direct.is_faster(X, len(centres)):
-        return direct.label_directly(X, centres, n_threads), 0.0
+    if is_dense and direct.is_faster(X, len(centres)):
+        squares = np.empty(n_rows) if measures else None
+        return direct.label_directly(X, centres, n_threads, squares), 0.0 if squares is None else add_up(
+            squares, weights
+        )
     step = min(max(_BATCH_CELLS // X.shape[1], 4 * len(centres), 1024), _BATCH_ROWS) if is_dense else n_rows
     table, labels, inertia = Table(X[:step] if is_dense else X, None, n_threads), np.empty(n_rows, np.int32), 0.0
     assignment = Assignment(table, len(centres))

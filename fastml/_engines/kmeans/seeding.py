@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastml._core.bits import count_bits, lowest_bit
+from fastml._core.bits import count_bits, first_lanes, lowest_bit
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s, Int32s, Int64s, Records, Routine, Struct, as_records, invoke
 from fastml._core.rows import load_floats, widen
@@ -34,7 +34,6 @@ from fastml._engines.distances.codes import FLOATS, WIDTH
 from fastml._engines.distances.matrix import SparseRows
 from fastml._engines.distances.metrics import ROUNDING, SQUARED, UNDERFLOW
 from fastml._engines.distances.points import prefetch_row
-from fastml._engines.distances.tile import first_lanes
 from fastml._engines.kmeans.probes import SCREENS, Probes, code_probe, key_within, new_probes, variant_for
 from fastml._engines.kmeans.table import Rows, Table, panel_of, shard_of, weight_of
 

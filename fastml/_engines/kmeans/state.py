@@ -52,6 +52,7 @@ class Labelling(Struct):
     shifts: Float64s  # Per centre: its last move,
     drifts: Float64s
     is_stale: bool  # Whether `place` must treat even those that didn't move.
+    is_too_coarse: bool  # Whether finer codes would pay.
     farthest: float  # The largest squared distance of a centre from the frame's.
     labels: Int32s
     expiries: Float64s  # Per row, its centre's drift at which its margin is gone. Empty if judging is as cheap.

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s, Int32s, Records, Struct
-from fastml._core.rows import add_exactly, product_error, round_up
-from fastml._core.simd import LANES, Vector, absolute, floats, lane_of, largest, load, maximum, padded, store
+from fastml._core.rows import add_exactly, product_error, round_up, store_some
+from fastml._core.simd import LANES, Vector, absolute, floats, largest, load, maximum, padded, store
 from fastml._core.threads import run_parallel
 from fastml._engines.distances.points import extent_of, prefetch_row, value_at, values_at
 from fastml._engines.kmeans.assigning import Assignment
@@ -61,7 +61,7 @@ class Sums:
         return self._counts if self._assignment.table.weights is None else totals["weight"] + totals["weight_error"]
 
     def empty_clusters(self) -> NDArray[np.intp]:
-        return np.flatnonzero(self._counts == 0)
+        return np.logical_not(self._counts).nonzero()[0]
 
     def clear(self) -> None:
         for each in (self._sums.high, self._sums.low, self._sums.totals.view(np.uint8)):
@@ -69,8 +69,8 @@ class Sums:
 
     def follow(self, n_moved: int) -> None:
         table = self._assignment.table
-        self._sums.n_parts = table.parts_for(n_moved * (table.X.size // table.X.shape[0] + 8) // 4)
-        run_parallel(_follow, self._sums, self._sums.n_parts)
+        self._sums.n_parts = n_parts = table.parts_for(n_moved * (table.X.size // table.X.shape[0] + 8) // 4)
+        run_parallel(_follow, self._sums, n_parts)
 
     def force(self, row: int, label: int) -> None:
         """Move a row to another cluster, until its next judgement."""
@@ -163,10 +163,6 @@ def _write_means(sums: _Sums, centres: Float64s) -> bool:
                     1 / weight
                 )
                 sizes = maximum(sizes, absolute(means))
-                if column + LANES <= width:
-                    store(centres, label * width + column, means)
-                else:
-                    for lane in range(width - column):
-                        centres[label * width + column + lane] = lane_of(means, lane)
+                store_some(centres, label * width + column, means, width - column)
             is_sound &= largest(sizes) * weight >= total.largest_gone * _MOST_CANCELLED
     return is_sound

@@ -84,10 +84,10 @@ class Table:
             run_parallel(_survey, rows, rows.n_parts)
             self.cover(rows.longest[: rows.n_shards].max())
         else:
-            check_size(float(np.abs(X.data).max(initial=0)) * math.sqrt(X.shape[1]))
+            check_size(float(max(X.data.max(initial=0), -X.data.min(initial=0))) * math.sqrt(X.shape[1]))
 
     def parts_for(self, n_cells: int) -> int:
-        return max(1, min(self.n_threads, self.rows.n_shards, n_cells // _CELLS_WORTH_A_THREAD))
+        return min(self.n_threads, self.rows.n_shards, n_cells // _CELLS_WORTH_A_THREAD) or 1
 
     def cover(self, squared_radius: float) -> None:
         """Code the rows, in a frame that reaches at least this far from its centre."""

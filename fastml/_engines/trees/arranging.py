@@ -2,7 +2,7 @@
 
 import math
 
-from fastml._core.bits import count_bits
+from fastml._core.bits import count_bits, first_lanes
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s, Int32s
 from fastml._core.ordering import heap_pop, heap_push
@@ -97,6 +97,6 @@ def _place_in_order(grower: Grower, means: Float64s, present: Int32s, n_present:
     for i in range(n_present):
         place = 0
         for j in range(0, n_present, LANES):
-            others, is_earlier = load(means, j), (1 << min(max(i - j, 0), LANES)) - 1
+            others, is_earlier = load(means, j), first_lanes(min(max(i - j, 0), LANES))
             place += count_bits(mask_bits(others < means[i]) | mask_bits(others == means[i]) & is_earlier)
         grower.category_places[present[i]] = place
