@@ -47,6 +47,7 @@ from fastml._engines.distances.sparse import SparseIndex
 _CELLS_PER_CALL = 1 << 27
 _CELLS_WORTH_A_THREAD = 1 << 16
 _MOST_QUERIES, _QUERY_CELLS = 256, 1 << 16  # So many queries share the cost of gathering a strip.
+_SEGMENT = 256  # So many columns stay in the cache while they are read once per lane.
 _CHUNK_CELLS = 4096  # Rows are met this much at a time, to stay in the cache for the next queries.
 _HEIGHT = 4  # So many queries meet a strip (see `kdtree`) at once.
 
@@ -170,42 +171,44 @@ _STRIP_MEETERS = [_strip_meeter(kind) for kind in range(MINKOWSKI)]
 @helper
 def _four_totals(desk: _Desk, queries: Float64s, place: int, width: int, kind: int) -> Any:
     """Do as `total_between` for four queries and a strip, in the same order of additions."""
-    strip = desk.strips[place:]
+    strip, sums, zeros = desk.strips[place:], desk.sums, floats(0.0)
     if width < WIDE:
-        return _four_sums(queries, strip, 0, 1, width, kind)
-    for lane in range(LANES):
-        sums = _four_sums(queries, strip, lane, LANES, width, kind)
-        for j in range(_HEIGHT):
-            store(desk.sums, (j * LANES + lane) * LANES, sums[j])
+        return _add_columns((zeros, zeros, zeros, zeros), queries, strip, (0, width, 1), width, kind)
     size = LANES * LANES
+    for start in range(0, width, _SEGMENT):
+        stop = min(start + _SEGMENT, width)
+        for lane in range(min(LANES, stop - start)):
+            own, four = sums[lane * LANES :], (zeros, zeros, zeros, zeros)
+            if start:
+                four = load(own, 0), load(own, size), load(own, 2 * size), load(own, 3 * size)
+            four = _add_columns(four, queries, strip, (start + lane, stop, LANES), width, kind)
+            for j in range(_HEIGHT):
+                store(own, j * size, four[j])
     return (
-        _folded(desk.sums, kind),
-        _folded(desk.sums[size:], kind),
-        _folded(desk.sums[2 * size :], kind),
-        _folded(desk.sums[3 * size :], kind),
+        _folded(sums, kind),
+        _folded(sums[size:], kind),
+        _folded(sums[2 * size :], kind),
+        _folded(sums[3 * size :], kind),
     )
 
 
 @helper
-def _four_sums(queries: Float64s, strip: Float64s, column: int, step: int, width: int, kind: int) -> Any:
-    first = second = third = fourth = floats(0.0)
+def _add_columns(sums: Any, queries: Float64s, strip: Float64s, columns: Any, width: int, kind: int) -> Any:
+    (first, second, third, fourth), (column, stop, step) = sums, columns
     while True:  # LLVM would unroll a plain count, at a cost to the short ones.
         values, own = load(strip, column * LANES), queries[column:]
         first, second = add_terms(first, values, own[0], kind), add_terms(second, values, own[width], kind)
         third, fourth = add_terms(third, values, own[2 * width], kind), add_terms(fourth, values, own[3 * width], kind)
         column += step
-        if column >= width:
+        if column >= stop:
             return first, second, third, fourth
 
 
 @helper
 def _folded(sums: Float64s, kind: int) -> Vector:
     """Combine eight vectors as `total_of` does eight lanes."""
-    return _joined(
-        _joined(_pair(sums, 0, kind), _pair(sums, 2, kind), kind),
-        _joined(_pair(sums, 1, kind), _pair(sums, 3, kind), kind),
-        kind,
-    )
+    even = _joined(_pair(sums, 0, kind), _pair(sums, 2, kind), kind)
+    return _joined(even, _joined(_pair(sums, 1, kind), _pair(sums, 3, kind), kind), kind)
 
 
 @helper
