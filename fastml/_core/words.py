@@ -55,6 +55,25 @@ def _short_products(builder: Any, sums: Any, word: Any, lanes: Any) -> Any:
     return _portable_products(builder, sums, word, lanes, 16)
 
 
+def _add_larger(products: Callable[..., Any], bits: int, ones: int) -> Callable[..., Any]:
+    def operate(builder: Any, sums: Any, word: Any, lanes: Any) -> Any:
+        larger = _larger_parts(builder, _split(builder, word, bits), _split(builder, lanes, bits))
+        return products(builder, sums, sums.type([ones] * sums.type.count), builder.bitcast(larger, sums.type))
+
+    return operate
+
+
+def _larger_parts(builder: Any, left: Any, right: Any) -> Any:
+    return builder.select(builder.icmp_signed(">", left, right), left, right)
+
+
+def _keep_larger_shorts(builder: Any, *operands: Any) -> Any:
+    sums, word, lanes = (_split(builder, each, 16) for each in operands)
+    gaps = builder.sub(lanes, word)
+    sizes = _larger_parts(builder, gaps, builder.neg(gaps))
+    return builder.bitcast(_larger_parts(builder, sums, sizes), operands[0].type)
+
+
 def _on_gaps(combine: Callable[[Any, Any, Any], Any]) -> Callable[..., Any]:
     def operate(builder: Any, *operands: Any) -> Any:
         sums, word, lanes = (builder.bitcast(each, ir.VectorType(_FLOAT, each.type.count)) for each in operands)
@@ -99,6 +118,9 @@ def _accumulator(operate: Callable[..., Any]) -> Any:
 
 add_byte_products = _accumulator(_byte_products)  # The word's bytes are unsigned, and the lanes' are signed.
 add_short_products = _accumulator(_short_products)
+add_larger_bytes = _accumulator(_add_larger(_byte_products, 8, 0x01010101))
+add_larger_shorts = _accumulator(_add_larger(_short_products, 16, 0x00010001))
+keep_largest_short_gaps = _accumulator(_keep_larger_shorts)  # One for each half of the word.
 add_squared_gaps = _accumulator(_on_gaps(_add_square))
 add_absolute_gaps = _accumulator(_on_gaps(lambda builder, sums, gaps: builder.fadd(sums, _size(builder, gaps))))
 keep_largest_gaps = _accumulator(_on_gaps(_keep_larger))

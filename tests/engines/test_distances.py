@@ -25,7 +25,7 @@ METRICS = [("euclidean", 2), ("manhattan", 2), ("chebyshev", 2), ("sqeuclidean",
 METRICS += [("minkowski", 3), ("minkowski", 1.5), ("minkowski", 0.5)]
 every_metric = pytest.mark.parametrize(("metric", "p"), METRICS)
 seeds, tables, dtypes = st.integers(0, 10**6), st.sampled_from(naive.TABLES), st.sampled_from(["f4", "f8"])
-widths = st.sampled_from([1, 2, 3, 5, 8, 9, 15, 16, 17, 24, 45, 101])
+widths = st.sampled_from([1, 2, 3, 5, 8, 9, 15, 16, 17, 24, 45, 101, 259])
 
 
 def kind_of(metric, p):
@@ -37,7 +37,7 @@ def thinned(X, seed):
 
 
 @every_metric
-@given(seed=seeds, name=tables, width=widths, dtype=dtypes, n_queries=st.integers(1, 20), is_sparse=st.booleans())
+@given(seed=seeds, name=tables, width=widths, dtype=dtypes, n_queries=st.integers(1, 40), is_sparse=st.booleans())
 def test_distances_equal_direct_differences(metric, p, seed, name, width, dtype, n_queries, is_sparse):
     X = naive.hard_table(name, 43, width, seed, dtype)
     X = thinned(X, seed) if is_sparse and seed % 2 else X
@@ -98,14 +98,14 @@ def find_bounds(
     form: Format, key: int, distance: float, note: Note, lane_notes: Records[Note], bounds: Float64s
 ) -> None:
     bounds[0] = codes.last_key_within(form, distance, note, codes.lane_error_of(form, lane_notes[0]))
-    bounds[1] = codes.square_of(form, key, note)
+    bounds[1] = codes.distance_of(form, key, note)
 
 
 @pytest.mark.parametrize(("precision", "norm"), OPERATIONS)
 @given(seed=seeds, width=widths | st.just(3000), offset=st.sampled_from([0, 1e9]), data=st.data())
 def test_the_error_bounds_hold_where_all_roundings_pull_one_way(precision, norm, seed, width, offset, data):
     random, is_whole = np.random.default_rng(seed), precision != codes.FLOATS
-    limit = min(int(codes.MAX_LENGTH / width**0.5), 127 if precision == codes.BYTES else 32767) if is_whole else 2.0**45
+    limit = codes.whole_limit(precision, norm, width) if is_whole else 2.0**45
     size = data.draw(st.sampled_from([0, 3, limit // 2, limit, 3 * limit]))
     base = np.round(size * (random.choice([-1, 1], width) if seed % 2 else random.uniform(-1, 1, width)))
     other = data.draw(st.sampled_from([base, -base, base + 1, base + random.integers(-3, 4, width)]))
@@ -120,13 +120,14 @@ def test_the_error_bounds_hold_where_all_roundings_pull_one_way(precision, norm,
     form, note, bounds = codes.new_format(precision, norm, width, limit), Note(), np.empty(2)
     words, panel = padded(form.pitch, "i4"), padded(WIDTH * (form.n_words + 1), "i4")
     (workshop,) = codes.new_workshops(form, 1).originals
-    codes.ROW_ENCODERS[precision](form, frame, as_points(X), 0, words, note)
+    codes.ROW_ENCODERS[precision, norm](form, frame, as_points(X), 0, words, note)
     codes.code_lanes(workshop, frame, as_points(X), np.int32([1]), panel, 8)
     key, lane_error = KEY_FINDERS[precision, norm](form, words, panel), workshop.notes["error"][0]
     find_bounds(form, key, float(distance), note, workshop.notes, bounds)
     assert key <= bounds[0]
-    if norm == 0 and size <= limit // 2:
-        assert distance <= (np.sqrt(bounds[1] + is_whole) + note.error + is_whole * lane_error) * form.leeway
+    if size <= limit // 2:
+        most = np.hypot(bounds[1], is_whole) if norm == 0 else bounds[1] + is_whole
+        assert distance <= (most + note.error + is_whole * lane_error) * form.leeway
 
 
 @pytest.mark.parametrize("name", ["normal", "tails", "groups", "duplicates"])

@@ -15,10 +15,8 @@ from fastml._core.rows import round_up
 from fastml._core.simd import LANES, Vector, absolute, floats, largest, load, maximum, minimum, padded, store
 from fastml._core.threads import run_parallel
 from fastml._engines.distances.codes import (
-    BYTES,
     FLOAT_LIMIT,
     FLOATS,
-    MAX_LENGTH,
     WIDTH,
     Format,
     Frame,
@@ -27,6 +25,7 @@ from fastml._engines.distances.codes import (
     lane_error_of,
     new_format,
     new_workshops,
+    whole_limit,
 )
 from fastml._engines.distances.points import Points, coordinates, prefetch_row
 from fastml._engines.distances.splitting import Splits, parts_for
@@ -61,8 +60,8 @@ class _Coding(Struct):
 
 def code_blocks(splits: Splits, precision: int, norm: int, n_threads: int) -> Blocks:
     points, n_blocks = splits.points, splits.n_leaves
-    longest = min(math.floor(MAX_LENGTH / math.sqrt(points.n_columns)), 127 if precision == BYTES else 32767)
-    form = new_format(precision, norm, points.n_columns, FLOAT_LIMIT if precision == FLOATS else longest)
+    limit = FLOAT_LIMIT if precision == FLOATS else whole_limit(precision, norm, points.n_columns)
+    form = new_format(precision, norm, points.n_columns, limit)
     index = Blocks(splits=splits, form=form, rows=splits.rows.copy(), blocks=np.zeros(n_blocks, Block.dtype()))
     index.frames = np.zeros(n_blocks, Frame.dtype())
     index.geometry = padded(3 * n_blocks * round_up(points.n_columns), "f8")

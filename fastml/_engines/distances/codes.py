@@ -17,10 +17,11 @@ most 2⁻⁵¹ of each value, before or after clipping.
 
 *Whole numbers.* e is the computed |v - c|, plus `_SLACK` per column, which covers those steps since
 |v| < 2¹⁵. By the triangle inequality, |c(q) - c(x)| and |v(q) - v(x)| differ by at most e(q) + e(x). The
-key is floor(|c(x)|² / 2) - c(q)·c(x), exact in int32 as long as no code is longer than `MAX_LENGTH`;
+Euclidean key is floor(|c(x)|² / 2) - c(q)·c(x), exact in int32 as long as no code is longer than `MAX_LENGTH`;
 so are the partial sums of int16, by Cauchy and Schwarz, while those of bytes may wrap around. Hence
-|c(q) - c(x)|² is |c(q)|² + 2 key, or one more. `square_of` returns the former and leaves the one to
-callers of (2).
+|c(q) - c(x)|² is |c(q)|² + 2 key, or one more. `distance_of` takes the former and leaves the one to
+callers of (2). As |a - b| = a + b - 2 min(a, b), the same holds of the Manhattan distance itself, with a code's
+sum for its square and the sum of minima for the product. The Chebyshev key is D, for codes of up to 14 bits.
 
 *Float32.* Rounding moves v by at most u |v|, with u = 2⁻²³, in any norm, and |v(x)| <= |v(q)| + |v(q) - v(x)|.
 So the two codes together move by at most 2u |v(q)| + u |v(q) - v(x)|. The first term is within e(q), and
@@ -32,6 +33,7 @@ Callers compare true distances, for which `metrics.reach_of` bounds the computed
 """
 
 import math
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -44,7 +46,7 @@ from fastml._core.rows import round_up
 from fastml._core.simd import LANES, floats, load, maximum, minimum, padded, store, sum_of, zip_lanes
 from fastml._core.vector_math import ROUNDER
 from fastml._core.words import as_singles, pack_bytes, pack_shorts, pack_singles, word_of_single
-from fastml._engines.distances.metrics import EUCLIDEAN, MANHATTAN, ROUNDING
+from fastml._engines.distances.metrics import CHEBYSHEV, EUCLIDEAN, MANHATTAN, ROUNDING, add_gaps, total_of
 from fastml._engines.distances.points import Points, coordinates
 
 BYTES, SHORTS, FLOATS = 1, 2, 4  # The bytes per value.
@@ -75,8 +77,14 @@ class Frame(Struct):
 class Note(Struct):
     """What `encode` finds out about a row."""
 
-    square: float  # Of its code's length.
+    square: float  # Of its code's length, or what stands for that in the key.
     error: float
+
+
+def whole_limit(precision: int, norm: int, n_columns: int) -> int:
+    """Return the largest code for which keys are exact."""
+    most = 127 if precision == BYTES else 16383 if norm == CHEBYSHEV else 32767
+    return min(math.floor(MAX_LENGTH / math.sqrt(n_columns)), most)
 
 
 def new_format(precision: int, norm: int, n_columns: int, limit: float) -> Format:
@@ -90,11 +98,12 @@ def new_format(precision: int, norm: int, n_columns: int, limit: float) -> Forma
     )
 
 
-def _encoder(precision: int, is_lane: bool) -> Kernel:
-    """A row meets many *lanes* in the tile. Whole lanes are negated, and the row's bytes are made unsigned."""
+def _encoder(precision: int, norm: int, is_lane: bool) -> Kernel:
+    """A row meets many *lanes* in the tile. Signs let the tile add, and a product of bytes needs one side unsigned."""
     pack: Any = {BYTES: pack_bytes, SHORTS: pack_shorts, FLOATS: pack_singles}[precision]
-    sign = -1.0 if is_lane and precision != FLOATS else 1.0
-    shift = 128.0 if precision == BYTES and not is_lane else 0.0
+    sign = -1.0 if precision != FLOATS and (is_lane or norm != EUCLIDEAN) else 1.0
+    is_shifted = precision == BYTES and norm == EUCLIDEAN
+    shift = 128.0 if is_shifted and not is_lane else 0.0
 
     def encode(form: Format, frame: Frame, points: Points, row: int, words: Int32s, note: Note) -> None:
         squares = residues = sums = floats(0.0)
@@ -103,22 +112,25 @@ def _encoder(precision: int, is_lane: bool) -> Kernel:
             values = minimum(maximum(values, floats(-form.limit)), floats(form.limit))
             code = values if precision == FLOATS else (values + ROUNDER) - ROUNDER
             store(words, column * precision >> 2, pack(code * sign + shift))
-            squares, residues, sums = squares + code * code, residues + (values - code) * (values - code), sums + code
+            squares, residues, sums = squares + code * code, add_gaps(residues, values - code, norm), sums + code
         square, slack = sum_of(squares), _SLACK * points.n_columns
         if precision == FLOATS:
             # The sum of sizes is at most √n times the length, and the largest size is at most the length.
-            length = math.sqrt(square * (points.n_columns if form.norm == MANHATTAN else 1))
+            length = math.sqrt(square * (points.n_columns if norm == MANHATTAN else 1))
             note.square, note.error = 0.0, length * 2.0**-22 + slack
+        elif norm != EUCLIDEAN:
+            note.square, note.error = sum_of(sums) if norm == MANHATTAN else 0.0, total_of(residues, norm) + slack
         else:
             # A lane's square also takes back what the other side's shift will add.
-            note.square = square + 256 * sum_of(sums) if is_lane and precision == BYTES else square
+            note.square = square + 256 * sum_of(sums) if is_lane and is_shifted else square
             note.error = math.sqrt(sum_of(residues)) + slack
 
-    return Kernel(encode, variant=f"{precision}_{is_lane}")
+    return Kernel(encode, variant=f"{precision}_{norm}_{is_lane}")
 
 
 ROW_ENCODERS, LANE_ENCODERS = (
-    {each: _encoder(each, is_lane) for each in (BYTES, SHORTS, FLOATS)} for is_lane in (False, True)
+    {each: _encoder(*each, is_lane) for each in product((BYTES, SHORTS, FLOATS), range(CHEBYSHEV + 1))}
+    for is_lane in (False, True)
 )
 
 
@@ -132,7 +144,7 @@ class Workshop(Struct):
 
 
 def new_workshops(form: Format, count: int) -> NDArray[Any]:
-    shared = {"form": form, "encode": LANE_ENCODERS[form.precision]}
+    shared = {"form": form, "encode": LANE_ENCODERS[form.precision, form.norm]}
     return as_records(
         [
             Workshop(words=padded(LANES * form.pitch, "i4"), notes=np.zeros(2 * LANES, Note.dtype()), **shared)
@@ -172,18 +184,23 @@ def _interleave(block: Any) -> Any:
 
 
 @helper
-def square_of(form: Format, key: int, note: Note) -> float:
-    """Return D² for a Euclidean key."""
-    return np.float64(as_singles(key)) if form.precision == FLOATS else note.square + 2 * key
+def distance_of(form: Format, key: int, note: Note) -> float:
+    """Return D."""
+    if form.precision == FLOATS:
+        total = np.float64(as_singles(key))
+    else:
+        total = 1.0 * key if form.norm == CHEBYSHEV else note.square + 2 * key
+    return math.sqrt(max(total, 0.0)) if form.norm == EUCLIDEAN else total
 
 
 @helper
 def last_key_within(form: Format, distance: float, note: Note, lane_error: float) -> int:
     """Return the largest key of a lane at this true distance, times the scale, by claim (1)."""
     most = (distance + note.error + lane_error) * form.leeway
+    total = most * most if form.norm == EUCLIDEAN else most
     if form.precision == FLOATS:
-        return word_of_single(most * most if form.norm == EUCLIDEAN else most) + 1
-    return int(min((most * most - note.square) / 2 + 1, MAX_KEY))
+        return word_of_single(total) + 1
+    return int(min(total if form.norm == CHEBYSHEV else (total - note.square) / 2 + 1, MAX_KEY))
 
 
 @helper

@@ -23,11 +23,11 @@ from fastml._engines.distances.codes import (
     SHORTS,
     WIDTH,
     Note,
+    distance_of,
     last_key_within,
-    square_of,
 )
 from fastml._engines.distances.collecting import Collector, Request, close_slot, is_wanted, offer, open_slot
-from fastml._engines.distances.metrics import EUCLIDEAN, Metric, add_gaps, reach_of, total_of
+from fastml._engines.distances.metrics import CHEBYSHEV, EUCLIDEAN, Metric, add_gaps, reach_of, total_of
 from fastml._engines.distances.points import coordinates, prefetch_row
 from fastml._engines.distances.selecting import cut_for
 from fastml._engines.distances.splitting import Splits, locate
@@ -72,8 +72,8 @@ class _Scan(Struct):
 
 
 def coarsest_precision(metric: Metric, n_columns: int) -> int:
-    whole = BYTES if words.HAS_BYTE_PRODUCTS else SHORTS
-    return whole if metric.norm == EUCLIDEAN and n_columns <= MAX_COLUMNS[whole] else FLOATS
+    whole = BYTES if words.HAS_BYTE_PRODUCTS and metric.norm != CHEBYSHEV else SHORTS
+    return whole if n_columns <= MAX_COLUMNS[whole] else FLOATS
 
 
 class BlockIndex:
@@ -117,7 +117,7 @@ class BlockIndex:
             visit=_visit,
             measure=_measure,
         )
-        job.encode, job.screen = ROW_ENCODERS[form.precision], _SCREENS[form.precision, form.norm]
+        job.encode, job.screen = ROW_ENCODERS[form.precision, form.norm], _SCREENS[form.precision, form.norm]
         return job
 
 
@@ -267,7 +267,7 @@ def _defer(
     reach, error = reach_of(job.metric, collector.limits[slot]) * scale, note.error + job.index.blocks[block].error
     for i in range(len(places)):
         place, count = places[i], desk.n_deferred[slot]
-        distance, entry = math.sqrt(max(square_of(form, keys[place], note), 0.0)), slot * _MAX_DEFERRED + count
+        distance, entry = distance_of(form, keys[place], note), slot * _MAX_DEFERRED + count
         is_deferred = (distance > reach) & (count + 1 < _MAX_DEFERRED)  # The last entry takes the unwanted writes.
         desk.deferred_rows[entry] = rows[place]
         desk.deferred_bounds[entry] = (distance * (2 - form.leeway) - error) / scale

@@ -5,7 +5,7 @@ from typing import Any
 from fastml._core import words
 from fastml._core.jit import helper
 from fastml._core.memory import Int32s
-from fastml._core.simd import loader
+from fastml._core.simd import Vector, loader, maximum
 from fastml._core.spans import prefetch
 from fastml._engines.distances.codes import BYTES, FLOATS, SHORTS, WIDTH
 from fastml._engines.distances.metrics import CHEBYSHEV, EUCLIDEAN, MANHATTAN
@@ -16,6 +16,9 @@ load_lanes = loader(WIDTH)
 OPERATIONS = {
     (BYTES, EUCLIDEAN): words.add_byte_products,
     (SHORTS, EUCLIDEAN): words.add_short_products,
+    (BYTES, MANHATTAN): words.add_larger_bytes,
+    (SHORTS, MANHATTAN): words.add_larger_shorts,
+    (SHORTS, CHEBYSHEV): words.keep_largest_short_gaps,
     (FLOATS, EUCLIDEAN): words.add_squared_gaps,
     (FLOATS, MANHATTAN): words.add_absolute_gaps,
     (FLOATS, CHEBYSHEV): words.keep_largest_gaps,
@@ -25,6 +28,10 @@ OPERATIONS = {
 def new_tile(precision: int, norm: int, *, fetches: bool = False) -> Any:
     """Return a helper for six vectors of keys. If it `fetches`, it prefetches half a panel from any `coming` on."""
     add = OPERATIONS[precision, norm]
+
+    @helper
+    def finish(sums: Vector) -> Vector:
+        return maximum(sums & 0xFFFF, sums >> 16) if precision == SHORTS and norm == CHEBYSHEV else sums
 
     @helper
     def tile(rows: Any, panel: Int32s, pitch: int, n_words: int, coming: int) -> Any:
@@ -41,7 +48,7 @@ def new_tile(precision: int, norm: int, *, fetches: bool = False) -> Any:
             fifth, sixth = add(fifth, rows[4][word], lanes), add(sixth, rows[5][word], lanes)
             word, place = word + 1, place + pitch
             if place > n_words * pitch:
-                return first, second, third, fourth, fifth, sixth
+                return finish(first), finish(second), finish(third), finish(fourth), finish(fifth), finish(sixth)
 
     return tile
 

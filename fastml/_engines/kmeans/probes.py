@@ -31,7 +31,7 @@ class Probes(Struct):
 
 
 def new_probes(rows: Rows, size: int) -> Probes:
-    codes, encode = padded((size + HEIGHT) * rows.form.pitch, np.int32), ROW_ENCODERS[rows.form.precision]
+    codes, encode = padded((size + HEIGHT) * rows.form.pitch, np.int32), ROW_ENCODERS[rows.form.precision, EUCLIDEAN]
     return Probes(size=size, codes=codes, halves=padded(size, np.int32), encode=encode, note=Note())
 
 
