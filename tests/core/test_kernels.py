@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from fastml._core import simd
 from fastml._core.jit import kernel
-from fastml._core.memory import Bytes, Float32s, Float64s, Int32s, Int64s
+from fastml._core.memory import Bytes, Float32s, Float64s, Int32s, Int64s, address_of_array
 from fastml._core.ordering import Heap, heap_pop, heap_push, new_heap, new_sorter, partition, radix_sort
 from fastml._core.random import advance, below, random_bits, random_fraction
 from fastml._core.simd import LANES, load, store
@@ -149,3 +149,8 @@ def test_bounds_checks_cover_spans():
             print("caught")
     """
     assert run_python(code, NUMBA_BOUNDSCHECK=1) == "caught"
+
+
+def test_an_arrays_address_is_numpys():
+    for array in (np.arange(9.0), np.arange(9)[3:], np.broadcast_to(np.int8(1), (2, 2)), np.empty(0)):
+        assert address_of_array(array) == array.ctypes.data

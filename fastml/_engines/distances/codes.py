@@ -186,10 +186,9 @@ def _interleave(block: Any) -> Any:
 @helper
 def distance_of(form: Format, key: int, note: Note) -> float:
     """Return D."""
+    total = 1.0 * key if form.norm == CHEBYSHEV else note.square + 2 * key
     if form.precision == FLOATS:
         total = np.float64(as_singles(key))
-    else:
-        total = 1.0 * key if form.norm == CHEBYSHEV else note.square + 2 * key
     return math.sqrt(max(total, 0.0)) if form.norm == EUCLIDEAN else total
 
 

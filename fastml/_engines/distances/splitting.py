@@ -22,6 +22,7 @@ from fastml._core.simd import (
     load,
     mask_bits,
     padded,
+    square_root,
     store,
     store_packed,
     where,
@@ -162,18 +163,19 @@ def _split_node(job: _Splitting, node: int) -> None:
 
 @helper
 def _widest_column(points: Points, rows: Int32s) -> tuple[int, float]:
-    """Judge by the gaps between some pairs of rows."""
+    """Judge by the gaps between some pairs of rows. Roots keep a few outliers in a mostly constant column from winning."""
     n_pairs, best, widest = min(max(len(rows) >> 4, 8), 64), 0, -1.0
     step = max(len(rows) // (2 * n_pairs), 1)
     for first in range(0, points.n_columns, LANES):
         spreads = floats(0.0)
         for i in range(0, min(n_pairs * step, len(rows) >> 1), step):
             other = rows[i + (len(rows) >> 1)]
-            spreads += absolute(coordinates(points, rows[i], first) - coordinates(points, other, first))
+            gaps = absolute(coordinates(points, rows[i], first) - coordinates(points, other, first))
+            spreads += square_root(square_root(gaps))
         if largest(spreads) > widest:
             widest = largest(spreads)
             best = first + lowest_bit(mask_bits(spreads == widest))
-    return best, widest
+    return best, (widest / n_pairs) ** 4
 
 
 @helper
