@@ -36,6 +36,14 @@ class ArrayColumn:
     def looks_categorical(self) -> bool:
         return False
 
+    def looks_discrete(self) -> bool:
+        """Whether it holds booleans, or words that `looks_categorical` doesn't look for."""
+        if self.values.dtype.kind not in "OUS":
+            return self.values.dtype.kind == "b"
+        if isinstance(next((value for value in self.values if not _is_missing(value)), None), bool | np.bool_):
+            return True
+        return _has_words(value for value in self.values if isinstance(value, str | bytes))
+
     def numbers(self) -> NDArray[Any]:
         """Return the values with NaN for those missing."""
         values = np.asarray(self.values)
@@ -87,6 +95,9 @@ class FrameColumn(ArrayColumn):
         return dtype in (nw.Categorical, nw.Enum) or (
             dtype in (nw.String, nw.Binary, nw.Object) and _has_words(self.values)
         )
+
+    def looks_discrete(self) -> bool:
+        return self.values.dtype == nw.Boolean
 
     def numbers(self) -> NDArray[Any]:
         is_awkward = self.values.dtype in (nw.Boolean, nw.Decimal)

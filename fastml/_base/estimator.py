@@ -66,9 +66,10 @@ class Estimator(BaseEstimator, metaclass=ABCMeta):
 def publish(package: str, counterpart: ModuleType, classes: list[type]) -> None:
     """Make classes part of a public package.
 
-    Pickles then name that package. Each class also passes `isinstance` checks for its namesake in
+    Pickles then name that package. Each class also passes `isinstance` checks for any namesake in
     the scikit-learn module `counterpart`, on which tools like `plot_tree` and shap insist.
     """
     for each in classes:
         each.__module__ = package
-        getattr(counterpart, each.__name__).register(each)
+        if hasattr(counterpart, each.__name__):
+            getattr(counterpart, each.__name__).register(each)

@@ -30,8 +30,10 @@ def read_training_table(
     `declared` is the `categorical_features` parameter. To continue a fit, pass its categories as
     `known`: X must then match the earlier table, and new categories follow the old ones.
     """
+    finds_all = estimator._finds_all_categories
     if not hasattr(X, "shape"):
-        X = np.asarray(X, dtype=None if declared is None else object)
+        values = None if declared is not None else np.asarray(X)
+        X = np.asarray(X, object) if values is None or (finds_all and values.dtype.kind in "US") else values
     _check_size(X)
     categories = {index: dict(codes) for index, codes in (known or {}).items()}
     if known is None and len(X.shape) == 2:
@@ -39,6 +41,8 @@ def read_training_table(
         indices = set() if is_declared is None else set(np.flatnonzero(is_declared).tolist())
         if is_frame(X) and _plain_type(X) is None:
             indices.update(index for index, column in enumerate(columns_of(X)) if column.looks_categorical())
+        if finds_all and (is_frame(X) or X.dtype.kind in "OUS"):
+            indices.update(index for index, column in enumerate(columns_of(X)) if column.looks_discrete())
         categories = {index: {} for index in sorted(indices)}
     matrix = _convert(estimator, X, categories, is_training=True, reset=known is None)
     _has_missing(estimator, matrix)

@@ -38,13 +38,20 @@ def encode_labels(y: NDArray[Any]) -> tuple[NDArray[np.intp], list[NDArray[Any]]
     return np.array(labels).T, list(classes)
 
 
-def number_labels(labels: Any, classes: NDArray[Any]) -> NDArray[Any]:
-    """Return each label's place among known classes, in the narrowest type."""
+def place_labels(labels: Any, classes: NDArray[Any]) -> NDArray[np.int32]:
+    """Return each label's place among known classes, or -1."""
     places, distinct = _encode_column(np.ravel(labels))
     numbers = {label: number for number, label in enumerate(classes.tolist())}
-    if unseen := [label for label in distinct.tolist() if label not in numbers]:
-        raise ValueError(f"These labels are not among the model's classes: {unseen[:5]}")
-    return np.array([numbers[label] for label in distinct.tolist()], np.min_scalar_type(len(classes))).take(places)
+    return np.array([numbers.get(label, -1) for label in distinct.tolist()], np.int32).take(places)
+
+
+def number_labels(labels: Any, classes: NDArray[Any]) -> NDArray[Any]:
+    """Likewise, in the narrowest type, for labels that must all be known."""
+    places = place_labels(labels, classes)
+    if places.min(initial=0) < 0:
+        unseen = np.unique(np.ravel(labels)[places < 0])[:5].tolist()
+        raise ValueError(f"These labels are not among the model's classes: {unseen}")
+    return places.astype(np.min_scalar_type(len(classes)))
 
 
 def _encode_column(labels: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[Any]]:

@@ -27,6 +27,7 @@ class TreeBacked(Estimator):
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]]
     _takes_infinities: ClassVar = False
+    _finds_all_categories: ClassVar = False  # Also booleans, and text in arrays.
     categorical_features: Any
     random_state: Any
     n_features_in_: int

@@ -101,7 +101,7 @@ def documented(
         ]
         attributes = own_attributes + _TREE_ATTRIBUTES * ("categorical_features" in parameters) + _ATTRIBUTES
         attributes += _OUTPUT_ATTRIBUTES * issubclass(cls, MultiOutputMixin) + _CLASS_ATTRIBUTES * is_classifier
-        sections = "\n".join(["Parameters", "-" * 10, *entries, "", "Attributes", "-" * 10, attributes])
+        sections = "\n".join(["Parameters", "-" * 10, *entries, "", "Attributes", "-" * 10, attributes.lstrip()])
         cls.__doc__ = inspect.cleandoc(cls.__doc__ or "").replace("Examples\n", f"{sections}\n\nExamples\n")
         return cls
 

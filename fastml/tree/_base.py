@@ -1,4 +1,4 @@
-"""Fitting and inspecting a single tree."""
+"""Fitting and inspecting a CART tree."""
 
 from numbers import Integral
 from typing import Any, ClassVar, Self
@@ -10,29 +10,36 @@ from sklearn.utils import Bunch, check_random_state, metadata_routing
 
 from fastml._base.estimator import Cache
 from fastml._base.tree_backed import MAX_SEED
-from fastml._base.tree_models import TreeModel
 from fastml._engines.trees import pruning
 from fastml._engines.trees.fitting import fit_trees
-from fastml._engines.trees.packing import pack_tree, unpack_tree
-from fastml._engines.trees.statistics import node_depths
 from fastml._engines.trees.store import Tree
 from fastml._sklearn_bridge import to_sklearn_tree, validates_parameters
+from fastml.tree._single import SingleTree
 
 _NOT_METADATA = {"check_input": metadata_routing.UNUSED}
 
 
-class BaseDecisionTree(TreeModel):
-    """Base of the single trees. Their methods accept `check_input`, but input is always checked."""
+class BaseDecisionTree(SingleTree):
+    """Base of the binary trees. Their methods accept `check_input`, but input is always checked."""
 
     __metadata_request__fit: ClassVar = _NOT_METADATA
     __metadata_request__predict: ClassVar = _NOT_METADATA
     __metadata_request__predict_proba: ClassVar = _NOT_METADATA
     splitter: str
-    _tree: Tree
     max_features_: int
 
     @validates_parameters
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, check_input: bool = True) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        check_input: bool = True,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+    ) -> Self:
         """Grow the tree.
 
         Parameters
@@ -44,6 +51,9 @@ class BaseDecisionTree(TreeModel):
             Not negative. Rows of weight zero have no effect.
         check_input : bool, default=True
             Has no effect.
+        X_val, y_val, sample_weight_val : like the first three, default=None
+            Validation rows. A split is then kept only if it lowers their error, as `prune` counts that. For
+            classes, so does one that leaves it as it is and brings the probabilities nearer to their labels.
 
         Returns
         -------
@@ -51,12 +61,15 @@ class BaseDecisionTree(TreeModel):
         """
         with self._refitting() as draft:
             problem = draft._read_training(X, y, sample_weight).problem
+            validation = draft._read_any_validation(X_val, y_val, sample_weight_val)
             rules = draft._rules(problem, is_random=self.splitter == "random", is_exact=self.splitter == "best")
             # An integer is used as it is, so that a forest's member can be refitted from its own.
             seed = self.random_state
             if not isinstance(seed, Integral):
                 seed = check_random_state(seed).randint(MAX_SEED)
-            (draft._tree,) = fit_trees(problem, rules, [seed], n_threads=self._n_threads(), ccp_alpha=self.ccp_alpha)
+            draft._keep_tree(fit_trees(problem, rules, [seed], n_threads=self._n_threads())[0], validation)
+            if self.ccp_alpha:
+                draft._replace_tree(pruning.prune(draft._tree, self.ccp_alpha))
             draft.max_features_ = draft._resolve_max_features()
         return self
 
@@ -66,25 +79,14 @@ class BaseDecisionTree(TreeModel):
         member.__dict__.update(vars(self), _tree=tree, _cache=Cache(), **attributes)
         return member
 
-    def _fitted_trees(self) -> list[Tree]:
-        return [self._tree]
-
     @property
     def tree_(self) -> Any:
         """A read-only copy of the tree, as a `sklearn.tree._tree.Tree`."""
-        (tree,) = self._predictor().trees
+        tree = self._fitted_tree()
         if "tree_" not in self._cache:
             n_classes = self._class_counts() or [1] * self.n_outputs_
             self._cache["tree_"] = to_sklearn_tree(tree, n_classes, self._category_counts())
         return self._cache["tree_"]
-
-    def get_depth(self) -> int:
-        """Return the number of splits on the longest path."""
-        return int(node_depths(self._predictor().trees[0]).max())
-
-    def get_n_leaves(self) -> int:
-        """Return the number of leaves."""
-        return (len(self._predictor().trees[0].nodes) + 1) // 2
 
     def apply(self, X: Any, check_input: bool = True) -> NDArray[np.int64]:
         """Return the node number of each row's leaf."""
@@ -98,10 +100,3 @@ class BaseDecisionTree(TreeModel):
         """Grow an unpruned copy; return the `ccp_alphas` at which it shrinks, and its `impurities` then."""
         path = pruning.pruning_path(clone(self).set_params(ccp_alpha=0.0).fit(X, y, sample_weight)._tree)
         return Bunch(ccp_alphas=path.alphas, impurities=path.impurities)
-
-    def _plain_state(self) -> dict[str, Any]:
-        state = super()._plain_state()
-        return state | {"_tree": pack_tree(state["_tree"])} if "_tree" in state else state
-
-    def _restore(self, state: dict[str, Any]) -> None:
-        super()._restore(state | {"_tree": unpack_tree(state["_tree"])} if "_tree" in state else state)

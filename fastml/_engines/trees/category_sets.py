@@ -15,7 +15,9 @@ from fastml._engines.trees.store import (
     IS_CATEGORICAL,
     MISSING_GOES_LEFT,
     StoredNode,
+    Tree,
     box,
+    unbox_all,
 )
 
 ALWAYS_BITS_UP_TO = 8  # Words. Beyond this, a sparse set is listed, so that ids don't bloat a model.
@@ -86,6 +88,17 @@ def write_large_set(node: StoredNode, members: Int32s, categories: Int32s, start
         for i in range(len(members) if uses_bits else 0):
             content[members[i] >> 5] |= 1 << (members[i] & 31)
     return start + 1 + length
+
+
+def members_of(tree: Tree, index: int) -> list[int]:
+    """Return the categories in a node's set, ascending."""
+    boxed = unbox_all(tree.nodes["threshold"][index : index + 1])
+    if tree.nodes["test"][index] & HAS_LARGE_SET:
+        length, content = tree.categories[boxed[0]], tree.categories[boxed[0] + 1 :]
+        if length < 0:
+            return content[:-length].tolist()
+        boxed = content[:length]
+    return np.flatnonzero(np.unpackbits(boxed.view(np.uint8), bitorder="little")).tolist()
 
 
 @helper

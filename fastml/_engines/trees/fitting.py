@@ -4,7 +4,7 @@ import contextlib
 import math
 import queue
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +22,9 @@ from fastml._engines.trees.workspace import new_grower, new_sample
 
 _BATCH_ROWS = 1 << 17  # Small trees grow in batches of about this size, to spread Python's cost.
 CELLS_WORTH_A_THREAD = 1 << 13
-_MAX_SHARED_LEVELS = 24  # A node that is still large by then heads a chain, which threads cannot share.
+MAX_SHARED_LEVELS = 24  # A node that is still large by then heads a chain, which threads cannot share.
 _NO_LIMIT = -1
+Worker = TypeVar("Worker")
 
 
 def fit_trees(
@@ -91,7 +92,7 @@ def encode_table(problem: Problem, rules: Rules, n_threads: int) -> Table:
 
 
 @contextlib.contextmanager
-def borrowed(growers: queue.SimpleQueue[Grower]) -> Iterator[Grower]:
+def borrowed(growers: queue.SimpleQueue[Worker]) -> Iterator[Worker]:
     grower = growers.get()
     try:
         yield grower
@@ -144,7 +145,7 @@ def _grow_together(
 
     largest = max(roots["stop"][0] // (2 * n_threads), 1024)
     branches = roots
-    for _ in range(_MAX_SHARED_LEVELS):
+    for _ in range(MAX_SHARED_LEVELS):
         is_large = branches["stop"] - branches["start"] > largest
         if not is_large.any():
             break

@@ -36,6 +36,7 @@ def pack_tree(tree: Tree) -> dict[str, Any]:
         "thresholds": _pack(np.where(is_categorical, unbox_all(splits["threshold"]), splits["threshold"])),
         "value_rows": None if np.array_equal(value_rows, own_rows) else _pack(value_rows),
         **{name: _pack(getattr(tree, name)) for name in ("values", "counts", "weights", "impurities", "categories")},
+        **({} if tree.joints is None else {"joints": np.packbits(tree.joints)}),
     }
 
 
@@ -64,6 +65,7 @@ def unpack_tree(packed: dict[str, Any]) -> Tree:
         criterion=packed["criterion"],
         n_outputs=packed["n_outputs"],
         needs_float64=packed["needs_float64"],
+        joints=np.unpackbits(packed["joints"], count=n_nodes).view(bool) if "joints" in packed else None,
     )
 
 

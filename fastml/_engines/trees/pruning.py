@@ -64,7 +64,8 @@ def collapse(tree: Tree, new_leaves: NDArray[Any]) -> Tree:
     is_described = (is_kept > 0) & (is_leaf | tree.describes_inner_nodes)
     nodes["threshold"][is_leaf] = box_all(is_described.cumsum()[is_leaf] - 1)
     described = {name: column[is_described] for name, column in table._asdict().items()}
-    return dataclasses.replace(tree, nodes=nodes[is_kept > 0], **described)
+    joints = None if tree.joints is None else tree.joints[is_kept > 0]
+    return dataclasses.replace(tree, nodes=nodes[is_kept > 0], joints=joints, **described)
 
 
 @kernel

@@ -72,6 +72,7 @@ class Tree:
     criterion: str
     n_outputs: int
     needs_float64: bool  # Whether some split parts values that float32 cannot tell apart.
+    joints: NDArray[np.bool_] | None = None  # In a multiway tree, the nodes that continue their parent's split.
 
     @property
     def is_leaf(self) -> NDArray[np.bool_]:
