@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 __version__ = "0.1.0"
-__all__ = ["cluster", "ensemble", "metrics", "neighbors", "tree"]
+__all__ = ["cluster", "ensemble", "impute", "metrics", "neighbors", "tree"]
 
 
 def __getattr__(name: str) -> ModuleType:

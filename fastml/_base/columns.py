@@ -62,6 +62,10 @@ class ArrayColumn:
         indices = np.array([-1 if _is_missing(value) else seen.setdefault(value, len(seen)) for value in self.values])
         return indices, list(seen)
 
+    def find_missing(self) -> NDArray[np.bool_]:
+        indices, distinct = self.factorize()
+        return np.array([*map(_is_missing, distinct), True]).take(indices)
+
 
 class PandasColumn(ArrayColumn):
     def looks_categorical(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import BaseEstimator
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 
 
 class Cache(dict[str, Any]):
@@ -50,6 +50,10 @@ class Estimator(BaseEstimator, metaclass=ABCMeta):
     def _restore(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _cache=Cache())
 
+    def _migrate(self, state: dict[str, Any], version: int) -> dict[str, Any]:
+        """Bring the state of this or an earlier format up to date."""
+        return state
+
     def __getstate__(self) -> dict[str, Any]:
         return self._plain_state() | {"_format": STATE_VERSION}
 
@@ -60,7 +64,7 @@ class Estimator(BaseEstimator, metaclass=ABCMeta):
                 f"This model was saved in format {saved['_format']} by a newer fastml; "
                 f"this one reads formats up to {STATE_VERSION}."
             )
-        self._restore(state)
+        self._restore(self._migrate(state, saved["_format"]))
 
 
 def publish(package: str, counterpart: ModuleType, classes: list[type]) -> None:

@@ -7,6 +7,7 @@ import narwhals as nw
 import numpy as np
 import scipy.sparse
 from narwhals.dependencies import is_pandas_dataframe
+from numpy.typing import NDArray
 from sklearn.utils import assert_all_finite, check_array
 from sklearn.utils.validation import validate_data
 
@@ -63,17 +64,28 @@ def read_points(estimator: Any, X: Any, *, reset: bool, finite: bool | str = Tru
         _check_size(X)
     if not (_is_plain_array(X) and not reset and _matches_training(estimator, None, X.shape[1])):
         X = _convert(estimator, X, {}, is_training=False, reset=reset)
-    dtype = np.float32 if X.dtype in _EXACT_IN_FLOAT32 else np.float64
-    if not isinstance(X, np.ndarray):
-        X = X.astype(dtype, copy=False)
-    elif not (X.dtype == dtype and X.flags.c_contiguous and X.flags.aligned):
-        X = np.array(X, dtype, order="C")
+    X = as_float_rows(X)
     values = X if isinstance(X, np.ndarray) else X.data
     if finite and not is_finite(np.ascontiguousarray(values), thread_count(vars(estimator).get("n_jobs"))):
         assert_all_finite(
             values, allow_nan=finite == "allow-nan", estimator_name=type(estimator).__name__, input_name="X"
         )
     return X
+
+
+def as_float_rows(X: Matrix) -> Matrix:
+    """Return a checked array in C order, or CSR array, as the narrower type of float that is exact."""
+    dtype = np.float32 if X.dtype in _EXACT_IN_FLOAT32 else np.float64
+    if not isinstance(X, np.ndarray):
+        return X.astype(dtype, copy=False)
+    return X if X.dtype == dtype and X.flags.c_contiguous and X.flags.aligned else np.array(X, dtype, order="C")
+
+
+def count_categories(estimator: Any) -> NDArray[np.intp]:
+    """Return their number for each of a fitted model's features, or -1 for numbers."""
+    counts = np.full(estimator.n_features_in_, -1)
+    counts[list(estimator._categories)] = [len(codes) for codes in estimator._categories.values()]
+    return counts
 
 
 def result_type(X: Any) -> type:

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from fastml._base.columns import Categories, columns_of, to_matrix
 from fastml._base.estimator import Estimator
-from fastml._base.tables import read_table, read_training_table
+from fastml._base.tables import count_categories, read_table, read_training_table
 from fastml._core.threads import thread_count
 from fastml._engines.trees import inspecting, statistics
 from fastml._engines.trees.predicting import Predictor
@@ -44,9 +44,7 @@ class TreeBacked(Estimator):
         return X
 
     def _category_counts(self) -> NDArray[np.intp]:
-        counts = np.full(self.n_features_in_, -1)
-        counts[list(self._categories)] = [len(codes) for codes in self._categories.values()]
-        return counts
+        return count_categories(self)
 
     def _refuse_monotonic_categories(self, directions: NDArray[Any]) -> None:
         if directions[list(self._categories)].any():

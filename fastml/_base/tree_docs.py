@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Callable
 from typing import TypeVar
 
-from sklearn.base import ClassifierMixin, MultiOutputMixin
+from sklearn.base import ClassifierMixin, MultiOutputMixin, OutlierMixin
 
 Class = TypeVar("Class", bound=type)
 
@@ -39,6 +39,12 @@ _PARAMETERS = {
         "dict, list of dict, str or None",
         'Factors on the weights, as `{label: factor}` per output. "balanced" gives all classes the same weight;\n'
         'in forests, "balanced_subsample" does so within each tree\'s draw.',
+    ),
+    "voting": (
+        '{"soft", "hard", "weighted", "veto"}',
+        '"soft" averages the trees\' probabilities. Otherwise each tree votes for one class, and `predict_proba` gives\n'
+        'the shares of the votes. "hard" takes the majority, and "weighted" counts each vote by its tree\'s out-of-bag\n'
+        'accuracy. "veto" is for two classes, and predicts the second only if every tree does.',
     ),
     "ccp_alpha": ("float", "Prune subtrees that lower the impurity by no more than this per extra leaf."),
     "max_samples": (
@@ -93,13 +99,14 @@ def documented(
 
     def complete(cls: Class) -> Class:
         parameters = inspect.signature(cls).parameters
+        has_importances = "categorical_features" in parameters and not issubclass(cls, OutlierMixin)
         is_classifier = issubclass(cls, ClassifierMixin)
         known = _PARAMETERS | (_CLASSIFIER if is_classifier else _REGRESSOR) | (own_parameters or {})
         entries = [
             f"{name} : {known[name][0]}, default={parameter.default!r}\n{textwrap.indent(known[name][1], '    ')}"
             for name, parameter in parameters.items()
         ]
-        attributes = own_attributes + _TREE_ATTRIBUTES * ("categorical_features" in parameters) + _ATTRIBUTES
+        attributes = own_attributes + _TREE_ATTRIBUTES * has_importances + _ATTRIBUTES
         attributes += _OUTPUT_ATTRIBUTES * issubclass(cls, MultiOutputMixin) + _CLASS_ATTRIBUTES * is_classifier
         sections = "\n".join(["Parameters", "-" * 10, *entries, "", "Attributes", "-" * 10, attributes.lstrip()])
         cls.__doc__ = inspect.cleandoc(cls.__doc__ or "").replace("Examples\n", f"{sections}\n\nExamples\n")

@@ -207,13 +207,16 @@ class TreeClassifier(ClassifierMixin, TreeModel):
     def _by_output(self, shares: NDArray[np.float64]) -> Any:
         return shares if self.n_outputs_ == 1 else np.split(shares, np.cumsum(self.n_classes_)[:-1], axis=1)
 
+    def _winners(self, shares: NDArray[np.float64]) -> NDArray[np.intp]:
+        return shares.argmax(axis=1)
+
     def predict(self, X: Any) -> NDArray[Any]:
         """Return the most probable class of each row, with a column per output if there are several."""
         shares = self._by_output(self._mean_values(X))
         if self.n_outputs_ == 1:
-            return self.classes_.take(shares.argmax(axis=1))
+            return self.classes_.take(self._winners(shares))
         pairs = zip(self.classes_, shares, strict=True)
-        return np.column_stack([classes.take(each.argmax(axis=1)) for classes, each in pairs])
+        return np.column_stack([classes.take(self._winners(each)) for classes, each in pairs])
 
     def predict_proba(self, X: Any) -> Any:
         """Return probabilities of shape (n_samples, n_classes), or a list of those for several outputs."""

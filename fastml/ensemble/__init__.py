@@ -13,6 +13,7 @@ from fastml.ensemble._forest import (
 )
 from fastml.ensemble._gradient_boosting import GradientBoostingClassifier, GradientBoostingRegressor
 from fastml.ensemble._hist_boosting import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from fastml.ensemble._isolation import IsolationForest
 
 __all__ = [
     "AdaBoostClassifier",
@@ -25,6 +26,7 @@ __all__ = [
     "GradientBoostingRegressor",
     "HistGradientBoostingClassifier",
     "HistGradientBoostingRegressor",
+    "IsolationForest",
     "RandomForestClassifier",
     "RandomForestRegressor",
 ]

@@ -10,14 +10,13 @@ import numpy as np
 from joblib import effective_n_jobs
 from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin
-from sklearn.utils import check_random_state
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, get_routing_for_object, process_routing
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import has_fit_parameter
 
 from fastml._base.targets import read_weights, rows_with_weight
-from fastml._base.tree_backed import MAX_SEED, count_features, trees_of
-from fastml._engines.trees.out_of_bag import out_of_bag_means
+from fastml._base.tree_backed import count_features, trees_of
+from fastml._engines.forests.out_of_bag import out_of_bag_means
 from fastml._engines.trees.predicting import Predictor
 from fastml._engines.trees.problem import Matrix
 from fastml._engines.trees.store import Tree
@@ -30,6 +29,7 @@ from fastml._sklearn_bridge import (
     take_parameter_rows,
     validates_own_parameters,
 )
+from fastml.ensemble._members import GrowingEnsemble
 from fastml.ensemble._meta import MetaEnsemble, TreeMaker, tree_over_all_columns
 from fastml.ensemble._sampling import (
     OOB_ATTRIBUTES,
@@ -45,7 +45,7 @@ _COUNT_OR_SHARE = [Interval(Integral, 1, None, closed="left"), Interval(RealNotI
 Ask = Callable[[Any, Matrix], NDArray[np.float64]]  # From a member and its columns of X to its output.
 
 
-class BaseBagging(MetaEnsemble):
+class BaseBagging(GrowingEnsemble, MetaEnsemble):
     """Base of the bagged ensembles."""
 
     _parameter_constraints: ClassVar = {
@@ -63,7 +63,6 @@ class BaseBagging(MetaEnsemble):
     bootstrap: bool
     bootstrap_features: bool
     oob_score: bool
-    warm_start: bool
     n_jobs: int | None
     verbose: int
     estimators_features_: list[NDArray[np.intp]]
@@ -120,12 +119,7 @@ class BaseBagging(MetaEnsemble):
             raise ValueError("Out of bag estimation only available if bootstrap=True")
         if self.oob_score and self.warm_start:
             raise ValueError("Out of bag estimate only available if warm_start=False")
-        n_kept = len(getattr(self, "estimators_", ())) if self.warm_start else 0
-        if self.n_estimators < n_kept:
-            raise ValueError(
-                f"n_estimators={self.n_estimators} must be larger or equal to "
-                f"len(estimators_)={n_kept} when warm_start==True"
-            )
+        n_kept = self._count_kept_members()
         with self._refitting() as draft:
             for name in OOB_ATTRIBUTES:
                 draft.__dict__.pop(name, None)
@@ -161,9 +155,7 @@ class BaseBagging(MetaEnsemble):
         n_features = count_features(self.max_features, self.n_features_in_)
         if n_features > self.n_features_in_:
             raise ValueError("max_features must be <= n_features")
-        seeds = check_random_state(self.random_state).randint(MAX_SEED, size=self.n_estimators)[n_kept:].tolist()
-        if not seeds:
-            warnings.warn("Warm-start fitting without increasing n_estimators does not fit new trees.", stacklevel=4)
+        if not (seeds := self._new_seeds(n_kept)):
             return
         draw, uses_all = row_drawer(sampling), n_features == self.n_features_in_ and not self.bootstrap_features
         subsets = [None if uses_all else self._draw_features(seed, n_features) for seed in seeds]
@@ -179,12 +171,12 @@ class BaseBagging(MetaEnsemble):
             jobs = (fit(self._new_member(seed), X, y, draw(seed), features, routed) for seed, features in tasks)
             members = Parallel(min(effective_n_jobs(self.n_jobs), len(seeds)), verbose=self.verbose)(jobs)
         every_feature = np.arange(n_features)
-        for name, added in (
-            ("estimators_", members),
-            ("estimators_features_", [every_feature if each is None else each for each in subsets]),
-            ("_draws", [(sampling, seed) for seed in seeds]),
-        ):
-            setattr(self, name, [*getattr(self, name, [])[:n_kept], *added])
+        self._extend_members(
+            n_kept,
+            estimators_=members,
+            estimators_features_=[every_feature if each is None else each for each in subsets],
+            _draws=[(sampling, seed) for seed in seeds],
+        )
 
     def _draw_features(self, seed: int, count: int) -> NDArray[np.intp]:
         return np.sort(np.random.RandomState([seed, 1]).choice(self.n_features_in_, count, self.bootstrap_features))

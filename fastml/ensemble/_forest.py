@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from fastml._base.tree_docs import documented
-from fastml.ensemble._forest_base import ForestClassifier, ForestRegressor
+from fastml.ensemble._forest_classifier import ForestClassifier
+from fastml.ensemble._forest_regressor import ForestRegressor
 from fastml.tree import DecisionTreeClassifier, DecisionTreeRegressor, ExtraTreeClassifier, ExtraTreeRegressor
 
 _ATTRIBUTES = """\
@@ -18,7 +19,9 @@ oob_score_ : float
     With `oob_score`: the score over the rows that some tree did not draw."""
 _CLASSIFIER_ATTRIBUTES = f"""{_ATTRIBUTES}
 oob_decision_function_ : ndarray of shape (n_samples, n_classes) or (n_samples, n_classes, n_outputs)
-    With `oob_score`: out-of-bag probabilities; NaN for a row that every tree drew."""
+    With `oob_score`: out-of-bag probabilities; NaN for a row that every tree drew.
+estimator_weights_ : ndarray of shape (n_estimators,)
+    With ``voting="weighted"``: each tree's out-of-bag accuracy."""
 _REGRESSOR_ATTRIBUTES = f"""{_ATTRIBUTES}
 oob_prediction_ : ndarray of shape (n_samples,) or (n_samples, n_outputs)
     With `oob_score`: out-of-bag predictions; NaN for a row that every tree drew."""
@@ -61,6 +64,7 @@ class RandomForestClassifier(ForestClassifier):
         max_samples: float | None = None,
         monotonic_cst: Any = None,
         categorical_features: Any = None,
+        voting: str = "soft",
     ) -> None:
         self._keep_parameters(locals())
 
@@ -142,6 +146,7 @@ class ExtraTreesClassifier(ForestClassifier):
         max_samples: float | None = None,
         monotonic_cst: Any = None,
         categorical_features: Any = None,
+        voting: str = "soft",
     ) -> None:
         self._keep_parameters(locals())
 

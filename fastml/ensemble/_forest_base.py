@@ -1,4 +1,4 @@
-"""Fitting a forest, and its members and out-of-bag estimates."""
+"""What all forests share: fitting, members, out-of-bag estimates and proximities."""
 
 import sys
 import threading
@@ -13,30 +13,36 @@ import scipy.sparse
 from numpy.typing import NDArray
 from sklearn.base import MetaEstimatorMixin
 from sklearn.exceptions import DataConversionWarning
-from sklearn.metrics import accuracy_score, r2_score
-from sklearn.utils import check_random_state
 
-from fastml._base.targets import Weights
-from fastml._base.tree_backed import MAX_SEED, trees_of
+from fastml._base.tables import as_float_rows, read_table
+from fastml._base.targets import read_targets, read_weights
+from fastml._base.tree_backed import trees_of
 from fastml._base.tree_models import (
-    CLASSIFIER_CRITERIA,
-    REGRESSOR_CRITERIA,
     TREE_CONSTRAINTS,
     Training,
-    TreeClassifier,
     TreeModel,
-    TreeRegressor,
 )
+from fastml._core.threads import map_tasks
+from fastml._engines.distances.points import as_points
+from fastml._engines.forests.out_of_bag import out_of_bag_means
+from fastml._engines.forests.permuting import loss_rises
+from fastml._engines.forests.proximity import proximities
 from fastml._engines.trees.fitting import fit_trees
-from fastml._engines.trees.out_of_bag import out_of_bag_means
 from fastml._engines.trees.predicting import Predictor
-from fastml._engines.trees.sampling import balancing_weights
 from fastml._engines.trees.store import Tree
-from fastml._sklearn_bridge import Interval, RealNotInt, StrOptions, validates_parameters
-from fastml.ensemble._members import MemberSequence
-from fastml.ensemble._sampling import OOB_ATTRIBUTES, bootstrap_of, count_draws, draw_counts, rows_drawn, rows_to_score
+from fastml._sklearn_bridge import Interval, RealNotInt, as_configured_sparse, validates_parameters
+from fastml.ensemble._members import GrowingEnsemble
+from fastml.ensemble._sampling import (
+    OOB_ATTRIBUTES,
+    bootstrap_of,
+    count_draws,
+    draw_counts,
+    rows_drawn,
+    rows_not_drawn,
+    rows_to_score,
+)
 
-_CONSTRAINTS = TREE_CONSTRAINTS | {
+FOREST_CONSTRAINTS = TREE_CONSTRAINTS | {
     "n_estimators": [Interval(Integral, 1, None, closed="left")],
     "bootstrap": ["boolean"],
     "oob_score": ["boolean", callable],
@@ -51,17 +57,15 @@ _CONSTRAINTS = TREE_CONSTRAINTS | {
 }
 
 
-class BaseForest(MemberSequence, MetaEstimatorMixin, TreeModel):
+class BaseForest(GrowingEnsemble, MetaEstimatorMixin, TreeModel):
     """Base of the forests."""
 
     estimator_params = ("criterion", *TREE_CONSTRAINTS)
     _member_class: ClassVar[Any]
     _default_metric: ClassVar[Any]
-    n_estimators: int
     bootstrap: bool
     oob_score: bool | Callable[..., float]
     verbose: int
-    warm_start: bool
     max_samples: float | None
     estimators_: list[Any]
 
@@ -90,18 +94,14 @@ class BaseForest(MemberSequence, MetaEstimatorMixin, TreeModel):
             )
         if not self.bootstrap and self.oob_score:
             raise ValueError("Out of bag estimation only available if bootstrap=True")
-        kept = list(getattr(self, "estimators_", [])) if self.warm_start else []
-        if self.n_estimators < len(kept):
-            raise ValueError(
-                f"n_estimators={self.n_estimators} must be larger or equal to "
-                f"len(estimators_)={len(kept)} when warm_start==True"
-            )
+        n_kept = self._count_kept_members()
         with self._refitting() as draft:
-            training = draft._read_training(X, y, sample_weight, self._categories if kept else None)
-            if kept and not draft._has_targets_of(self):
+            training = draft._read_training(X, y, sample_weight, self._categories if n_kept else None)
+            if n_kept and not draft._has_targets_of(self):
                 raise ValueError("warm_start needs y to have the same outputs and classes as in the earlier fit.")
-            draft._add_members(kept, training)
-            if len(kept) < self.n_estimators:
+            draft._add_members(n_kept, training)
+            draft._learn_from_members(n_kept, training)
+            if n_kept < self.n_estimators:
                 for name in OOB_ATTRIBUTES:
                     draft.__dict__.pop(name, None)
             if self.oob_score and not hasattr(draft, "oob_score_"):
@@ -126,12 +126,9 @@ class BaseForest(MemberSequence, MetaEstimatorMixin, TreeModel):
     def _has_targets_of(self, other: Any) -> bool:
         return bool(self.n_outputs_ == other.n_outputs_)
 
-    def _add_members(self, kept: list[Any], training: Training) -> None:
-        self.estimator_, self.estimators_ = self.estimator, list(kept)
-        # Each tree gets the seed that it would have had without a warm start.
-        seeds = check_random_state(self.random_state).randint(MAX_SEED, size=self.n_estimators)[len(kept) :].tolist()
-        if not seeds:
-            warnings.warn("Warm-start fitting without increasing n_estimators does not fit new trees.", stacklevel=4)
+    def _add_members(self, n_kept: int, training: Training) -> None:
+        self.estimator_ = self.estimator
+        if not (seeds := self._new_seeds(n_kept)):
             return
         problem = training.problem
         sampling = {
@@ -150,9 +147,12 @@ class BaseForest(MemberSequence, MetaEstimatorMixin, TreeModel):
             ccp_alpha=self.ccp_alpha,
             report=_progress_reporter(len(seeds)) if self.verbose else None,
         )
-        template = self._member_template()
-        for seed, tree in zip(seeds, trees, strict=True):
-            self.estimators_.append(template._with_tree(tree, random_state=seed, _sampling=sampling))
+        template, pairs = self._member_template(), zip(seeds, trees, strict=True)
+        members = [template._with_tree(tree, random_state=seed, _sampling=sampling) for seed, tree in pairs]
+        self._extend_members(n_kept, estimators_=members)
+
+    @abstractmethod
+    def _learn_from_members(self, n_kept: int, training: Training) -> None: ...
 
     def _member_template(self) -> Any:
         template = self.estimator
@@ -173,13 +173,16 @@ class BaseForest(MemberSequence, MetaEstimatorMixin, TreeModel):
         self._predictor()
         return list(map(rows_drawn, self._draw_counts()))
 
+    def _knows_draws(self) -> bool:
+        return all(hasattr(member, "_sampling") for member in self.estimators_)
+
     def _draw_counts(self) -> Iterator[NDArray[np.int32]]:
-        if not all(hasattr(member, "_sampling") for member in self.estimators_):
+        if not self._knows_draws():
             raise ValueError("estimators_ holds a tree that no forest grew, so the rows that it saw are unknown.")
         return draw_counts((member._sampling, member.random_state) for member in self.estimators_)
 
     def _score_out_of_bag(self, training: Training) -> None:
-        trees, draws = self._fitted_trees(), self._draw_counts()
+        trees, draws = self._predictor().trees, self._draw_counts()
         means = out_of_bag_means(trees, draws, training.X, self._category_counts(), self._n_threads())
         self._keep_out_of_bag(means)
         self.oob_score_, is_scored = np.nan, rows_to_score(means, training.sample_weight)
@@ -210,53 +213,67 @@ class BaseForest(MemberSequence, MetaEstimatorMixin, TreeModel):
         """Return a sparse matrix that marks the nodes each row passes, and where each tree's columns start."""
         return self._decision_paths(X), np.cumsum([0, *(len(tree.nodes) for tree in self._fitted_trees())])
 
+    def proximity(self, X: Any, Y: Any = None) -> Any:
+        """Return the share of the trees in which each row of X is in the same leaf as each row of Y.
 
-class ForestClassifier(TreeClassifier, BaseForest):
-    """Base of the forests that classify."""
+        Parameters
+        ----------
+        X : array-like, data frame or sparse matrix of shape (n_rows, n_features)
+        Y : the same, of shape (n_others, n_features), default=None
+            None means X.
 
-    _parameter_constraints: ClassVar = _CONSTRAINTS | {
-        "criterion": CLASSIFIER_CRITERIA,
-        "class_weight": [StrOptions({"balanced_subsample", "balanced"}), dict, list, None],
-    }
-    _default_metric = staticmethod(accuracy_score)
+        Returns
+        -------
+        CSR matrix of shape (n_rows, n_others)
+            Only pairs that meet are stored. Over 2**30 of those are refused.
+        """
+        leaves, n_nodes = self._find_leaves(X), [len(tree.nodes) for tree in self._fitted_trees()]
+        other_leaves = leaves if Y is None else self._find_leaves(Y)
+        return as_configured_sparse(proximities(leaves, other_leaves, n_nodes, self._n_threads()))
 
-    def _set_classes(self, classes: list[NDArray[Any]]) -> None:
-        if self.oob_score and len(classes) > 1 and {len(each) for each in classes} != {2}:
-            raise ValueError(
-                "The type of target cannot be used to compute OOB estimates: several outputs need two classes each."
-            )
-        super()._set_classes(classes)
+    def oob_permutation_importance(self, X: Any, y: Any, sample_weight: Any = None) -> NDArray[np.float64]:
+        """Return how much worse the trees predict the rows that they did not draw when each feature is shuffled.
 
-    def _has_targets_of(self, other: Any) -> bool:
-        return super()._has_targets_of(other) and all(map(np.array_equal, self._class_lists(), other._class_lists()))
+        Unlike `feature_importances_`, this doesn't favour features with many values. It needs `bootstrap`.
+        The shuffles follow from the trees' seeds, so each call gives the same answer.
 
-    def _balances_samples(self) -> bool:
-        return self.bootstrap and self.class_weight == "balanced_subsample"
+        Parameters
+        ----------
+        X, y, sample_weight
+            What `fit` was given, in the same order.
 
-    def _balancing_weights(self, labels: NDArray[Any], weights: Weights) -> NDArray[np.float64]:
-        return np.ones(len(labels)) if self._balances_samples() else balancing_weights(labels, weights)
+        Returns
+        -------
+        ndarray of shape (n_features,)
+            The fall in accuracy, or the rise in mean squared error, as a mean over the trees.
+        """
+        self._predictor()
+        X = as_float_rows(read_table(self, X, self._categories)[0])
+        n_rows, has_classes, weights = X.shape[0], bool(self._class_counts()), read_weights(sample_weight, X)
+        y = read_targets(self, y, n_rows, numeric=not has_classes).reshape(n_rows, -1)
+        if y.shape[1] != self.n_outputs_:
+            raise ValueError(f"y has {y.shape[1]} outputs, but the fit had {self.n_outputs_}.")
+        y, points = np.ascontiguousarray(self._in_members_terms(y), np.float64), as_points(X)
+        weights = np.ones(n_rows) if weights is None else np.ascontiguousarray(weights)
 
-    def _member_template(self) -> Any:
-        template = super()._member_template()
-        # As in scikit-learn, members predict class numbers.
-        template._set_classes([np.arange(count, dtype=np.float64) for count in self._class_counts()])
-        return template
+        def score(member: Any) -> NDArray[np.float64] | None:
+            rows = rows_not_drawn(getattr(member, "_sampling", None), member.random_state, n_rows)
+            if len(rows := rows[weights[rows] > 0]) < 2:
+                return None
+            tree = member._tree.with_values(self._decide_alone(member._tree.values))
+            return loss_rises(tree, points, y, weights, rows, has_classes, member.random_state)
 
-    def _keep_out_of_bag(self, means: NDArray[np.float64]) -> None:
-        self.oob_decision_function_ = means if self.n_outputs_ == 1 else np.stack(self._by_output(means), axis=-1)
+        rises = [each for each in map_tasks(score, self.estimators_, self._n_threads()) if each is not None]
+        if not rises:
+            raise ValueError("No tree has two rows that it did not draw.")
+        return np.mean(rises, axis=0)
 
-    def _decide(self, means: NDArray[np.float64]) -> NDArray[Any]:
-        return means.reshape(len(means), self.n_outputs_, -1).argmax(axis=2)
+    def _in_members_terms(self, y: NDArray[Any]) -> NDArray[Any]:
+        return y
 
-
-class ForestRegressor(TreeRegressor, BaseForest):
-    """Base of the forests that regress."""
-
-    _parameter_constraints: ClassVar = _CONSTRAINTS | {"criterion": REGRESSOR_CRITERIA}
-    _default_metric = staticmethod(r2_score)
-
-    def _keep_out_of_bag(self, means: NDArray[np.float64]) -> None:
-        self.oob_prediction_ = means if self.n_outputs_ > 1 else means[:, 0]
+    def _decide_alone(self, values: NDArray[np.float64]) -> NDArray[Any]:
+        """As `_decide`, for one tree's values."""
+        return values
 
 
 def _progress_reporter(n_trees: int) -> Callable[[int], None]:

@@ -1,7 +1,12 @@
 """What ensembles of estimators have in common."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
+
+from sklearn.utils import check_random_state
+
+from fastml._base.tree_backed import MAX_SEED
 
 
 class MemberSequence:
@@ -17,3 +22,32 @@ class MemberSequence:
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.estimators_)
+
+
+class GrowingEnsemble(MemberSequence):
+    """Independent members, each from a seed, to which a warm start adds."""
+
+    n_estimators: int
+    warm_start: bool
+    random_state: Any
+
+    def _count_kept_members(self) -> int:
+        n_kept = len(getattr(self, "estimators_", ())) if self.warm_start else 0
+        if self.n_estimators < n_kept:
+            raise ValueError(
+                f"n_estimators={self.n_estimators} must be larger or equal to "
+                f"len(estimators_)={n_kept} when warm_start==True"
+            )
+        return n_kept
+
+    def _new_seeds(self, n_kept: int) -> list[int]:
+        """Each member gets the seed that it would have had without a warm start."""
+        seeds = check_random_state(self.random_state).randint(MAX_SEED, size=self.n_estimators)[n_kept:].tolist()
+        if not seeds:
+            warnings.warn("Warm-start fitting without increasing n_estimators does not fit new trees.", stacklevel=5)
+        return seeds
+
+    def _extend_members(self, n_kept: int, **lists: list[Any]) -> None:
+        """Make new lists, as the fitted model must keep its own until the fit has succeeded."""
+        for name, added in lists.items():
+            setattr(self, name, [*getattr(self, name, [])[:n_kept], *added])

@@ -122,21 +122,26 @@ class TreeMaker:
         weights = weights if self._kept_rows is None else weights[self._kept_rows]
         if not weights.any():
             raise ValueError("A member drew only rows whose class_weight, or routed weight, is zero.")
-        tree, template = self.nursery.grow(seed, weights, features), self._template
-        if features is None or tree is None:
-            return template._with_tree(tree, random_state=seed)
-        known = template._categories
-        categories = {place: known[feature] for place, feature in enumerate(features.tolist()) if feature in known}
-        places = np.zeros(features.max() + 1, np.int32)
-        places[features] = range(len(features))
-        return template._with_tree(
-            tree.with_features(places),
-            random_state=seed,
-            _categories=categories,
-            categorical_features=list(categories) or None,
-            monotonic_cst=None if template.monotonic_cst is None else np.take(template.monotonic_cst, features),
-            is_categorical_=template.is_categorical_[features] if categories else None,
-        )
+        tree = self.nursery.grow(seed, weights, features)
+        return tree and member_on_columns(self._template, tree, seed, features)
+
+
+def member_on_columns(template: Any, tree: Tree, seed: int, features: NDArray[Any] | None) -> Any:
+    """Dress up a tree over all columns as an estimator fitted on X[:, features]."""
+    if features is None:
+        return template._with_tree(tree, random_state=seed)
+    known = template._categories
+    categories = {place: known[feature] for place, feature in enumerate(features.tolist()) if feature in known}
+    places = np.zeros(features.max() + 1, np.int32)
+    places[features] = range(len(features))
+    return template._with_tree(
+        tree.with_features(places),
+        random_state=seed,
+        _categories=categories,
+        categorical_features=list(categories) or None,
+        monotonic_cst=None if template.monotonic_cst is None else np.take(template.monotonic_cst, features),
+        is_categorical_=template.is_categorical_[features] if categories else None,
+    )
 
 
 def tree_over_all_columns(tree: Tree, features: NDArray[Any]) -> Tree:

@@ -72,6 +72,17 @@ def rows_drawn(counts: NDArray[np.int32]) -> NDArray[np.int32]:
     return np.arange(len(counts), dtype=np.int32).repeat(counts)
 
 
+def rows_not_drawn(sampling: Sampling | None, seed: int, n_rows: int) -> NDArray[np.intp]:
+    """Return those of positive weight, out of a table that must be the fit's."""
+    if sampling is None or sampling["n_draws"] is None:
+        raise ValueError("Out of bag estimation needs trees that a forest grew with bootstrap=True.")
+    kept_rows = sampling["kept_rows"]
+    if n_rows != sampling["n_rows"] if kept_rows is None else n_rows <= kept_rows[-1]:
+        raise ValueError(f"X must hold the rows that the forest was fitted on, but has another number: {n_rows}.")
+    rows = np.flatnonzero(row_drawer(sampling | {"kept_rows": None})(seed) == 0)
+    return rows if kept_rows is None else kept_rows[rows]
+
+
 def rows_to_score(means: NDArray[np.float64], sample_weight: Weights) -> NDArray[np.bool_]:
     """Mark the rows of positive weight that have an out-of-bag prediction."""
     is_scored = ~np.isnan(means[:, 0])

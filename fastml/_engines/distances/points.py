@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float32s, Float64s, Int32s, Int64s, Struct
 from fastml._core.rows import load_floats
-from fastml._core.simd import LANES, Vector, absolute, floats, largest, maximum, sum_of
+from fastml._core.simd import LANES, Vector, absolute, floats, largest, maximum, sum_of, where
 from fastml._core.spans import prefetch
 from fastml._core.threads import run_parallel
 
@@ -132,3 +132,15 @@ def _find_factors(points: Points) -> None:
             values = values_at(points, index, stop - index) * scale
             squares += values * values
         points.factors[row] = scale / math.sqrt(sum_of(squares)) if size > 1e-300 else 0.0
+
+
+@helper
+def cell_of(points: Points, row: int, column: int) -> float:
+    """Return a value of a dense or a sparse row."""
+    if not len(points.row_starts):
+        return value_at(points, row * points.n_columns + column)
+    entry, remaining = points.row_starts[row], points.row_starts[row + 1] - points.row_starts[row]
+    while remaining > 1:
+        half = remaining >> 1
+        entry, remaining = where(points.columns[entry + half] <= column, entry + half, entry), remaining - half
+    return value_at(points, entry) if remaining and points.columns[entry] == column else 0.0

@@ -1,0 +1,1 @@
+"""What forests do besides averaging: isolating rows, quantiles, importances, proximities and filling gaps."""

@@ -1,0 +1,115 @@
+"""Filling one column's gaps from the rows that are near in a forest grown on the other columns.
+
+Row j's *proximity* to row i is the mean, over the trees in which they meet, of one over their leaf's size. For numbers,
+the mean that it weights is therefore the mean of the leaves' values, and no pair of rows is ever listed.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+
+from fastml._engines.trees.fitting import fit_trees
+from fastml._engines.trees.packing import pack_tree, unpack_tree
+from fastml._engines.trees.predicting import Predictor
+from fastml._engines.trees.problem import Problem
+from fastml._engines.trees.state import Rules
+from fastml._engines.trees.store import Tree
+
+_MOST_CLASSES = 32  # More categories share the classes that trees are grown on.
+_VOTERS_AT_ONCE = 1 << 18
+
+
+class Guide(NamedTuple):
+    """A second target, which the trees should separate too."""
+
+    numbers: NDArray[np.float64]  # Columns whose variances add up to about 1.
+    classes: NDArray[np.intp]
+
+
+class Grove:
+    """One column's trees. For categories, `votes` has a row per node of each tree, with the shares in it."""
+
+    def __init__(self, trees: list[Tree], n_categories: NDArray[np.intp], votes: Any = None) -> None:
+        self._predictor, self._votes = Predictor(trees, n_categories), votes
+        self._node_starts = np.cumsum([0, *(len(tree.nodes) for tree in trees)])
+
+    def fill(self, X: NDArray[np.float64], n_threads: int) -> NDArray[np.float64]:
+        n_trees = len(self._predictor.trees)
+        if self._votes is None:
+            return self._predictor.sum_values(X, False, n_threads)[:, 0] / n_trees
+        winners, step = np.empty(len(X)), _VOTERS_AT_ONCE // n_trees + 1
+        for start in range(0, len(X), step):
+            nodes = self._nodes_of(X[start : start + step], n_threads)
+            reached = np.ones(nodes.size), nodes.ravel(), np.arange(len(nodes) + 1) * n_trees
+            votes = scipy.sparse.csr_array(reached, (len(nodes), self._node_starts[-1])) @ self._votes
+            votes.sort_indices()
+            most = np.maximum.reduceat(votes.data, votes.indptr[:-1]).repeat(np.diff(votes.indptr))
+            best = np.flatnonzero(votes.data == most)
+            winners[start : start + step] = votes.indices[best[best.searchsorted(votes.indptr[:-1])]]
+        return winners
+
+    def count_votes(self, X: NDArray[np.float64], categories: NDArray[np.intp], n_threads: int) -> None:
+        nodes = self._nodes_of(X, n_threads)
+        places = nodes.ravel().astype(np.int32), categories.astype(np.int32).repeat(nodes.shape[1])
+        votes = scipy.sparse.csr_array(
+            (np.ones(nodes.size, np.float32), places), (self._node_starts[-1], categories.max() + 1)
+        )
+        votes.data /= votes.sum(axis=1).repeat(np.diff(votes.indptr))
+        self._votes = votes.copy()  # Frees the room that duplicates took.
+
+    def _nodes_of(self, X: NDArray[np.float64], n_threads: int) -> NDArray[np.int64]:
+        return self._predictor.find_leaves(X, False, n_threads) + self._node_starts[:-1]
+
+    def packed(self) -> dict[str, Any]:
+        votes = self._votes
+        parts = None if votes is None else (votes.data, votes.indices, votes.indptr)
+        return {"trees": list(map(pack_tree, self._predictor.trees)), "votes": parts}
+
+    @classmethod
+    def unpacked(cls, packed: dict[str, Any], n_categories: NDArray[np.intp]) -> "Grove":
+        votes = packed["votes"] and scipy.sparse.csr_array(packed["votes"])
+        return cls(list(map(unpack_tree, packed["trees"])), n_categories, votes)
+
+
+def grow_grove(
+    X: NDArray[np.float64],
+    column: int,
+    n_categories: NDArray[np.intp],
+    guide: Guide | None,
+    seeds: list[int],
+    *,
+    max_features: int,
+    min_samples_leaf: int,
+    n_threads: int,
+) -> Grove:
+    """Grow extremely randomised trees on the rows that have a value in the column. X has no gaps, and other columns."""
+    others, target, is_categorical = np.delete(np.arange(X.shape[1]), column), X[:, column], n_categories[column] >= 0
+    if is_categorical:
+        categories = target.astype(np.intp)
+        ranks = np.argsort(np.argsort(-np.bincount(categories), kind="stable"))
+        y = np.column_stack([ranks[categories] % _MOST_CLASSES, *([guide.classes] if guide else [])])
+    else:
+        unit = math.ldexp(0.5, math.frexp(np.abs(target).max())[1])  # Keeps the squares in range.
+        y = np.column_stack([target, *([guide.numbers * ((target / unit).std() * unit / 2)] if guide else [])])
+    problem = Problem(
+        X.T[others].T,
+        y,
+        None,
+        criterion="gini" if is_categorical else "squared_error",
+        n_classes=(y.max(axis=0) + 1).tolist() if is_categorical else [],
+        n_categories=n_categories[others],
+        directions=np.zeros(len(others), np.int8),
+    )
+    sizes = {"min_samples_leaf": min(min_samples_leaf, len(X)), "min_samples_split": 2 * min(min_samples_leaf, len(X))}
+    rules = Rules(max_depth=len(X), max_features=min(max_features, len(others)), is_random=True, **sizes)
+    trees = [
+        tree.with_features(others).with_values(tree.values[:, :1])
+        for tree in fit_trees(problem, rules, seeds, n_threads=n_threads)
+    ]
+    grove = Grove(trees, n_categories)
+    if is_categorical:
+        grove.count_votes(X, categories, n_threads)
+    return grove

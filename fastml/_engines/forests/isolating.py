@@ -1,0 +1,225 @@
+"""Isolation trees (Liu, Ting and Zhou, 2008). They see few rows and search nothing, so they cut X's own values."""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastml._core.jit import helper, kernel
+from fastml._core.memory import Float64s, Int32, Int32s, Int64s, Records, Routine, Struct, invoke
+from fastml._core.ordering import Sorter, new_sorter, radix_sort
+from fastml._core.random import below, random_bits, random_fraction
+from fastml._core.simd import bits_to_float, float_to_bits, where
+from fastml._core.threads import map_tasks
+from fastml._engines.distances.points import Matrix, Points, as_points, cell_of, extent_of
+from fastml._engines.trees import store
+from fastml._engines.trees.category_sets import ALWAYS_BITS_UP_TO, box_small_set, write_large_set
+from fastml._engines.trees.store import BOX_BITS, IS_CATEGORICAL, MISSING_GOES_LEFT, ROUNDED_BIT, StoredNode, Tree
+from fastml._engines.trees.thresholds import survives_float32
+
+_TRIES = 8  # Then a node looks through all features for those that vary.
+_ROWS_PER_TASK = 1 << 16
+_LARGEST = sys.float_info.max
+
+
+class _Branch(Struct):
+    start: Int32
+    stop: Int32
+    depth: Int32
+    parent: Int32  # For a right child; otherwise -1.
+
+
+class _Isolation(Struct):
+    points: Points
+    n_categories: Int64s
+    seed: int
+    max_depth: int
+    rows: Int32s
+    features: Int64s  # Those that this tree may use.
+    tried_in: Int64s  # Per feature, the last node that tried it; for those not to be used, more than any.
+    n_visits: int
+    values: Float64s
+    branches: Records[_Branch]
+    sorter: Sorter
+    sort: Routine
+    nodes: Records[StoredNode]
+    counts: Int32s  # Per leaf, as is the next.
+    depths: Int32s
+    categories: Int32s
+    n_words: int
+    needs_float64: bool
+
+
+def expected_depths(n_rows: Any) -> NDArray[np.float64]:
+    """Return the mean depth of a leaf in a random binary search tree of so many."""
+    n = np.maximum(n_rows, 3.0)
+    return np.where(n_rows > 2, 2 * (np.log(n - 1) + np.euler_gamma) - 2 * (n - 1) / n, n_rows > 1)
+
+
+def grow_isolation_trees(
+    X: Matrix, n_categories: NDArray[np.intp], plans: Sequence[tuple[int, Any, Any]], max_depth: int, n_threads: int
+) -> list[Tree]:
+    """Each plan is a seed, as many rows as in the others, and features or None.
+
+    A leaf's value is its rows' expected depth as a share of an ordinary row's, less 1. So rows that
+    cannot be told apart add up to exactly zero.
+    """
+    points, n_rows, n_features = as_points(X), len(plans[0][1]), X.shape[1]
+    expected = expected_depths(np.arange(n_rows + 1))
+
+    def grow_some(some: Sequence[tuple[int, Any, Any]]) -> list[Tree]:
+        job = _Isolation(points=points, n_categories=n_categories.astype(np.int64), max_depth=max_depth)
+        job.values, job.branches = np.empty(n_rows), np.empty(max_depth + 2, _Branch.dtype())
+        job.nodes, (job.counts, job.depths) = np.empty(2 * n_rows, store.NODE), np.empty((2, n_rows), np.int32)
+        job.features, job.tried_in, job.categories = (
+            np.arange(n_features),
+            np.zeros(n_features, np.int64),
+            np.empty(0, np.int32),
+        )
+        if n_categories.max() >= 0:
+            job.sorter, job.sort = new_sorter(n_rows), radix_sort
+            job.categories = np.empty(n_rows * (max_depth + ALWAYS_BITS_UP_TO + 2), np.int32)
+        return [grow(job, *plan) for plan in some]
+
+    def grow(job: _Isolation, seed: int, rows: NDArray[Any], features: NDArray[Any] | None) -> Tree:
+        job.seed, job.rows = seed, rows.astype(np.int32)
+        if features is not None:
+            job.tried_in[:] = sys.maxsize
+            job.features, job.tried_in[features] = features.astype(np.int64), 0
+        n_leaves = _isolate(job)
+        counts = job.counts[:n_leaves].copy()
+        depths = (job.depths[:n_leaves] + expected[counts] - expected[-1]) / (expected[-1] or 1)
+        return Tree(
+            nodes=job.nodes[: 2 * n_leaves - 1].view(np.complex128).copy().view(store.NODE),  # Records copy slowly.
+            values=depths[:, None],
+            counts=counts,
+            weights=counts.astype(np.float64),
+            impurities=np.zeros(n_leaves),
+            categories=job.categories[: job.n_words].copy(),
+            criterion="squared_error",
+            n_outputs=1,
+            needs_float64=job.needs_float64,
+        )
+
+    step = _ROWS_PER_TASK // n_rows + 1
+    tasks = [plans[start : start + step] for start in range(0, len(plans), step)]
+    return [tree for trees in map_tasks(grow_some, tasks, n_threads * (len(tasks) > 1)) for tree in trees]
+
+
+@kernel
+def _isolate(job: _Isolation) -> int:
+    """Return the number of leaves."""
+    root, n_waiting, n_nodes, n_leaves = job.branches[0], 1, 0, 0
+    root.start, root.stop, root.depth, root.parent, job.n_words, job.needs_float64 = 0, len(job.rows), 0, -1, 0, False
+    while n_waiting:
+        branch, node, seed = job.branches[n_waiting - 1], job.nodes[n_nodes], random_bits(job.seed, n_nodes)
+        if branch.parent >= 0:
+            job.nodes[branch.parent].skip = n_nodes - branch.parent
+        rows = job.rows[branch.start : branch.stop]
+        feature = _draw_feature(job, rows, seed) if len(rows) > 1 and branch.depth < job.max_depth else -1
+        if feature < 0:
+            node.threshold, node.test, node.skip = store.box(n_leaves), 0, 0
+            job.counts[n_leaves], job.depths[n_leaves] = len(rows), branch.depth
+            n_leaves, n_waiting = n_leaves + 1, n_waiting - 1
+        else:
+            node.test, values = feature, job.values[: len(rows)]
+            if job.n_categories[feature] >= 0:
+                _part_categories(job, node, values, seed)
+            else:
+                _cut_numbers(job, node, values, seed)
+            middle, left = branch.start + _move_left(rows, values), job.branches[n_waiting]
+            left.start, left.stop, left.depth, left.parent = branch.start, middle, branch.depth + 1, -1
+            branch.start, branch.depth, branch.parent, n_waiting = middle, branch.depth + 1, n_nodes, n_waiting + 1
+        n_nodes += 1
+    return n_leaves
+
+
+@helper
+def _draw_feature(job: _Isolation, rows: Int32s, seed: int) -> int:
+    """Return one that varies, with its values loaded, or -1. Dense and sparse rows draw the same."""
+    job.n_visits += 1
+    for attempt in range(_TRIES):
+        feature = job.features[below(len(job.features), random_bits(seed, -1 - attempt))]
+        if _try_feature(job, rows, feature):
+            return feature
+    best, lowest, is_sparse = -1, math.inf, len(job.points.row_starts) > 0
+    for i in range(len(rows) if is_sparse else 1):
+        start, stop = extent_of(job.points, rows[i]) if is_sparse else (0, len(job.features))
+        for entry in range(start, stop):
+            feature = job.points.columns[entry] if is_sparse else job.features[entry]
+            if random_fraction(seed, feature) < lowest and _try_feature(job, rows, feature):
+                best, lowest = feature, random_fraction(seed, feature)
+    job.n_visits += 1
+    return best if best >= 0 and _try_feature(job, rows, best) else -1
+
+
+@helper
+def _try_feature(job: _Isolation, rows: Int32s, feature: int) -> bool:
+    if job.tried_in[feature] >= job.n_visits:
+        return False
+    job.tried_in[feature], first, varies = job.n_visits, cell_of(job.points, rows[0], feature), False
+    for i in range(len(rows)):
+        value = job.values[i] = cell_of(job.points, rows[i], feature)
+        varies |= (value != first) & ((value == value) | (first == first))
+    return varies
+
+
+@helper
+def _cut_numbers(job: _Isolation, node: StoredNode, values: Float64s, seed: int) -> None:
+    """Set the node's test, and replace each value by whether it goes left."""
+    low, high, n_missing = math.inf, -math.inf, 0
+    for i in range(len(values)):
+        low, high = where(values[i] < low, values[i], low), where(values[i] > high, values[i], high)
+        n_missing += values[i] != values[i]
+    share = random_fraction(seed, -_TRIES - 1)
+    cut = bits_to_float(float_to_bits(max(low, -_LARGEST) * (1 - share) + min(high, _LARGEST) * share) & ~ROUNDED_BIT)
+    node.threshold = math.inf if low == high else cut if low <= cut < high else low
+    missing_goes_left = low < high and random_bits(seed, -_TRIES - 2) < 0
+    low, high, n_left = -math.inf, math.inf, 0
+    for i in range(len(values)):
+        value, goes_left = values[i], values[i] <= node.threshold
+        low, high = where(goes_left & (value > low), value, low), where(~goes_left & (value < high), value, high)
+        values[i], n_left = goes_left | (value != value) & missing_goes_left, n_left + goes_left
+    node.test |= MISSING_GOES_LEFT * (missing_goes_left if n_missing else 2 * n_left > len(values))
+    job.needs_float64 |= high < math.inf and not survives_float32(low, node.threshold, high)
+
+
+@helper
+def _part_categories(job: _Isolation, node: StoredNode, values: Float64s, seed: int) -> None:
+    """Toss a coin for each category. Those unseen go with the missing values, or else with the fewer rows."""
+    sorter, missing, n_heads, has_missing = job.sorter, job.n_categories[node.test], 0, False
+    for i in range(len(values)):
+        sorter.keys[i] = int(values[i]) if values[i] == values[i] else missing
+        has_missing |= sorter.keys[i] == missing
+    while n_heads == 0 or n_heads == len(values):
+        seed, n_heads = random_bits(seed, -_TRIES - 1), 0
+        for i in range(len(values)):
+            n_heads += random_bits(seed, sorter.keys[i]) < 0
+    heads_go_left = random_bits(seed, missing) >= 0 if has_missing else 2 * n_heads > len(values)
+    sorter.size, sorter.largest_key = 0, missing
+    for i in range(len(values)):
+        goes_left = (random_bits(seed, sorter.keys[i]) < 0) == heads_go_left
+        values[i], sorter.keys[sorter.size] = goes_left, sorter.keys[i]
+        sorter.size += goes_left
+    invoke(job.sort, sorter)
+    n_members = 1
+    for i in range(1, sorter.size):
+        sorter.keys[n_members] = sorter.keys[i]
+        n_members += sorter.keys[i] != sorter.keys[n_members - 1]
+    node.test |= IS_CATEGORICAL
+    if sorter.keys[n_members - 1] < BOX_BITS:
+        box_small_set(node, sorter.keys[:n_members])
+    else:
+        job.n_words = write_large_set(node, sorter.keys[:n_members], job.categories, job.n_words, 0)
+
+
+@helper
+def _move_left(rows: Int32s, goes_left: Float64s) -> int:
+    n_left = 0
+    for i in range(len(rows)):
+        rows[i], rows[n_left] = rows[n_left], rows[i]
+        n_left += goes_left[i] != 0
+    return n_left

@@ -1,0 +1,90 @@
+"""Forests that regress, and their quantiles."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.metrics import r2_score
+
+from fastml._base.tables import read_table
+from fastml._base.targets import Weights
+from fastml._base.tree_models import REGRESSOR_CRITERIA, Training, TreeRegressor
+from fastml._engines.forests.quantiles import Calibration, QuantileReader, default_calibration
+from fastml._engines.trees.predicting import Predictor
+from fastml.ensemble._forest_base import FOREST_CONSTRAINTS, BaseForest
+
+_CALIBRATING_ROWS, _CALIBRATING_TREES = 1000, 64
+_PAIRS_AT_ONCE = 1 << 20  # Of rows and trees.
+
+
+class ForestRegressor(TreeRegressor, BaseForest):
+    """Base of the forests that regress."""
+
+    _parameter_constraints: ClassVar = FOREST_CONSTRAINTS | {"criterion": REGRESSOR_CRITERIA}
+    _default_metric = staticmethod(r2_score)
+    _calibration: Calibration
+
+    def _keep_out_of_bag(self, means: NDArray[np.float64]) -> None:
+        self.oob_prediction_ = means if self.n_outputs_ > 1 else means[:, 0]
+
+    def _learn_from_members(self, n_kept: int, training: Training) -> None:
+        """Calibrate the quantiles. That takes the same small room and little time, whatever the size of the fit."""
+        if n_kept >= _CALIBRATING_TREES:
+            return
+        self._calibration, problem = default_calibration(), training.problem
+        if self.n_outputs_ > 1:
+            return
+        y = problem.targets[0] * problem.target_unit
+        self._calibration.update(range=(float(y.min()), float(y.max())), is_whole=bool((y == np.rint(y)).all()))
+        rows = _spread_rows(problem.n_rows, training.weights)
+        trees = self._predictor().trees[:_CALIBRATING_TREES]
+        leaves = Predictor(trees, self._category_counts()).find_leaves(problem.X_by_row[rows], True, self._n_threads())
+        in_bag = np.ones(leaves.shape, bool)
+        if self.bootstrap and self._knows_draws():
+            given_rows = rows if training.kept_rows is None else training.kept_rows[rows]
+            for is_drawn, counts in zip(in_bag.T, self._draw_counts(), strict=False):
+                is_drawn[:] = counts.take(given_rows, mode="clip")
+        QuantileReader(trees, self._calibration).calibrate(leaves, y[rows], in_bag, self._n_threads())
+
+    def predict_quantiles(self, X: Any, quantiles: Any) -> NDArray[np.float64]:
+        """Return quantiles of each row's target, such as the ends of an interval that holds it nine times in ten.
+
+        They come from the leaves around the row in each tree. With `bootstrap`, the fit has corrected their levels
+        so that they hold on out-of-bag rows. They stay within the range of the training targets.
+
+        Parameters
+        ----------
+        X : array-like, data frame or sparse matrix of shape (n_samples, n_features)
+        quantiles : float or array-like of shape (n_quantiles,)
+            Levels from 0 to 1, such as ``[0.05, 0.5, 0.95]``.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_quantiles)
+        """
+        predictor, levels = self._predictor(), np.array(quantiles, np.float64, ndmin=1)
+        if levels.ndim > 1 or not ((levels >= 0) & (levels <= 1)).all():
+            raise ValueError(f"quantiles must be a list of numbers from 0 to 1, got {quantiles!r}.")
+        if self.n_outputs_ > 1:
+            raise ValueError("predict_quantiles needs a forest with one output.")
+        if self._cache.get("reader_of") is not predictor:
+            self._cache.update(reader=QuantileReader(predictor.trees, self._calibration), reader_of=predictor)
+        (X, has_missing), n_threads = read_table(self, X, self._categories), self._n_threads()
+        results, step = np.empty((X.shape[0], len(levels))), _PAIRS_AT_ONCE // len(predictor.trees) + 1
+        for start in range(0, len(results), step):
+            leaves = predictor.find_leaves(X[start : start + step], has_missing, n_threads)
+            results[start : start + step] = self._cache["reader"].quantiles(leaves, levels, n_threads)
+        return results
+
+    def _migrate(self, state: dict[str, Any], version: int) -> dict[str, Any]:
+        return state | {"_calibration": default_calibration()} if version < 2 and "estimators_" in state else state
+
+
+def _spread_rows(n_rows: int, weights: Weights) -> NDArray[np.intp]:
+    """Draw a row from each of some stretches of equal weight."""
+    count = min(n_rows, _CALIBRATING_ROWS)
+    shares = (np.arange(count) + np.random.default_rng(0).random(count)) / count
+    if weights is None:
+        return (shares * n_rows).astype(np.intp)
+    sums = weights.cumsum()
+    return sums.searchsorted(shares * sums[-1])

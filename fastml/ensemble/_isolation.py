@@ -1,0 +1,204 @@
+"""Finding anomalies by how few random cuts isolate them."""
+
+import math
+import warnings
+from numbers import Integral, Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+from sklearn.base import MetaEstimatorMixin, OutlierMixin
+
+from fastml._base.tables import as_float_rows, read_table
+from fastml._base.targets import Weights, read_weights, rows_with_weight
+from fastml._base.tree_backed import TreeBacked, count_features, trees_of
+from fastml._base.tree_docs import documented
+from fastml._base.tree_models import TREE_CONSTRAINTS
+from fastml._engines.forests.isolating import grow_isolation_trees
+from fastml._engines.trees.predicting import Predictor
+from fastml._engines.trees.problem import Matrix
+from fastml._engines.trees.store import Tree
+from fastml._sklearn_bridge import Interval, RealNotInt, StrOptions, validates_parameters
+from fastml.ensemble._members import GrowingEnsemble
+from fastml.ensemble._meta import member_on_columns, tree_over_all_columns
+from fastml.tree import ExtraTreeRegressor
+
+_USUAL_ROWS = 256
+_COUNT_OR_SHARE = [Interval(Integral, 1, None, closed="left"), Interval(RealNotInt, 0, 1, closed="right")]
+_PARAMETERS = {
+    "max_samples": ('"auto", int or float', 'Rows per tree. A float is a share of all, and "auto" is up to 256.'),
+    "contamination": (
+        '"auto" or float',
+        'The share of the training rows to call anomalies. "auto" calls a row one if it is isolated sooner than\n'
+        "an ordinary row would be.",
+    ),
+    "max_features": ("int or float", "Features per tree. A float is a share of all."),
+    "bootstrap": ("bool", "Draw rows with replacement."),
+    "random_state": ("int, RandomState or None", "Seeds all draws."),
+    "verbose": ("int", "Has no effect."),
+}
+_ATTRIBUTES = """\
+estimators_ : list of ExtraTreeRegressor
+    The trees. Each predicts a row's depth as a share of an ordinary row's, less 1.
+estimator_ : ExtraTreeRegressor
+    An unfitted one.
+estimators_features_, estimators_samples_ : list of ndarray
+    The columns and the rows that each tree drew.
+max_samples_ : int
+    `max_samples` as a count.
+offset_ : float
+    What `decision_function` subtracts from `score_samples`.
+is_categorical_ : ndarray of shape (n_features,) or None
+    Which features are categorical; None if none is."""
+
+
+@documented(_ATTRIBUTES, _PARAMETERS)
+class IsolationForest(OutlierMixin, GrowingEnsemble, MetaEstimatorMixin, TreeBacked):
+    """Isolation forest: anomalies are the rows that few random cuts set apart.
+
+    Examples
+    --------
+    >>> from fastml.ensemble import IsolationForest
+    >>> model = IsolationForest(random_state=0).fit([[0.0], [0.1], [0.2], [0.3], [0.4], [50.0]])
+    >>> model.predict([[0.2], [60.0]]).tolist()
+    [1, -1]
+    """
+
+    _parameter_constraints: ClassVar = {
+        "n_estimators": [Interval(Integral, 1, None, closed="left")],
+        "max_samples": [StrOptions({"auto"}), *_COUNT_OR_SHARE],
+        "contamination": [StrOptions({"auto"}), Interval(Real, 0, 0.5, closed="right")],
+        "max_features": _COUNT_OR_SHARE,
+        "bootstrap": ["boolean"],
+        "n_jobs": [Integral, None],
+        "verbose": ["verbose"],
+        "warm_start": ["boolean"],
+        **{name: TREE_CONSTRAINTS[name] for name in ("random_state", "categorical_features")},
+    }
+    _takes_infinities = True
+    max_samples: Any
+    contamination: Any
+    max_features: float
+    bootstrap: bool
+    estimators_features_: list[NDArray[np.intp]]
+    offset_: float
+
+    def __init__(
+        self,
+        *,
+        n_estimators: int = 100,
+        max_samples: float | str = "auto",
+        contamination: float | str = "auto",
+        max_features: float = 1.0,
+        bootstrap: bool = False,
+        n_jobs: int | None = None,
+        random_state: Any = None,
+        verbose: int = 0,
+        warm_start: bool = False,
+        categorical_features: Any = None,
+    ) -> None:
+        self._keep_parameters(locals())
+
+    @validates_parameters
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Grow the trees.
+
+        Parameters
+        ----------
+        X : array-like, data frame or sparse matrix of shape (n_samples, n_features)
+            NaN, None and null are missing values.
+        y : None
+            Not used.
+        sample_weight : array-like of shape (n_samples,), default=None
+            Not negative: the rows' odds of being drawn. Rows of weight zero have no effect.
+
+        Returns
+        -------
+        self
+        """
+        n_kept = self._count_kept_members()
+        with self._refitting() as draft:
+            X = draft._read_features(X, self._categories if n_kept else None)
+            X, weights = X.tocsr() if scipy.sparse.issparse(X) else X, read_weights(sample_weight, X)
+            kept_rows = rows_with_weight(weights)
+            draft.max_samples_ = draft._count_samples(X.shape[0] if kept_rows is None else len(kept_rows))
+            draft._add_members(n_kept, X, weights)
+            draft.offset_ = -0.5
+            if self.contamination != "auto":
+                scores = draft._scores(X if kept_rows is None else X[kept_rows], True)
+                draft.offset_ = np.percentile(scores, 100 * self.contamination)
+        return self
+
+    def _count_samples(self, n_rows: int) -> int:
+        if isinstance(self.max_samples, str):
+            return min(_USUAL_ROWS, n_rows)
+        if not isinstance(self.max_samples, Integral):
+            return max(int(self.max_samples * n_rows), 1)
+        if int(self.max_samples) > n_rows:
+            warnings.warn(
+                f"max_samples ({self.max_samples}) is greater than the number of rows ({n_rows}). "
+                "max_samples will be set to n_samples for estimation.",
+                stacklevel=4,
+            )
+        return min(int(self.max_samples), n_rows)
+
+    def _add_members(self, n_kept: int, X: Matrix, weights: Weights) -> None:
+        n_all, n_features = self.n_features_in_, count_features(self.max_features, self.n_features_in_)
+        if n_features > n_all:
+            raise ValueError("max_features must be <= n_features")
+        if not (seeds := self._new_seeds(n_kept)):
+            return
+        randoms, odds = list(map(np.random.default_rng, seeds)), None if weights is None else weights / weights.sum()
+        samples = [
+            each.choice(X.shape[0], self.max_samples_, bool(self.bootstrap), odds, shuffle=False) for each in randoms
+        ]
+        subsets = [None if n_features == n_all else np.sort(each.choice(n_all, n_features, False)) for each in randoms]
+        places: Any = samples
+        if len(seeds) * self.max_samples_ < X.shape[0]:  # Only the rows drawn are converted.
+            X, places = X[np.concatenate(samples)], np.arange(len(seeds) * self.max_samples_).reshape(len(seeds), -1)
+        max_depth, plans = (
+            math.ceil(math.log2(max(self.max_samples_, 2))),
+            list(zip(seeds, places, subsets, strict=True)),
+        )
+        trees = grow_isolation_trees(as_float_rows(X), self._category_counts(), plans, max_depth, self._n_threads())
+
+        self.estimator_, template = (ExtraTreeRegressor(max_features=1, max_depth=max_depth) for _ in range(2))
+        vars(template).update(n_features_in_=n_features, n_outputs_=1, max_features_=1)
+        vars(template).update(_categories=self._categories, is_categorical_=self.is_categorical_)
+        every_feature = np.arange(n_all)
+        self._extend_members(
+            n_kept,
+            estimators_=[member_on_columns(template, *each) for each in zip(trees, seeds, subsets, strict=True)],
+            estimators_features_=[every_feature if each is None else each for each in subsets],
+            estimators_samples_=[each.astype(np.int32) for each in samples],
+        )
+
+    def _fitted_trees(self) -> list[Tree]:
+        return trees_of(self.estimators_)
+
+    def _new_predictor(self) -> Predictor:
+        self._check_members(self.estimators_, 1, [], self.estimators_features_)
+        trees = map(tree_over_all_columns, self._fitted_trees(), self.estimators_features_)
+        return Predictor(list(trees), self._category_counts())
+
+    @property
+    def feature_importances_(self) -> Any:
+        raise AttributeError("An isolation forest has no feature_importances_: its cuts are random.")
+
+    def _scores(self, X: Matrix, has_missing: bool) -> NDArray[np.float64]:
+        predictor = self._predictor()
+        return -0.5 * np.exp2(predictor.sum_values(X, has_missing, self._n_threads())[:, 0] / -len(predictor.trees))
+
+    def score_samples(self, X: Any) -> NDArray[np.float64]:
+        """Return minus each row's anomaly score: near -1 for an anomaly, and -0.5 or more for an ordinary row."""
+        self._predictor()
+        return self._scores(*read_table(self, X, self._categories))
+
+    def decision_function(self, X: Any) -> NDArray[np.float64]:
+        """Return `score_samples` less `offset_`, which is negative for an anomaly."""
+        return self.score_samples(X) - self.offset_
+
+    def predict(self, X: Any) -> NDArray[np.int64]:
+        """Return -1 for each anomaly, and 1 for each ordinary row."""
+        return np.where(self.decision_function(X) < 0, -1, 1)

@@ -1,0 +1,10 @@
+"""Filling in missing values."""
+
+import sklearn.impute
+
+from fastml._base.estimator import publish
+from fastml.impute._proximity import ProximityImputer
+
+__all__ = ["ProximityImputer"]
+
+publish(__name__, sklearn.impute, [ProximityImputer])
