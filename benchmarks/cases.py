@@ -4,12 +4,13 @@ import functools
 from typing import Any
 
 from benchmarks import datasets
-from benchmarks.kinds import Case, ClusterCase, SearchCase
+from benchmarks.kinds import AnomalyCase, Case, ClusterCase, FillingCase, SearchCase
 from benchmarks.peers import BOOSTERS
 
 FOREST_CLASSIFIER, FOREST_REGRESSOR = "ensemble.RandomForestClassifier", "ensemble.RandomForestRegressor"
 EXTRA_CLASSIFIER, EXTRA_REGRESSOR = "ensemble.ExtraTreesClassifier", "ensemble.ExtraTreesRegressor"
 TREE_CLASSIFIER, TREE_REGRESSOR = "tree.DecisionTreeClassifier", "tree.DecisionTreeRegressor"
+ISOLATION, IMPUTER = "ensemble.IsolationForest", "impute.ProximityImputer"
 SKLEARN = ("scikit-learn",)  # intelex has no single trees, and hands these inputs and options to it.
 FIFTY, TWENTY = {"n_estimators": 50}, {"n_estimators": 20}
 HIST_CLASSIFIER, HIST_REGRESSOR = "ensemble.HistGradientBoostingClassifier", "ensemble.HistGradientBoostingRegressor"
@@ -82,6 +83,24 @@ CASES = {
     "tree-binary-100k": Case(TREE_CLASSIFIER, datasets.mixed, 100_000, 30, 2, peers=SKLEARN),
     "tree-regression-200k": Case(TREE_REGRESSOR, datasets.gaussian, 200_000, 20, peers=SKLEARN),
     "tree-images-20k": Case(TREE_CLASSIFIER, datasets.images, 20_000, 784, 10, peers=SKLEARN),
+    **{
+        f"{name}-{size}": Case(f"tree.{name.upper()}Classifier", *work, peers=SKLEARN)
+        for name in ("id3", "c45")
+        for size, work in {
+            "frame-1k": (datasets.frame, 1_000, 20, 2),
+            "gaps-200k": (datasets.gaps, 200_000, 20, 5),
+            "smooth-200k": (datasets.gaussian, 200_000, 10, 2),
+            "frame-1m": (datasets.frame, 1_000_000, 20, 2),
+        }.items()
+    },
+    "isolation-1k": AnomalyCase(ISOLATION, datasets.mixed, 1_000, 20, peers=SKLEARN),
+    "isolation-narrow-100k": AnomalyCase(ISOLATION, datasets.gaussian, 100_000, 3, peers=SKLEARN),
+    "isolation-wide-50k": AnomalyCase(ISOLATION, datasets.images, 50_000, 784, peers=SKLEARN),
+    "isolation-1m": AnomalyCase(ISOLATION, datasets.mixed, 1_000_000, 30, peers=SKLEARN),
+    "isolation-deep-100k": AnomalyCase(ISOLATION, datasets.mixed, 100_000, 20, 0, {"max_samples": 0.2}, SKLEARN),
+    "impute-1k": FillingCase(IMPUTER, datasets.factors, 1_000, 10, peers=SKLEARN),
+    "impute-20k": FillingCase(IMPUTER, datasets.factors, 20_000, 10, peers=SKLEARN, n_test_rows=5_000),
+    "impute-200k": FillingCase(IMPUTER, datasets.factors, 200_000, 10, peers=()),
     "hist-binary-1k": boosted(datasets.mixed, 1_000, 20, 2),
     "hist-regression-3k": boosted(datasets.gaussian, 3_000, 10),
     "hist-7-classes-10k": boosted(datasets.mixed, 10_000, 50, 7),

@@ -25,14 +25,24 @@ import joblib
 import numpy as np
 import pandas as pd
 
-from benchmarks.cases import CASES, FOREST_CLASSIFIER, FOREST_REGRESSOR, boosted, clustering, search
-from benchmarks.kinds import Case, ClusterCase, Data, SearchCase
+from benchmarks.cases import (
+    CASES,
+    FOREST_CLASSIFIER,
+    FOREST_REGRESSOR,
+    IMPUTER,
+    ISOLATION,
+    SKLEARN,
+    boosted,
+    clustering,
+    search,
+)
+from benchmarks.kinds import AnomalyCase, Case, ClusterCase, Data, FillingCase, SearchCase
 from benchmarks.peers import PACKAGES, fastest_predictor
 
 _OUT_OF_THE_RUNNING = 2.0  # A peer this many times slower than another sits out the later rounds.
 _SINGLE_ROWS = 100
 _EQUAL_QUALITY = 1.05
-_MODELS = ("forest", "boosting", "neighbours", "kmeans")
+_MODELS = ("forest", "boosting", "id3", "c45", "isolation", "imputer", "neighbours", "kmeans")
 
 
 class Result(NamedTuple):
@@ -104,7 +114,7 @@ def compare(case: Case, n_rounds: int, skipped: list[str]) -> dict[str, Result]:
 
 def _is_far_behind(case: Case, results: dict[str, Result], library: str) -> bool:
     result, peers = results[library], _rivals(case, results).values()
-    if type(case) is Case:
+    if not isinstance(case, SearchCase | ClusterCase):
         return any(result.fit > _OUT_OF_THE_RUNNING * peer.fit and result.predict > peer.predict for peer in peers)
     return any(_work(case, result) > _OUT_OF_THE_RUNNING * _work(case, peer) for peer in peers)
 
@@ -138,7 +148,7 @@ def _distance_row(name: str, case: Case, results: dict[str, Result]) -> dict[str
 
 
 def _row(name: str, case: Case, results: dict[str, Result]) -> dict[str, Any]:
-    if type(case) is not Case:
+    if isinstance(case, SearchCase | ClusterCase):
         return _distance_row(name, case, results)
     ours, peers = results["fastml"], [result for library, result in results.items() if library != "fastml"]
     sklearn = results.get("scikit-learn", Result(*[np.nan] * 6))
@@ -170,7 +180,7 @@ def _read_points(path: Path, target: str) -> tuple[Any, Any]:
 
 
 def _case_from_file(path: Path, target: str, model: str, most_rows: int | None) -> Case:
-    table = functools.partial(_read_table if model in ("forest", "boosting") else _read_points, path, target)
+    table = functools.partial(_read_table if model in _MODELS[:4] else _read_points, path, target)
     X, y = table()
     n_rows, has_classes = len(X[:most_rows]) * 3 // 4, y.dtype.kind != "f"
     work = functools.partial(_first_rows, table, most_rows), n_rows, X.shape[1]
@@ -178,6 +188,14 @@ def _case_from_file(path: Path, target: str, model: str, most_rows: int | None) 
         return search(*work, len(X[n_rows:most_rows]), 5)
     if model == "kmeans":
         return clustering(*work, 20)
+    if model in ("isolation", "imputer"):
+        return (
+            AnomalyCase(ISOLATION, *work, peers=SKLEARN)
+            if model == "isolation"
+            else FillingCase(IMPUTER, *work, peers=SKLEARN)
+        )
+    if model in ("id3", "c45"):
+        return Case(f"tree.{model.upper()}Classifier", *work, peers=SKLEARN)
     if model == "boosting":
         return dataclasses.replace(boosted(*work, n_classes=has_classes), n_classes=0)
     return Case(FOREST_CLASSIFIER if has_classes else FOREST_REGRESSOR, *work)

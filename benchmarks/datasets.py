@@ -74,6 +74,16 @@ def clumps(n_rows: int, n_columns: int) -> Table:
     return X @ (rotation / np.sqrt(np.arange(1, n_columns + 1))[:, None]), labels
 
 
+def factors(n_rows: int, n_columns: int) -> Table:
+    """Noisy mixtures of four hidden factors, of which some are skewed or rounded."""
+    random = np.random.default_rng(7)
+    X = random.normal(size=(n_rows, 4)) @ random.normal(size=(4, n_columns)) + random.normal(
+        0, 0.3, (n_rows, n_columns)
+    )
+    X[:, 1::3], X[:, 2::3] = np.exp(X[:, 1::3] / 3), X[:, 2::3].round()
+    return X, X[:, 0]
+
+
 def outliers(n_rows: int, n_columns: int) -> Table:
     """`gaussian`, with one row in a thousand a million times as large."""
     X, signal = gaussian(n_rows, n_columns)

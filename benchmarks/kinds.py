@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from sklearn.metrics import log_loss, root_mean_squared_error
+from sklearn.metrics import log_loss, roc_auc_score, root_mean_squared_error
 
 from benchmarks import datasets
 from benchmarks.peers import new_model
@@ -104,3 +104,43 @@ class ClusterCase(Case):
         """The root mean squared distance of held-out rows from their centres."""
         X, centres = data.X_test[:20_000].astype(np.float64), model.cluster_centers_.astype(np.float64)
         return float(np.sqrt(np.square(pairwise_distances(X, centres).min(axis=1)).mean()))
+
+
+@dataclasses.dataclass(frozen=True)
+class AnomalyCase(Case):
+    """Isolation. One row in a hundred has its columns taken from different rows and doubled."""
+
+    def data(self, library: str = "fastml") -> Data:
+        X, _, X_test, _ = super().data(library)
+        is_odd, X_test = np.arange(len(X_test)) % 100 == 0, X_test.copy()
+        X_test[is_odd] = 2 * np.random.default_rng(0).permuted(X_test[is_odd], axis=0)
+        return Data(X, np.zeros(len(X)), X_test, is_odd)
+
+    def predict(self, model: Any, X: Any) -> Any:
+        return model.score_samples(X)
+
+    def quality(self, model: Any, data: Data) -> float:
+        return roc_auc_score(data.y_test, -self.predict(model, data.X_test))
+
+
+@dataclasses.dataclass(frozen=True)
+class FillingCase(Case):
+    """Imputation, with a fifth of the values blanked. y is the same for all rows, so it tells nothing."""
+
+    def data(self, library: str = "fastml") -> Data:
+        X, _, X_test, _ = super().data(library)
+        random = np.random.default_rng(0)
+        blanked = [np.where(random.random(each.shape) < 0.2, np.nan, each) for each in (X, X_test)]
+        return Data(blanked[0], np.zeros(len(X)), blanked[1], X_test)
+
+    def warm_up(self, data: Data, library: str = "fastml") -> None:
+        if library == "fastml":
+            super().warm_up(data)
+
+    def predict(self, model: Any, X: Any) -> Any:
+        return model.transform(X)
+
+    def quality(self, model: Any, data: Data) -> float:
+        """The root mean squared error in held-out rows' gaps, in units of each column's standard deviation."""
+        errors = (self.predict(model, data.X_test) - data.y_test) / (data.y_test.std(axis=0) + 1e-300)
+        return float(np.sqrt(np.square(errors[np.isnan(data.X_test)]).mean()))

@@ -32,6 +32,12 @@ def new_model(library: str, estimator: str, parameters: dict[str, Any], categori
     module, name = estimator.split(".")
     if (library, module) in ADAPTERS:
         return ADAPTERS[library, module](**parameters)
+    if library != "fastml" and name in ("ID3Classifier", "C45Classifier"):
+        name, parameters = "DecisionTreeClassifier", {"criterion": "entropy"}
+    if library != "fastml" and name == "ProximityImputer":
+        importlib.import_module("sklearn.experimental.enable_iterative_imputer")
+        forest = new_model(library, "ensemble.RandomForestRegressor", {"n_estimators": 30}, [])
+        name, parameters = "IterativeImputer", {"estimator": forest, "max_iter": 4}
     kind = getattr(importlib.import_module(f"{PACKAGES[library]}.{module}"), name)
     usual = {
         name: value

@@ -5,7 +5,7 @@ from typing import Any
 import pytest
 
 from benchmarks.cases import CASES
-from benchmarks.kinds import Case, ClusterCase, Data, SearchCase
+from benchmarks.kinds import AnomalyCase, Case, ClusterCase, Data, FillingCase, SearchCase
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -25,6 +25,8 @@ def test_fit(benchmark: Any, fitted: tuple[Case, Any, Data]) -> None:
         assert quality == 1
     elif isinstance(case, ClusterCase):
         assert model.score(data.X) == pytest.approx(-model.inertia_)
+    elif isinstance(case, AnomalyCase | FillingCase):
+        assert quality > 0.6 if isinstance(case, AnomalyCase) else quality < 0.8
     else:  # Well above chance.
         assert model.score(data.X_test, data.y_test) > (1.3 / model.n_classes_ if hasattr(model, "n_classes_") else 0.3)
 

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import is_classifier
 
 import fastml
-from fastml import cluster, ensemble, neighbors
+from fastml import cluster, ensemble, impute, neighbors, tree
 from fastml.ensemble import ExtraTreesClassifier, ExtraTreesRegressor, RandomForestClassifier, RandomForestRegressor
 from fastml.tree import DecisionTreeClassifier, DecisionTreeRegressor, ExtraTreeClassifier, ExtraTreeRegressor
 
@@ -22,14 +22,16 @@ BOOSTERS = [getattr(ensemble, name) for name in ensemble.__all__ if "GradientBoo
 META = [getattr(ensemble, name) for name in ensemble.__all__ if name.startswith(("AdaBoost", "Bagging"))]
 ESTIMATORS = TREES + FORESTS + BOOSTERS + META
 NEIGHBORS = [getattr(neighbors, name) for name in neighbors.__all__ if name[0].isupper()]
+MULTIWAY = [tree.ID3Classifier, tree.C45Classifier]
+UNSUPERVISED_FORESTS = [ensemble.IsolationForest, impute.ProximityImputer]
 CLUSTERERS = [cluster.KMeans, cluster.MiniBatchKMeans]
 every_tree_and_forest = pytest.mark.parametrize("kind", TREES + FORESTS)
 every_estimator = pytest.mark.parametrize("kind", ESTIMATORS)
 
 
 def small(kind, **parameters):
-    sizes = dict.fromkeys(kind().get_params().keys() & {"n_estimators", "max_iter"}, 5)
-    return kind(**{"random_state": 0} | sizes | parameters)
+    usual = {"n_estimators": 5, "max_iter": 5, "random_state": 0}
+    return kind(**{name: usual[name] for name in usual.keys() & kind().get_params().keys()} | parameters)
 
 
 def table(n_rows, n_columns=6, seed=0, missing=0.0):

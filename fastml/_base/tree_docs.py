@@ -42,9 +42,10 @@ _PARAMETERS = {
     ),
     "voting": (
         '{"soft", "hard", "weighted", "veto"}',
-        '"soft" averages the trees\' probabilities. Otherwise each tree votes for one class, and `predict_proba` gives\n'
-        'the shares of the votes. "hard" takes the majority, and "weighted" counts each vote by its tree\'s out-of-bag\n'
-        'accuracy. "veto" is for two classes, and predicts the second only if every tree does.',
+        '"soft" averages the trees\' probabilities. Otherwise each tree votes for one class, and\n'
+        '`predict_proba` gives the shares of the votes. "hard" takes the majority, and "weighted" counts each\n'
+        'vote by its tree\'s out-of-bag accuracy. "veto" is for two classes, and predicts the second only if\n'
+        "every tree does.",
     ),
     "ccp_alpha": ("float", "Prune subtrees that lower the impurity by no more than this per extra leaf."),
     "max_samples": (

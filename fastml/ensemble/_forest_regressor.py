@@ -14,6 +14,7 @@ from fastml._engines.trees.predicting import Predictor
 from fastml.ensemble._forest_base import FOREST_CONSTRAINTS, BaseForest
 
 _CALIBRATING_ROWS, _CALIBRATING_TREES = 1000, 64
+_NEIGHBOURS = 16
 _PAIRS_AT_ONCE = 1 << 20  # Of rows and trees.
 
 
@@ -31,7 +32,9 @@ class ForestRegressor(TreeRegressor, BaseForest):
         """Calibrate the quantiles. That takes the same small room and little time, whatever the size of the fit."""
         if n_kept >= _CALIBRATING_TREES:
             return
-        self._calibration, problem = default_calibration(), training.problem
+        self._calibration, problem = default_calibration(_NEIGHBOURS), training.problem
+        if not self.bootstrap and self.estimator_.splitter == "best":
+            self._calibration["neighbours"] *= 4  # Their cuts fit the rows so well that few would look too alike.
         if self.n_outputs_ > 1:
             return
         y = problem.targets[0] * problem.target_unit
@@ -49,8 +52,8 @@ class ForestRegressor(TreeRegressor, BaseForest):
     def predict_quantiles(self, X: Any, quantiles: Any) -> NDArray[np.float64]:
         """Return quantiles of each row's target, such as the ends of an interval that holds it nine times in ten.
 
-        They come from the leaves around the row in each tree. With `bootstrap`, the fit has corrected their levels
-        so that they hold on out-of-bag rows. They stay within the range of the training targets.
+        They come from the leaves around the row in each tree. The fit has corrected their levels on some
+        training rows, which works best with `bootstrap`. They stay within the range of the training targets.
 
         Parameters
         ----------
@@ -77,7 +80,11 @@ class ForestRegressor(TreeRegressor, BaseForest):
         return results
 
     def _migrate(self, state: dict[str, Any], version: int) -> dict[str, Any]:
-        return state | {"_calibration": default_calibration()} if version < 2 and "estimators_" in state else state
+        return (
+            state | {"_calibration": default_calibration(_NEIGHBOURS)}
+            if version < 2 and "estimators_" in state
+            else state
+        )
 
 
 def _spread_rows(n_rows: int, weights: Weights) -> NDArray[np.intp]:

@@ -163,9 +163,9 @@ class IsolationForest(OutlierMixin, GrowingEnsemble, MetaEstimatorMixin, TreeBac
         )
         trees = grow_isolation_trees(as_float_rows(X), self._category_counts(), plans, max_depth, self._n_threads())
 
-        self.estimator_, template = (ExtraTreeRegressor(max_features=1, max_depth=max_depth) for _ in range(2))
-        vars(template).update(n_features_in_=n_features, n_outputs_=1, max_features_=1)
-        vars(template).update(_categories=self._categories, is_categorical_=self.is_categorical_)
+        self.estimator_ = ExtraTreeRegressor(max_features=1, max_depth=max_depth)
+        fitted = {"n_features_in_": n_features, "n_outputs_": 1, "max_features_": 1, "_categories": self._categories}
+        template = self.estimator_._with_tree(trees[0], is_categorical_=self.is_categorical_, **fitted)
         every_feature = np.arange(n_all)
         self._extend_members(
             n_kept,

@@ -21,7 +21,9 @@ from fastml._engines.forests.filling import Grove, Guide, grow_grove
 from fastml._sklearn_bridge import Interval, StrOptions, validates_parameters
 from fastml.impute._writing import with_gaps_filled
 
-_SMALLEST_LEAF, _MOST_LEAVES = 3, 20_000
+_SMALLEST_LEAF, _MOST_LEAVES = 2, 20_000
+_LEAST_PROGRESS = 0.8  # A change that shrinks less than this is the trees' own noise.
+_FEWEST_PASSES = 3  # Of new rows, which may have more gaps than the fit saw.
 _GUIDING_CLASSES = 4
 
 
@@ -29,24 +31,24 @@ class ProximityImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
     """Fill gaps with proximity-weighted means and votes of the rows that have a value (Breiman, 2003).
 
     Gaps start as medians and modes. Each round then grows a forest on the table as it is, and fills them again
-    from the rows that share leaves with them. Each column has trees of its own, which don't see it: otherwise a
-    row would meet only rows that are like its own last guess.
+    from the rows that share leaves with them, averaged with the round before. Each column has trees of its own, which
+    don't see it: otherwise a row would meet only rows that are like its own last guess.
 
     A data frame comes back as one, with its column types. Integers and times are rounded to fit those.
 
     Parameters
     ----------
-    n_estimators : int, default=25
-        Trees per column.
-    max_iter : int, default=5
+    n_estimators : int, default=16
+        Trees per column and round.
+    max_iter : int, default=4
         The most rounds.
-    tol : float, default=0.05
-        Stop once a round changes the gaps by no more than this, or by over half as much as the round before. The
+    tol : float, default=1e-3
+        Stop once a round changes the gaps by no more than this, or nearly as much as the round before. The
         change is a mean of squares in units of each column's variance, in which another category counts 1.
-    max_features : {"sqrt", "log2"}, int, float or None, default=0.6
+    max_features : {"sqrt", "log2"}, int, float or None, default=1.0
         How many of the other columns each node tries.
     min_samples_leaf : int or "auto", default="auto"
-        "auto" is 3, or one in 20,000 rows if that is more.
+        "auto" is 2, or one in 20,000 rows if that is more.
     skip_complete : bool, default=False
         Grow no trees for columns without gaps. Gaps that new rows have there get the median or the mode.
     categorical_features : array-like of int, str or bool, default=None
@@ -59,7 +61,7 @@ class ProximityImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
     Attributes
     ----------
     n_iter_ : int
-        The number of rounds, which `transform` also takes.
+        The number of rounds. `transform` takes new rows through the same ones.
     n_features_in_ : int
     feature_names_in_ : ndarray of str
         Only if X had column names.
@@ -86,15 +88,15 @@ class ProximityImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
     tol: float
     min_samples_leaf: Any
     n_jobs: int | None
-    _groves: dict[int, Grove]
+    _groves: dict[int, list[Grove]]  # Per column and round.
 
     def __init__(
         self,
-        n_estimators: int = 25,
+        n_estimators: int = 16,
         *,
-        max_iter: int = 5,
-        tol: float = 0.05,
-        max_features: float | str | None = 0.6,
+        max_iter: int = 4,
+        tol: float = 1e-3,
+        max_features: float | str | None = 1.0,
         min_samples_leaf: int | str = "auto",
         skip_complete: bool = False,
         categorical_features: Any = None,
@@ -141,7 +143,7 @@ class ProximityImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
             for j in np.argsort(n_gaps, kind="stable").tolist()
             if len(known) > 1 and len(known[j]) and np.ptp(known[j] / 2)
         ]
-        seeds = check_random_state(self.random_state).randint(MAX_SEED, size=(len(known), self.n_estimators)).tolist()
+        random = check_random_state(self.random_state)
         options = {
             "max_features": count_features(self.max_features, max(len(known) - 1, 1)),
             "min_samples_leaf": self.min_samples_leaf
@@ -153,21 +155,24 @@ class ProximityImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         def grow(column: int) -> Grove:
             rows = np.flatnonzero(~is_missing[:, column])
             own_guide = guide and Guide(guide.numbers[rows], guide.classes[rows])
-            return grow_grove(table.T.take(rows, axis=1).T, column, n_categories, own_guide, seeds[column], **options)
+            seeds = random.randint(MAX_SEED, size=self.n_estimators).tolist()
+            return grow_grove(table.T.take(rows, axis=1).T, column, n_categories, own_guide, seeds, **options)
 
-        self._groves, self.n_iter_, last, incomplete = {}, 0, np.inf, [j for j in varying if n_gaps[j]]
-        while self.n_iter_ < self.max_iter:
-            change, self.n_iter_ = 0.0, self.n_iter_ + 1
+        incomplete, last = [j for j in varying if n_gaps[j]], np.inf
+        self._groves, estimates = {column: [] for column in incomplete}, dict.fromkeys(incomplete)
+        for self.n_iter_ in range(1, self.max_iter + 1):  # noqa: B020
+            change = 0.0
             for column in incomplete:
-                self._groves[column], rows = grow(column), np.flatnonzero(is_missing[:, column])
-                values = self._groves[column].fill(table[rows], n_threads)
+                grove, rows = grow(column), np.flatnonzero(is_missing[:, column])
+                estimates[column], values = grove.refill(table[rows], estimates[column], n_threads)
                 change += _change_in(values, table[rows, column], known[column], n_categories[column] >= 0)
                 table[rows, column] = values
+                self._groves[column].append(grove)
             change /= max(n_gaps[incomplete].sum(), 1)
-            if change <= self.tol or change > last / 2 or len(incomplete) == 1:
+            if change <= self.tol or change > _LEAST_PROGRESS * last:
                 break
             last = change
-        self._groves |= {column: grow(column) for column in varying if not (n_gaps[column] or self.skip_complete)}
+        self._groves |= {column: [grow(column)] for column in varying if not (n_gaps[column] or self.skip_complete)}
 
     def transform(self, X: Any) -> Any:
         """Return a copy of X with its gaps filled. Categories that the fit never saw stay as they are."""
@@ -177,13 +182,11 @@ class ProximityImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         is_missing = np.isnan(table)
         gaps = [np.flatnonzero(column) for column in is_missing.T]
         np.copyto(table, self._starts, where=is_missing)
-        columns = [column for column in self._groves if len(gaps[column])]
-        is_uncertain = is_missing.sum(axis=1) > 1
-        for done in range(max(self.n_iter_, 2)):
-            for column in columns:
-                rows = gaps[column][is_uncertain[gaps[column]]] if done else gaps[column]
-                if len(rows):
-                    table[rows, column] = self._groves[column].fill(table[rows], n_threads)
+        estimates = dict.fromkeys(column for column in self._groves if len(gaps[column]))
+        for done in range(max(self.n_iter_, _FEWEST_PASSES)):
+            for column, earlier in estimates.items():
+                grove, rows = self._groves[column][min(done, len(self._groves[column]) - 1)], gaps[column]
+                estimates[column], table[rows, column] = grove.refill(table[rows], earlier, n_threads)
         if unsure := [column for column in self._categories if len(gaps[column])]:
             given = columns_of(X if is_frame(X) else np.asarray(X, object))
             for column in unsure:
@@ -193,13 +196,14 @@ class ProximityImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
     def _plain_state(self) -> dict[str, Any]:
         state = super()._plain_state()
         if "_groves" in state:
-            state["_groves"] = {column: grove.packed() for column, grove in self._groves.items()}
+            state["_groves"] = {j: [grove.packed() for grove in groves] for j, groves in self._groves.items()}
         return state
 
     def _restore(self, state: dict[str, Any]) -> None:
         super()._restore(state)
         if "_groves" in state:
-            self._groves = {j: Grove.unpacked(packed, count_categories(self)) for j, packed in state["_groves"].items()}
+            counts, saved = count_categories(self), state["_groves"]
+            self._groves = {j: [Grove.unpacked(packed, counts) for packed in groves] for j, groves in saved.items()}
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -225,13 +229,14 @@ def _change_in(new: NDArray[Any], old: NDArray[Any], known: NDArray[Any], is_cat
     return float(np.square(new / unit - old / unit).sum() / (known / unit).var())
 
 
-def _guide_from(y: NDArray[Any]) -> Guide:
+def _guide_from(y: NDArray[Any]) -> Guide | None:
     """Numbers count by their ranks, and only the commonest classes are told apart."""
     y = y.reshape(len(y), -1)[:, :1]
     if y.dtype.kind == "O" and not isinstance(y[0, 0], str):
         y = y.astype(np.float64)
     labels = np.unique(y[:, 0], return_inverse=True)[1] if y.dtype.kind in "iuf" else encode_labels(y)[0][:, 0]
-    counts = np.bincount(labels)
+    if len(counts := np.bincount(labels)) == 1:
+        return None
     if y.dtype.kind in "iuf" and (len(counts) <= 2 or len(counts) > 20):
         shares = (counts.cumsum() - counts / 2)[labels] / len(y)
         numbers, classes = shares[:, None], (shares * _GUIDING_CLASSES).astype(np.intp)
@@ -239,4 +244,4 @@ def _guide_from(y: NDArray[Any]) -> Guide:
         classes = np.minimum(np.argsort(np.argsort(-counts, kind="stable")), _GUIDING_CLASSES - 1)[labels]
         numbers = np.eye(_GUIDING_CLASSES)[classes, : len(counts) - (len(counts) == 2)]
     numbers = numbers - numbers.mean(axis=0)
-    return Guide(numbers / (np.sqrt(numbers.var(axis=0).sum()) or 1), classes)
+    return Guide(numbers / np.sqrt(numbers.var(axis=0).sum()), classes)

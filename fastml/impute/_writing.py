@@ -42,7 +42,8 @@ def with_gaps_filled(X: Any, filled: NDArray[np.float64], gaps: list[NDArray[np.
 
 
 def _fill_pandas(column: Any, rows: NDArray[np.intp], values: NDArray[Any]) -> Any:
-    dtype, kind = column.dtype, nw.from_native(column, series_only=True).dtype
+    dtype = column.dtype
+    kind = nw.Object() if dtype == np.dtype(object) else nw.from_native(column, series_only=True).dtype
     if dtype.name == "category":
         column = column.cat.add_categories([each for each in dict.fromkeys(values) if each not in dtype.categories])
     elif len(rows) == len(column) and values.dtype == object and kind.is_numeric():  # Gaps alone look like numbers.

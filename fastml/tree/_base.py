@@ -53,7 +53,7 @@ class BaseDecisionTree(SingleTree):
             Has no effect.
         X_val, y_val, sample_weight_val : like the first three, default=None
             Validation rows. A split is then kept only if it lowers their error, as `prune` counts that. For
-            classes, so does one that leaves it as it is and brings the probabilities nearer to their labels.
+            classes, a lower squared error of the probabilities is enough too.
 
         Returns
         -------

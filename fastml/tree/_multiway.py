@@ -28,6 +28,7 @@ _CONSTRAINTS = {name: TREE_CONSTRAINTS[name] for name in ("max_depth", "categori
 _PARAMETERS = {
     "min_gain": ("float", "The least information gain, in bits per row of the node, that a split needs."),
     "min_samples_split": ("int", "The fewest rows that a node needs to be split."),
+    "min_weight_fraction_leaf": ("float", "The share of the total weight that two branches of a split must reach."),
     "min_samples_leaf": (
         "float",
         "The weight that at least two branches of a split must reach. Weights count as rows, after\n"
@@ -41,7 +42,8 @@ _PARAMETERS = {
     "threshold_penalty": (
         "bool",
         "Take log2(the number of possible thresholds) / (the node's weight) off a numeric column's gain, and\n"
-        "keep thresholds away from the ends, as C4.5's last release does. Without it, numbers beat categories by chance.",
+        "keep thresholds away from the ends, as C4.5's last release does. Without it, numbers\n"
+        "beat categories by chance.",
     ),
     "class_weight": (
         'dict, "balanced" or None',
@@ -91,8 +93,8 @@ class MultiwayTree(TreeClassifier, SingleTree):
         sample_weight : array-like of shape (n_samples,), default=None
             Not negative. Rows of weight zero have no effect.
         X_val, y_val, sample_weight_val : like the first three, default=None
-            Validation rows. A split is then kept only if it lowers their number of mistakes, or leaves
-            that as it is and brings the probabilities nearer to their labels.
+            Validation rows. A split is then kept only if it lowers the number of mistakes there, or
+            the squared error of the probabilities.
 
         Returns
         -------
@@ -144,7 +146,8 @@ class ID3Classifier(MultiwayTree):
     """
 
     _parameter_constraints: ClassVar = _CONSTRAINTS | {
-        "min_samples_split": [Interval(Integral, 2, None, closed="left")]
+        "min_samples_split": [Interval(Integral, 2, None, closed="left")],
+        "min_weight_fraction_leaf": TREE_CONSTRAINTS["min_weight_fraction_leaf"],
     }
 
     def __init__(
@@ -153,13 +156,15 @@ class ID3Classifier(MultiwayTree):
         min_gain: float = 0.0,
         max_depth: int | None = None,
         min_samples_split: int = 2,
+        min_weight_fraction_leaf: float = 0.0,
         class_weight: Any = None,
         categorical_features: Any = None,
     ) -> None:
         self._keep_parameters(locals())
 
     def _policy(self, n_rows: int, mean_weight: float) -> Policy:
-        return Policy(min_samples_split=min(self.min_samples_split, n_rows + 1))
+        min_weight = self.min_weight_fraction_leaf * n_rows * mean_weight
+        return Policy(min_samples_split=min(self.min_samples_split, n_rows + 1), min_weight=min_weight)
 
 
 @documented("", _PARAMETERS)

@@ -102,7 +102,7 @@ class SingleTree(TreeModel):
         leaves = self._predictor().find_leaves(X, has_missing, self._n_threads())
         return error_pruning.value_losses(self._tree, leaves, y, weights)
 
-    def _tally(self, X: Matrix, has_missing: bool, labels: NDArray[Any], weights: NDArray[Any]) -> NDArray[np.float64]:
+    def _tally(self, X: Matrix, has_missing: bool, labels: NDArray[Any], weights: NDArray[Any]) -> NDArray[Any]:
         """Return the weight of each class that ends in each node."""
         leaves, n_classes = self._predictor().find_leaves(X, has_missing, self._n_threads()), self._class_counts()
         cells, size = leaves * sum(n_classes) + labels + np.cumsum([0, *n_classes[:-1]]), len(self._tree.nodes)

@@ -10,13 +10,28 @@ import scipy.sparse
 import sklearn.ensemble
 import sklearn.tree
 from numpy.testing import assert_array_equal
+from sklearn.base import is_classifier
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from tests.support import BOOSTERS, ESTIMATORS, META, TREES, every_estimator, output, small, table, target_for
+import fastml.tree
+from tests.support import (
+    BOOSTERS,
+    ESTIMATORS,
+    FORESTS,
+    META,
+    MULTIWAY,
+    TREES,
+    UNSUPERVISED_FORESTS,
+    every_estimator,
+    output,
+    small,
+    table,
+    target_for,
+)
 
 
 def expected_failures(model):
-    if not getattr(model, "bootstrap", False):
+    if not getattr(model, "bootstrap", False) and type(model).__name__ != "IsolationForest":
         return {}
     reason = "A bootstrap draws once per row, so repeating rows changes the draws, as in scikit-learn."
     return {f"check_sample_weight_equivalence_on_{form}_data": reason for form in ("dense", "sparse")}
@@ -27,7 +42,9 @@ def checked(kind):
     return small(kind, min_samples_leaf=1, learning_rate=0.3) if kind in BOOSTERS else small(kind)
 
 
-@parametrize_with_checks(list(map(checked, ESTIMATORS)), expected_failed_checks=expected_failures)
+@parametrize_with_checks(
+    list(map(checked, ESTIMATORS + MULTIWAY + UNSUPERVISED_FORESTS)), expected_failed_checks=expected_failures
+)
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
 
@@ -38,13 +55,15 @@ def test_parameters_and_defaults_are_scikit_learns(kind):
     extras = {} if kind in META else {"categorical_features": None}
     if kind in BOOSTERS:
         extras |= {"subsample": 1.0, "l2_regularization": 0.0, "monotonic_cst": None, "interaction_cst": None}
+    if kind in FORESTS and is_classifier(kind()):
+        extras["voting"] = "soft"
     assert kind().get_params() == extras | theirs().get_params()
     assert theirs not in kind.__mro__
 
 
-@every_estimator
+@pytest.mark.parametrize("kind", ESTIMATORS + MULTIWAY + UNSUPERVISED_FORESTS)
 def test_docstrings_cover_the_parameters_and_their_examples_run(kind):
-    assert all(f"\n{name} : " in kind.__doc__ for name in inspect.signature(kind).parameters)
+    assert all(f"\n{name} : " in inspect.getdoc(kind) for name in inspect.signature(kind).parameters)
     examples = doctest.DocTestParser().get_doctest(kind.__doc__, {}, kind.__name__, None, None)
     assert doctest.DocTestRunner().run(examples) == (0, 3)
 
@@ -119,3 +138,10 @@ def test_parameters_of_narrow_integer_types(kind):
     y, model = target_for(kind(), signal), small(kind, **{name: np.uint8(value) for name, value in plain.items()})
     assert_array_equal(output(model.fit(X, y), X), output(small(kind, **plain).fit(X, y), X))
     assert type(model.random_state) is np.uint8
+
+
+@pytest.mark.parametrize("function", [fastml.tree.split_scores, fastml.tree.export_text])
+def test_functions_examples_run(function):
+    examples = doctest.DocTestParser().get_doctest(function.__doc__, {}, function.__name__, None, None)
+    failed, attempted = doctest.DocTestRunner().run(examples)
+    assert failed == 0 < attempted

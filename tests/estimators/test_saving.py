@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import sklearn.ensemble
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
 
 import fastml
 from fastml._base.estimator import STATE_VERSION
@@ -30,18 +31,21 @@ def test_a_round_trip_loses_nothing_and_names_no_private_module(examples):
             assert_array_equal(fact, before[name], err_msg=name)
 
 
-@pytest.mark.parametrize("version", range(1, STATE_VERSION + 1))
-@pytest.mark.parametrize("family", FAMILIES)
-def test_models_saved_in_each_format_still_open(version, family):
-    with gzip.open(FOLDER / f"version_{version}{family}.pickle.gz") as file:
+@pytest.mark.parametrize(
+    "name",
+    sorted(
+        {path.name for path in FOLDER.glob("*.gz")} | {f"version_{STATE_VERSION}{each}.pickle.gz" for each in FAMILIES}
+    ),
+)
+def test_models_saved_in_each_format_still_open(name):
+    with gzip.open(FOLDER / name) as file:
         saved = pickle.load(file)
     assert len(saved) >= 8
     for model, X, before in saved:
         after = describe(model, X)
-        for name, fact in before.items():
-            (assert_allclose if np.asarray(fact).dtype == float else assert_array_equal)(
-                after[name], fact, err_msg=name
-            )
+        assert clone(model).get_params().keys() == model.get_params().keys()
+        for key, fact in before.items():
+            (assert_allclose if np.asarray(fact).dtype == float else assert_array_equal)(after[key], fact, err_msg=key)
 
 
 def test_a_newer_format_is_refused():

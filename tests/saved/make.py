@@ -10,13 +10,16 @@ import scipy.sparse
 from sklearn.base import is_classifier
 
 from fastml._base.estimator import STATE_VERSION
+from fastml.tree import export_text
 from tests.support import (
     BOOSTERS,
     CLUSTERERS,
     FORESTS,
     META,
+    MULTIWAY,
     NEIGHBORS,
     TREES,
+    UNSUPERVISED_FORESTS,
     members,
     output,
     small,
@@ -29,9 +32,15 @@ FOLDER = Path(__file__).parent
 
 def describe(model, X):
     """Return all that a loaded model must reproduce."""
+    if type(model) in UNSUPERVISED_FORESTS:
+        return {"output": model.transform(X) if hasattr(model, "transform") else model.decision_function(X)}
     if not hasattr(model, "feature_importances_"):
         return describe_distances(model, X)
     facts = {"output": output(model, X), "labels": model.predict(X), "importances": model.feature_importances_}
+    if hasattr(model, "predict_quantiles"):
+        facts["quantiles"] = model.predict_quantiles(X, [0.1, 0.9])
+    if type(model) in MULTIWAY:
+        facts["text"] = export_text(model, show_weights=True)
     if hasattr(model, "apply"):
         facts["leaves"] = model.apply(X)
     if hasattr(model, "estimators_") or hasattr(model, "tree_"):
@@ -99,7 +108,22 @@ def neighbors_and_kmeans():
     yield CLUSTERERS[1](4, random_state=0).partial_fit(X), X
 
 
-FAMILIES = {"": trees_and_forests, "_boosting": boosting_and_bagging, "_distances": neighbors_and_kmeans}
+def more_trees():
+    X, signal = table(120, missing=0.05)
+    X[:, 4] = np.arange(120) * 7 % 60
+    for kind in MULTIWAY + UNSUPERVISED_FORESTS:
+        for categorical in ([1], [1, 4]):
+            yield small(kind, categorical_features=categorical).fit(X, signal > 0.5), X
+    for voting in ("weighted", "veto"):
+        yield small(FORESTS[0], voting=voting).fit(X, signal > 0.5), X
+
+
+FAMILIES = {
+    "_more_trees": more_trees,
+    "": trees_and_forests,
+    "_boosting": boosting_and_bagging,
+    "_distances": neighbors_and_kmeans,
+}
 
 if __name__ == "__main__":
     for suffix, examples in FAMILIES.items():

@@ -163,7 +163,7 @@ def _split_node(job: _Splitting, node: int) -> None:
 
 @helper
 def _widest_column(points: Points, rows: Int32s) -> tuple[int, float]:
-    """Judge by the gaps between some pairs of rows. Roots keep a few outliers in a mostly constant column from winning."""
+    """Judge by the gaps between some pairs of rows. Roots keep a column from winning by a few outliers."""
     n_pairs, best, widest = min(max(len(rows) >> 4, 8), 64), 0, -1.0
     step = max(len(rows) // (2 * n_pairs), 1)
     for first in range(0, points.n_columns, LANES):

@@ -4,6 +4,7 @@ Row j's *proximity* to row i is the mean, over the trees in which they meet, of 
 the mean that it weights is therefore the mean of the leaves' values, and no pair of rows is ever listed.
 """
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -19,7 +20,6 @@ from fastml._engines.trees.state import Rules
 from fastml._engines.trees.store import Tree
 
 _MOST_CLASSES = 32  # More categories share the classes that trees are grown on.
-_VOTERS_AT_ONCE = 1 << 18
 
 
 class Guide(NamedTuple):
@@ -36,20 +36,24 @@ class Grove:
         self._predictor, self._votes = Predictor(trees, n_categories), votes
         self._node_starts = np.cumsum([0, *(len(tree.nodes) for tree in trees)])
 
-    def fill(self, X: NDArray[np.float64], n_threads: int) -> NDArray[np.float64]:
+    def refill(self, X: NDArray[np.float64], earlier: Any, n_threads: int) -> tuple[Any, NDArray[Any]]:
+        """Return the rows' means or votes, averaged with any `earlier` ones, and the values that those give.
+
+        Rows with several gaps would drift if each guess were built on the last alone.
+        """
         n_trees = len(self._predictor.trees)
         if self._votes is None:
-            return self._predictor.sum_values(X, False, n_threads)[:, 0] / n_trees
-        winners, step = np.empty(len(X)), _VOTERS_AT_ONCE // n_trees + 1
-        for start in range(0, len(X), step):
-            nodes = self._nodes_of(X[start : start + step], n_threads)
-            reached = np.ones(nodes.size), nodes.ravel(), np.arange(len(nodes) + 1) * n_trees
-            votes = scipy.sparse.csr_array(reached, (len(nodes), self._node_starts[-1])) @ self._votes
-            votes.sort_indices()
-            most = np.maximum.reduceat(votes.data, votes.indptr[:-1]).repeat(np.diff(votes.indptr))
-            best = np.flatnonzero(votes.data == most)
-            winners[start : start + step] = votes.indices[best[best.searchsorted(votes.indptr[:-1])]]
-        return winners
+            means = self._predictor.sum_values(X, False, n_threads)[:, 0] / n_trees
+            means = means if earlier is None else means / 2 + earlier / 2
+            return means, means
+        nodes = self._nodes_of(X, n_threads)
+        reached = np.ones(nodes.size), nodes.ravel(), np.arange(len(X) + 1) * n_trees
+        votes = scipy.sparse.csr_array(reached, (len(X), self._node_starts[-1])) @ self._votes
+        votes = votes if earlier is None else (votes + earlier) / 2
+        votes.sort_indices()
+        most = np.maximum.reduceat(votes.data, votes.indptr[:-1]).repeat(np.diff(votes.indptr))
+        best = np.flatnonzero(votes.data == most)
+        return votes, votes.indices[best[best.searchsorted(votes.indptr[:-1])]]
 
     def count_votes(self, X: NDArray[np.float64], categories: NDArray[np.intp], n_threads: int) -> None:
         nodes = self._nodes_of(X, n_threads)
@@ -105,11 +109,14 @@ def grow_grove(
     )
     sizes = {"min_samples_leaf": min(min_samples_leaf, len(X)), "min_samples_split": 2 * min(min_samples_leaf, len(X))}
     rules = Rules(max_depth=len(X), max_features=min(max_features, len(others)), is_random=True, **sizes)
-    trees = [
-        tree.with_features(others).with_values(tree.values[:, :1])
-        for tree in fit_trees(problem, rules, seeds, n_threads=n_threads)
-    ]
-    grove = Grove(trees, n_categories)
+    trees = fit_trees(problem, rules, seeds, n_threads=n_threads)
+    grove = Grove([_lean(tree.with_features(others), is_categorical) for tree in trees], n_categories)
     if is_categorical:
         grove.count_votes(X, categories, n_threads)
     return grove
+
+
+def _lean(tree: Tree, is_categorical: bool) -> Tree:
+    """Keep only what filling needs, and nothing that shares memory with the rest."""
+    nothing = {"counts": np.empty(0, np.int32), "weights": np.empty(0), "impurities": np.empty(0)}
+    return dataclasses.replace(tree, values=tree.values[:, : int(not is_categorical)].copy(), **nothing)

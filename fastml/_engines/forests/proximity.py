@@ -51,8 +51,9 @@ def proximities(leaves: NDArray[np.int64], other_leaves: NDArray[np.int64], n_no
         run_parallel(_meet, job, job.n_parts)
         _refuse_over_limit(job.row_starts[: job.stop_row + 1].sum())
     job.row_starts = job.row_starts.cumsum()
-    job.columns, job.shares = np.empty(job.row_starts[-1], np.int32), np.empty(job.row_starts[-1])
-    for job.first_row, job.stop_row in batches(0, n_rows if len(job.columns) else 0, 64):
+    n_entries = job.row_starts[-1]
+    job.columns, job.shares = np.empty(n_entries, np.int32), np.empty(n_entries)
+    for job.first_row, job.stop_row in batches(0, n_rows if n_entries else 0, 64):
         run_parallel(_meet, job, job.n_parts)
     return scipy.sparse.csr_array((job.shares, job.columns, job.row_starts.astype(np.int32)), (n_rows, n_others))
 

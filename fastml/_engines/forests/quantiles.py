@@ -3,7 +3,8 @@
 Each tree lends a row the leaves of a *neighbourhood*: its own leaf if that is large, and otherwise a small subtree
 around it. A leaf is *points* at its value, plus its spread times some of the forest's standardised residuals.
 All trees' points, with the same weight for each tree, are the row's distribution. Its levels are then corrected by
-where out-of-bag targets fell in theirs.
+where some training targets fell in theirs: by the trees that did not draw them or, without a bootstrap, by all
+trees less their own share.
 """
 
 import math
@@ -22,7 +23,6 @@ from fastml._core.simd import where
 from fastml._core.threads import run_parallel
 from fastml._engines.trees.store import StoredNode, Tree, unbox
 
-_NEIGHBOURS = 16  # Rows.
 _LARGEST_NEIGHBOURHOOD = 4  # Times the size that is wanted.
 _POINTS = 1024  # Per row, if leaves have a spread.
 _N_RESIDUALS, _N_LEVELS, _BUCKETS = 128, 101, 256
@@ -34,9 +34,10 @@ _SPREADS = {"squared_error": 0, "absolute_error": 1, "poisson": 2}
 Calibration = dict[str, Any]  # It is saved with the model.
 
 
-def default_calibration() -> Calibration:
-    """Normal residuals, and levels as they are."""
+def default_calibration(neighbours: int) -> Calibration:
+    """Normal residuals, and levels as they are. A neighbourhood should have so many rows."""
     return {
+        "neighbours": neighbours,
         "residuals": ndtri(_MIDPOINTS),
         "levels": np.array([0.0, 1.0]),
         "range": (-math.inf, math.inf),
@@ -51,7 +52,8 @@ class _Member(Struct):
     weights: Float64s
     impurities: Float64s
     spread: int  # How that follows from the impurity.
-    least_nodes: int  # In a neighbourhood.
+    neighbours: int  # The rows that a neighbourhood should have,
+    least_nodes: int  # and the nodes that hold about so many.
 
 
 class _Job(Struct):
@@ -62,6 +64,7 @@ class _Job(Struct):
     is_whole: bool
     leaves: Int64s  # Per row and tree, as is the next.
     in_bag: Bytes
+    leaves_one_out: bool  # All trees drew the rows, so each row's share is taken out of its leaf.
     y: Float64s
     levels: Float64s
     results: Float64s
@@ -77,12 +80,14 @@ class QuantileReader:
 
     def __init__(self, trees: Sequence[Tree], calibration: Calibration) -> None:
         self._trees, self.calibration = list(trees), calibration
+        neighbours = calibration["neighbours"]
         spans = [(name, _Member.fields[name]) for name in ("nodes", "values", "counts", "weights", "impurities")]
         members = [
             (
                 *(marshal(getattr(tree, name), kind) for name, kind in spans),
                 _SPREADS[tree.criterion],
-                _least_nodes(tree),
+                neighbours,
+                _least_nodes(tree, neighbours),
             )
             for tree in trees
         ]
@@ -102,18 +107,17 @@ class QuantileReader:
     def calibrate(
         self, leaves: NDArray[np.int64], y: NDArray[np.float64], in_bag: NDArray[np.bool_], n_threads: int
     ) -> None:
-        """Learn the residuals from some training rows, and the levels from those that trees did not draw."""
+        """Learn the residuals from some training rows, and then the levels."""
         job = self._new_job(leaves, n_threads)
         job.y, job.in_bag, job.results = y, in_bag.view(np.uint8), np.full(leaves.shape, np.nan)
         _standardise(job)
         if len(residuals := np.sort(job.results[np.isfinite(job.results)])):
             job.residuals = self.calibration["residuals"] = residuals[(_MIDPOINTS * len(residuals)).astype(int)]
-        if not in_bag.all():
-            job.results, even = np.empty(len(y)), np.linspace(0, 1, _N_LEVELS)
-            run_parallel(_find_levels, job, job.n_parts)
-            seen = np.sort(job.results[np.isfinite(job.results)])
-            levels = np.interp(even, np.linspace(0, 1, len(seen) + 2), np.r_[0, seen, 1])
-            self.calibration["levels"] = even + (levels - even) * (len(seen) / (len(seen) + _PRIOR_ROWS))
+        job.results, job.leaves_one_out, even = np.empty(len(y)), bool(in_bag.all()), np.linspace(0, 1, _N_LEVELS)
+        run_parallel(_find_levels, job, job.n_parts)
+        seen = np.sort(job.results[np.isfinite(job.results)])
+        levels = np.interp(even, np.linspace(0, 1, len(seen) + 2), np.r_[0, seen, 1])
+        self.calibration["levels"] = even + (levels - even) * (len(seen) / (len(seen) + _PRIOR_ROWS))
 
     def _new_job(self, leaves: NDArray[np.int64], n_threads: int) -> _Job:
         job = _Job(members=self._members, leaves=leaves, n_parts=min(n_threads, leaves.size // 2048 + 1))
@@ -125,9 +129,9 @@ class QuantileReader:
         return job
 
 
-def _least_nodes(tree: Tree) -> int:
+def _least_nodes(tree: Tree, neighbours: int) -> int:
     n_rows = tree.counts[0] if tree.describes_inner_nodes else tree.counts.sum()
-    return 2 * math.ceil(_NEIGHBOURS * (len(tree.nodes) + 1) / 2 / n_rows) - 1
+    return 2 * math.ceil(neighbours * (len(tree.nodes) + 1) / 2 / n_rows) - 1
 
 
 @helper
@@ -145,7 +149,7 @@ def _locate(member: _Member, leaf: int) -> tuple[int, int, int, int]:
         )
         if stop - index >= member.least_nodes or found[1] - found[0] > most:
             found = index, stop, rank
-    is_large = member.counts[_row_of(member, leaf, rank)] >= _NEIGHBOURS
+    is_large = member.counts[_row_of(member, leaf, rank)] >= member.neighbours
     return (leaf, leaf + 1, rank, rank) if is_large else (found[0], found[1], found[2], rank)
 
 
@@ -169,15 +173,17 @@ def _collect(job: _Job, row: int, values: Float64s, weights: Float64s) -> int:
     """Fill in the row's points from the trees that did not draw it; return their number."""
     n_trees, n_points = len(job.members), 0
     for tree in range(n_trees):
-        if len(job.in_bag) and job.in_bag[row * n_trees + tree]:
+        if len(job.in_bag) and job.in_bag[row * n_trees + tree] and not job.leaves_one_out:
             continue
         member, first, total = job.members[tree], n_points, 0.0
-        start, stop, rank, _ = _locate(member, job.leaves[row * n_trees + tree])
+        start, stop, rank, own_rank = _locate(member, job.leaves[row * n_trees + tree])
         n_each = max(2 * _POINTS // (n_trees * (stop - start + 1)), 1)
         for leaf in range(start, stop):
             if member.nodes[leaf].skip:
                 continue
             value, spread, weight = _describe(member, leaf, rank)
+            if job.leaves_one_out and rank == own_rank:
+                weight *= 1 - 1 / member.counts[_row_of(member, leaf, rank)]
             rank, total = rank + 1, total + weight
             if spread == 0:
                 values[n_points], weights[n_points], n_points = value, weight, n_points + 1
@@ -189,7 +195,7 @@ def _collect(job: _Job, row: int, values: Float64s, weights: Float64s) -> int:
                 values[n_points + i], weights[n_points + i] = np.rint(point) if job.is_whole else point, weight / n_each
             n_points += n_each
         for i in range(first, n_points):
-            weights[i] *= 1 / total
+            weights[i] *= 1 / (total or 1.0)
     return n_points
 
 

@@ -53,7 +53,11 @@ def lay_out(problem: Problem, forks: NDArray[Any], values: NDArray[np.float64]) 
     n_nodes, n_set_words = layout.sizes[0], (n_branches[is_categorical] + ALWAYS_BITS_UP_TO + 1).sum()
     layout.nodes, layout.joints = np.zeros(n_nodes, NODE), np.zeros(n_nodes, np.uint8)
     layout.sources, layout.categories = np.empty(n_nodes, np.int32), np.empty(n_set_words + 1, np.int32)
-    n_used = _place_nodes(layout)
+    _place_nodes(layout)
+    with_sets = np.flatnonzero(
+        is_categorical
+    )  # The forks' order depends on the threads, and that of the nodes doesn't.
+    n_used = _write_sets(layout, with_sets[layout.places[with_sets].argsort()])
 
     is_leaf = layout.nodes["skip"] == 0
     sources = layout.sources[is_leaf]
@@ -88,9 +92,7 @@ def _count_nodes(layout: _Layout) -> None:
 
 
 @kernel
-def _place_nodes(layout: _Layout) -> int:
-    """Return how much of `categories` is used."""
-    n_used = 0
+def _place_nodes(layout: _Layout) -> None:
     for index in range(len(layout.forks)):
         fork, place, first = layout.forks[index], layout.places[index], layout.first_branches[index]
         layout.sources[place], stop = index, first + fork.n_branches - fork.has_missing_branch
@@ -101,14 +103,22 @@ def _place_nodes(layout: _Layout) -> int:
             layout.sources[place + head.skip] = index
             if fork.has_missing_branch:
                 layout.places[layout.branches[stop]] = place + head.skip
-            if layout.is_categorical[index]:
-                head.test |= IS_CATEGORICAL
-                if layout.members[stop - 1] < BOX_BITS:
-                    box_small_set(head, layout.members[first:stop])
-                else:
-                    n_used = write_large_set(head, layout.members[first:stop], layout.categories, n_used, 0)
         for slot in range(first, stop):
             layout.places[layout.branches[slot]] = _bisect(layout, index, place + has_head, first, stop, slot)
+
+
+@kernel
+def _write_sets(layout: _Layout, indices: Int64s) -> int:
+    """Complete the heads of these forks; return how much of `categories` is used."""
+    n_used = 0
+    for i in range(len(indices)):
+        fork, head = layout.forks[indices[i]], layout.nodes[layout.places[indices[i]]]
+        members = layout.members[layout.first_branches[indices[i]] :][: fork.n_branches - fork.has_missing_branch]
+        head.test |= IS_CATEGORICAL
+        if members[len(members) - 1] < BOX_BITS:
+            box_small_set(head, members)
+        else:
+            n_used = write_large_set(head, members, layout.categories, n_used, 0)
     return n_used
 
 

@@ -1,5 +1,7 @@
 """The sets that categorical splits test: writing them after growth, and reading them."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -92,7 +94,7 @@ def write_large_set(node: StoredNode, members: Int32s, categories: Int32s, start
 
 def members_of(tree: Tree, index: int) -> list[int]:
     """Return the categories in a node's set, ascending."""
-    boxed = unbox_all(tree.nodes["threshold"][index : index + 1])
+    boxed: NDArray[Any] = unbox_all(tree.nodes["threshold"][index : index + 1])
     if tree.nodes["test"][index] & HAS_LARGE_SET:
         length, content = tree.categories[boxed[0]], tree.categories[boxed[0] + 1 :]
         if length < 0:

@@ -55,13 +55,12 @@ def value_losses(tree: Tree, leaves: NDArray[np.int64], y: NDArray[Any], weights
 
 
 def keep_helpful_splits(tree: Tree, losses: Losses) -> Tree:
-    """Pre-prune: keep a split if its branches, as leaves, err less. The Brier score breaks ties."""
-    savings = losses.errors - _below(tree, losses.errors, None)
-    helps = savings > losses.tolerances
-    if losses.squares is not None:
-        is_sharper = losses.squares - _below(tree, losses.squares, None) > losses.tolerances
-        helps |= is_sharper & (savings >= -losses.tolerances)
-    return _cut(tree, ~helps)
+    """Pre-prune: keep a split if its branches, as leaves, err less by either measure.
+
+    Mistakes alone would stop at the first split that only makes a node purer, though the next could part the classes.
+    """
+    kinds = [each for each in (losses.errors, losses.squares) if each is not None]
+    return _cut(tree, np.all([each <= _below(tree, each, None) + losses.tolerances for each in kinds], axis=0))
 
 
 def prune_by_errors(tree: Tree, losses: Losses) -> Tree:
