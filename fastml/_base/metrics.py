@@ -58,8 +58,13 @@ def complete_parameters(metric: Any, parameters: dict[str, Any], X: Matrix) -> d
         given[name], shape = np.asarray(given[name], np.float64), (width,) * (1 + (metric == "mahalanobis"))
         if given[name].shape != shape:
             raise ValueError(f"The metric's parameter {name} has shape {given[name].shape}, but X needs {shape}.")
+        sizes = given[name].diagonal() if given[name].ndim == 2 else given[name]
+        if not (np.isfinite(given[name]).all() and ((sizes > 0) if name == "V" else (sizes >= 0)).all()):
+            raise ValueError(f"The metric's parameter {name} must be finite, and give each column a positive scale.")
     if metric == "seuclidean" and "V" not in given:
-        given["V"] = X.var(axis=0, ddof=1, dtype=np.float64)
+        # A constant column is as far from a query in every row, so it is left out.
+        variances = X.var(axis=0, ddof=min(len(X) - 1, 1), dtype=np.float64)
+        given["V"] = np.where((variances > 0) & (X != X[0]).any(axis=0), variances, np.inf)
     if metric == "mahalanobis" and "VI" not in given:
         given["VI"] = np.linalg.inv(given.pop("V") if "V" in given else np.atleast_2d(np.cov(X.T)))
     return given

@@ -56,7 +56,7 @@ def pairwise_distances(
     ndarray of shape (n_rows, n_others)
         Rounded to float32 if both inputs are float32.
     """
-    if not callable(metric) and metric not in METRIC_NAMES:
+    if not callable(metric) and not (isinstance(metric, str) and metric in METRIC_NAMES):
         raise ValueError(f"The 'metric' parameter must be a callable or one of {sorted(METRIC_NAMES)}, got {metric!r}.")
     if callable(metric) or metric == "precomputed":  # Rows may then be anything, and there is nothing to speed up.
         return sklearn.metrics.pairwise_distances(
@@ -80,7 +80,8 @@ def pairwise_distances(
     ):
         distances = all_distances(rows, others, *native, dtype, thread_count(n_jobs))
     else:
-        if others is not rows and metric in ("seuclidean", "mahalanobis") and not parameters.keys() & {"V", "VI"}:
+        has_scales = any(parameters.get(name) is not None for name in ("V", "VI"))
+        if others is not rows and metric in ("seuclidean", "mahalanobis") and not has_scales:
             raise ValueError(f"The 'V' or 'VI' parameter is required for the {metric} metric when Y is passed.")
         fill = block_function(metric, complete_parameters(metric, parameters, rows))
         distances = np.empty((rows.shape[0], others.shape[0]), dtype)

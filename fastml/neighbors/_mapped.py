@@ -16,6 +16,7 @@ Floats = NDArray[np.float64]
 _STRETCH = 1 + 1e-6  # More than a mapping changes a distance,
 _ROUNDING = 1e-12  # besides this share of the mapped row's size.
 _MAX_MIXED_COLUMNS, _MAX_CONDITION = 32, 1e7
+_MAX_ANGLE = 1000  # Beyond this, differences of angles round by more than the slack.
 
 
 class Mapping(NamedTuple):
@@ -51,13 +52,21 @@ def mapping_for(metric: Any, parameters: dict[str, Any], X: Matrix) -> Mapping |
         return None
     return Mapping(
         lambda rows: (rows - centre) * weights ** (1 / p),
-        lambda left, right: (weights * np.abs(left - right) ** p).sum(axis=-1) ** (1 / p),
+        lambda left, right: _weighted_norm(left - right, weights, p),
         *native_metric("minkowski", {"p": p}) or (),
     )
 
 
+def _weighted_norm(gaps: Floats, weights: Floats, p: float) -> Floats:
+    """Gaps whose powers could leave the range of floats are scaled first. Others aren't, so that ties stay ties."""
+    sizes = np.abs(gaps) * (weights > 0)
+    largest = sizes.max(axis=-1)
+    units = np.where((largest > 1e20) | (largest < 1e-20), np.ldexp(0.5, np.frexp(largest)[1]), 1.0)
+    return (weights * (sizes / units[..., None]) ** p).sum(axis=-1) ** (1 / p) * units
+
+
 def _on_sphere(rows: Floats) -> Floats:
-    latitudes, longitudes = rows.T
+    latitudes, longitudes = np.where(np.abs(rows) <= _MAX_ANGLE, rows, np.nan).T
     circles = np.cos(latitudes)
     return np.column_stack([circles * np.cos(longitudes), circles * np.sin(longitudes), np.sin(latitudes)])
 
@@ -80,7 +89,7 @@ class MappedSearcher:
                 near, found = self._searcher.nearest(mapped[some], size, n_threads)
                 exact, last = self._mapping.measure(asked[some, None], self._X[found]), near[:, needed - 1]
                 if queries is None:
-                    exact[found == some[:, None]] = np.inf
+                    exact[found == some[:, None]] = np.nan  # It sorts last, even after infinity.
                 order = np.lexsort((found, exact))[:, :k]
                 distances[some], rows[some] = np.take_along_axis(exact, order, 1), np.take_along_axis(found, order, 1)
                 unsure.append(some[(near[:, -1] <= last * _STRETCH + slack[some]) & (distances[some, -1] > 0)])

@@ -231,3 +231,33 @@ def test_rows_spoilt_after_the_fit_give_no_stray_index(k, algorithm):
     rows[:] = np.nan
     with pytest.raises(ValueError, match="changed since the fit"):
         model.kneighbors_graph(QUERIES)
+
+
+def test_a_constant_column_has_no_part_in_standardised_distances():
+    X = np.random.default_rng(0).normal(size=(60, 2))
+    plain, widened = (
+        NearestNeighbors(metric="seuclidean").fit(each).kneighbors() for each in (X, np.c_[X, [0.1] * 60])
+    )
+    assert_allclose(widened, plain)
+
+
+@pytest.mark.parametrize(
+    ("metric", "parameters"),
+    [("seuclidean", {"V": [1, 0]}), ("seuclidean", {"V": [1, np.nan]}), ("mahalanobis", {"VI": -np.eye(2)})],
+)
+def test_scales_that_make_no_distance_are_refused(metric, parameters):
+    with pytest.raises(ValueError, match="positive scale"):
+        NearestNeighbors(metric=metric, metric_params=parameters).fit(np.eye(2))
+
+
+@pytest.mark.parametrize("size", [1e-42, 1e40, 1e160])
+def test_weighted_minkowski_distances_of_extreme_sizes(size):
+    model = NearestNeighbors(n_neighbors=2, p=8, metric_params={"w": [1.0]}).fit(np.c_[[0, 7, 1, 3]] * size)
+    distances, rows = model.kneighbors()
+    assert rows.tolist() == [[2, 3], [3, 2], [0, 3], [2, 0]]
+    assert_allclose(distances[0], [size, 3 * size])
+
+
+def test_angles_too_large_to_subtract_are_refused():
+    with pytest.raises(ValueError, match="too large"):
+        NearestNeighbors(metric="haversine").fit([[0, 0], [1e20, 1]])
