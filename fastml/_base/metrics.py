@@ -64,7 +64,7 @@ def complete_parameters(metric: Any, parameters: dict[str, Any], X: Matrix) -> d
     if metric == "seuclidean" and "V" not in given:
         # A constant column is as far from a query in every row, so it is left out.
         variances = X.var(axis=0, ddof=min(len(X) - 1, 1), dtype=np.float64)
-        given["V"] = np.where((variances > 0) & (X != X[0]).any(axis=0), variances, np.inf)
+        given["V"] = np.where((variances > 0) & (np.ptp(X, axis=0) > 0), variances, np.inf)
     if metric == "mahalanobis" and "VI" not in given:
         given["VI"] = np.linalg.inv(given.pop("V") if "V" in given else np.atleast_2d(np.cov(X.T)))
     return given

@@ -40,10 +40,12 @@ def read_training_table(
     if known is None and len(X.shape) == 2:
         is_declared = None if declared is None else resolve_categorical_features(X, declared)
         indices = set() if is_declared is None else set(np.flatnonzero(is_declared).tolist())
-        if is_frame(X) and _plain_type(X) is None:
-            indices.update(index for index, column in enumerate(columns_of(X)) if column.looks_categorical())
         if finds_all and (is_frame(X) or X.dtype.kind in "OUS"):
-            indices.update(index for index, column in enumerate(columns_of(X)) if column.looks_discrete())
+            indices.update(
+                i for i, each in enumerate(columns_of(X)) if each.looks_categorical() or each.looks_discrete()
+            )
+        elif is_frame(X) and _plain_type(X) is None:
+            indices.update(index for index, column in enumerate(columns_of(X)) if column.looks_categorical())
         categories = {index: {} for index in sorted(indices)}
     matrix = _convert(estimator, X, categories, is_training=True, reset=known is None)
     _has_missing(estimator, matrix)

@@ -151,11 +151,13 @@ class IsolationForest(OutlierMixin, GrowingEnsemble, MetaEstimatorMixin, TreeBac
             return
         randoms, odds = list(map(np.random.default_rng, seeds)), None if weights is None else weights / weights.sum()
         samples = [
-            each.choice(X.shape[0], self.max_samples_, bool(self.bootstrap), odds, shuffle=False) for each in randoms
+            np.sort(each.choice(X.shape[0], self.max_samples_, bool(self.bootstrap), odds, shuffle=False))
+            for each in randoms
         ]
         subsets = [None if n_features == n_all else np.sort(each.choice(n_all, n_features, False)) for each in randoms]
         places: Any = samples
-        if len(seeds) * self.max_samples_ < X.shape[0]:  # Only the rows drawn are converted.
+        is_readable = isinstance(X, np.ndarray) and X.dtype.kind == "f" and X.flags.c_contiguous
+        if not is_readable and len(seeds) * self.max_samples_ < X.shape[0]:  # Only the rows drawn are converted.
             X, places = X[np.concatenate(samples)], np.arange(len(seeds) * self.max_samples_).reshape(len(seeds), -1)
         max_depth, plans = (
             math.ceil(math.log2(max(self.max_samples_, 2))),

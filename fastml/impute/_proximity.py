@@ -17,7 +17,7 @@ from fastml._base.targets import encode_labels, read_targets
 from fastml._base.tree_backed import MAX_SEED, count_features
 from fastml._base.tree_models import TREE_CONSTRAINTS
 from fastml._core.threads import thread_count
-from fastml._engines.forests.filling import Grove, Guide, grow_grove
+from fastml._engines.forests.filling import ROWS_WORTH_A_THREAD, Grove, Guide, grow_grove
 from fastml._sklearn_bridge import Interval, StrOptions, validates_parameters
 from fastml.impute._writing import with_gaps_filled
 
@@ -164,7 +164,8 @@ class ProximityImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
             change = 0.0
             for column in incomplete:
                 grove, rows = grow(column), np.flatnonzero(is_missing[:, column])
-                estimates[column], values = grove.refill(table[rows], estimates[column], n_threads)
+                n_parts = min(n_threads, len(rows) // ROWS_WORTH_A_THREAD + 1)
+                estimates[column], values = grove.refill(table[rows], estimates[column], n_parts)
                 change += _change_in(values, table[rows, column], known[column], n_categories[column] >= 0)
                 table[rows, column] = values
                 self._groves[column].append(grove)

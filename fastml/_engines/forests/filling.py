@@ -19,6 +19,8 @@ from fastml._engines.trees.problem import Problem
 from fastml._engines.trees.state import Rules
 from fastml._engines.trees.store import Tree
 
+# After a short parallel region, its threads would spin against those that grow the next trees.
+ROWS_WORTH_A_THREAD = 10_000
 _MOST_CLASSES = 32  # More categories share the classes that trees are grown on.
 
 
@@ -112,7 +114,7 @@ def grow_grove(
     trees = fit_trees(problem, rules, seeds, n_threads=n_threads)
     grove = Grove([_lean(tree.with_features(others), is_categorical) for tree in trees], n_categories)
     if is_categorical:
-        grove.count_votes(X, categories, n_threads)
+        grove.count_votes(X, categories, min(n_threads, len(X) // ROWS_WORTH_A_THREAD + 1))
     return grove
 
 

@@ -8,16 +8,40 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastml._core.bits import count_bits
 from fastml._core.jit import helper, kernel
-from fastml._core.memory import Float64s, Int32, Int32s, Int64s, Records, Routine, Struct, invoke
-from fastml._core.ordering import Sorter, new_sorter, radix_sort
+from fastml._core.memory import Bytes, Float64s, Int32, Int32s, Int64s, Records, Routine, Struct, invoke
+from fastml._core.ordering import Sorter, new_sorter, partition, radix_sort
 from fastml._core.random import below, random_bits, random_fraction
-from fastml._core.simd import bits_to_float, float_to_bits, where
+from fastml._core.simd import (
+    LANE_BITS,
+    LANES,
+    bits_to_float,
+    float_to_bits,
+    floats,
+    largest,
+    load,
+    mask_bits,
+    maximum,
+    minimum,
+    padded,
+    smallest,
+    store,
+    where,
+)
 from fastml._core.threads import map_tasks
 from fastml._engines.distances.points import Matrix, Points, as_points, cell_of, extent_of
-from fastml._engines.trees import store
 from fastml._engines.trees.category_sets import ALWAYS_BITS_UP_TO, box_small_set, write_large_set
-from fastml._engines.trees.store import BOX_BITS, IS_CATEGORICAL, MISSING_GOES_LEFT, ROUNDED_BIT, StoredNode, Tree
+from fastml._engines.trees.store import (
+    BOX_BITS,
+    IS_CATEGORICAL,
+    MISSING_GOES_LEFT,
+    NODE,
+    ROUNDED_BIT,
+    StoredNode,
+    Tree,
+    box,
+)
 from fastml._engines.trees.thresholds import survives_float32
 
 _TRIES = 8  # Then a node looks through all features for those that vary.
@@ -42,6 +66,8 @@ class _Isolation(Struct):
     tried_in: Int64s  # Per feature, the last node that tried it; for those not to be used, more than any.
     n_visits: int
     values: Float64s
+    goes_left: Bytes  # A bit per row.
+    spill: Int32s
     branches: Records[_Branch]
     sorter: Sorter
     sort: Routine
@@ -72,8 +98,13 @@ def grow_isolation_trees(
 
     def grow_some(some: Sequence[tuple[int, Any, Any]]) -> list[Tree]:
         job = _Isolation(points=points, n_categories=n_categories.astype(np.int64), max_depth=max_depth)
-        job.values, job.branches = np.empty(n_rows), np.empty(max_depth + 2, _Branch.dtype())
-        job.nodes, (job.counts, job.depths) = np.empty(2 * n_rows, store.NODE), np.empty((2, n_rows), np.int32)
+        job.rows, job.spill, job.goes_left = (
+            padded(n_rows, "i4"),
+            padded(n_rows + LANES, "i4"),
+            padded(n_rows // LANES, "u1"),
+        )
+        job.values, job.branches = padded(n_rows, "f8"), np.empty(max_depth + 2, _Branch.dtype())
+        job.nodes, (job.counts, job.depths) = np.empty(2 * n_rows, NODE), np.empty((2, n_rows), np.int32)
         job.features, job.tried_in, job.categories = (
             np.arange(n_features),
             np.zeros(n_features, np.int64),
@@ -85,7 +116,7 @@ def grow_isolation_trees(
         return [grow(job, *plan) for plan in some]
 
     def grow(job: _Isolation, seed: int, rows: NDArray[Any], features: NDArray[Any] | None) -> Tree:
-        job.seed, job.rows = seed, rows.astype(np.int32)
+        job.seed, job.rows[:n_rows] = seed, rows
         if features is not None:
             job.tried_in[:] = sys.maxsize
             job.features, job.tried_in[features] = features.astype(np.int64), 0
@@ -93,7 +124,7 @@ def grow_isolation_trees(
         counts = job.counts[:n_leaves].copy()
         depths = (job.depths[:n_leaves] + expected[counts] - expected[-1]) / (expected[-1] or 1)
         return Tree(
-            nodes=job.nodes[: 2 * n_leaves - 1].view(np.complex128).copy().view(store.NODE),  # Records copy slowly.
+            nodes=job.nodes[: 2 * n_leaves - 1].view(np.complex128).copy().view(NODE),  # Records copy slowly.
             values=depths[:, None],
             counts=counts,
             weights=counts.astype(np.float64),
@@ -113,7 +144,7 @@ def grow_isolation_trees(
 def _isolate(job: _Isolation) -> int:
     """Return the number of leaves."""
     root, n_waiting, n_nodes, n_leaves = job.branches[0], 1, 0, 0
-    root.start, root.stop, root.depth, root.parent, job.n_words, job.needs_float64 = 0, len(job.rows), 0, -1, 0, False
+    root.start, root.stop, root.depth, root.parent, job.n_words, job.needs_float64 = 0, len(job.counts), 0, -1, 0, False
     while n_waiting:
         branch, node, seed = job.branches[n_waiting - 1], job.nodes[n_nodes], random_bits(job.seed, n_nodes)
         if branch.parent >= 0:
@@ -121,7 +152,7 @@ def _isolate(job: _Isolation) -> int:
         rows = job.rows[branch.start : branch.stop]
         feature = _draw_feature(job, rows, seed) if len(rows) > 1 and branch.depth < job.max_depth else -1
         if feature < 0:
-            node.threshold, node.test, node.skip = store.box(n_leaves), 0, 0
+            node.threshold, node.test, node.skip = box(n_leaves), 0, 0
             job.counts[n_leaves], job.depths[n_leaves] = len(rows), branch.depth
             n_leaves, n_waiting = n_leaves + 1, n_waiting - 1
         else:
@@ -130,7 +161,8 @@ def _isolate(job: _Isolation) -> int:
                 _part_categories(job, node, values, seed)
             else:
                 _cut_numbers(job, node, values, seed)
-            middle, left = branch.start + _move_left(rows, values), job.branches[n_waiting]
+            middle = branch.start + partition(job.rows[branch.start :], job.goes_left, len(rows), job.spill)
+            left = job.branches[n_waiting]
             left.start, left.stop, left.depth, left.parent = branch.start, middle, branch.depth + 1, -1
             branch.start, branch.depth, branch.parent, n_waiting = middle, branch.depth + 1, n_nodes, n_waiting + 1
         n_nodes += 1
@@ -169,21 +201,24 @@ def _try_feature(job: _Isolation, rows: Int32s, feature: int) -> bool:
 
 @helper
 def _cut_numbers(job: _Isolation, node: StoredNode, values: Float64s, seed: int) -> None:
-    """Set the node's test, and replace each value by whether it goes left."""
-    low, high, n_missing = math.inf, -math.inf, 0
-    for i in range(len(values)):
-        low, high = where(values[i] < low, values[i], low), where(values[i] > high, values[i], high)
-        n_missing += values[i] != values[i]
-    share = random_fraction(seed, -_TRIES - 1)
+    """Set the node's test, and mark the rows that go left."""
+    lows, highs = floats(math.inf), floats(-math.inf)
+    store(job.values, len(values), floats(math.nan))
+    for i in range(0, len(values), LANES):
+        lows, highs = minimum(load(job.values, i), lows), maximum(load(job.values, i), highs)
+    low, high, share = smallest(lows), largest(highs), random_fraction(seed, -_TRIES - 1)
     cut = bits_to_float(float_to_bits(max(low, -_LARGEST) * (1 - share) + min(high, _LARGEST) * share) & ~ROUNDED_BIT)
     node.threshold = math.inf if low == high else cut if low <= cut < high else low
     missing_goes_left = low < high and random_bits(seed, -_TRIES - 2) < 0
-    low, high, n_left = -math.inf, math.inf, 0
-    for i in range(len(values)):
-        value, goes_left = values[i], values[i] <= node.threshold
-        low, high = where(goes_left & (value > low), value, low), where(~goes_left & (value < high), value, high)
-        values[i], n_left = goes_left | (value != value) & missing_goes_left, n_left + goes_left
+    lows, highs, n_left, n_missing = floats(-math.inf), floats(math.inf), 0, len(values)
+    for i in range(0, len(values), LANES):
+        some = load(job.values, i)
+        is_left, is_right = some <= node.threshold, some > node.threshold
+        lows, highs = where(is_left, maximum(some, lows), lows), where(is_right, minimum(some, highs), highs)
+        job.goes_left[i >> LANE_BITS] = ~mask_bits(is_right) if missing_goes_left else mask_bits(is_left)
+        n_left, n_missing = n_left + count_bits(mask_bits(is_left)), n_missing - count_bits(mask_bits(some == some))
     node.test |= MISSING_GOES_LEFT * (missing_goes_left if n_missing else 2 * n_left > len(values))
+    low, high = largest(lows), smallest(highs)
     job.needs_float64 |= high < math.inf and not survives_float32(low, node.threshold, high)
 
 
@@ -202,7 +237,8 @@ def _part_categories(job: _Isolation, node: StoredNode, values: Float64s, seed: 
     sorter.size, sorter.largest_key = 0, missing
     for i in range(len(values)):
         goes_left = (random_bits(seed, sorter.keys[i]) < 0) == heads_go_left
-        values[i], sorter.keys[sorter.size] = goes_left, sorter.keys[i]
+        job.goes_left[i >> LANE_BITS] = job.goes_left[i >> LANE_BITS] * (i % LANES > 0) | goes_left << i % LANES
+        sorter.keys[sorter.size] = sorter.keys[i]
         sorter.size += goes_left
     invoke(job.sort, sorter)
     n_members = 1
@@ -214,12 +250,3 @@ def _part_categories(job: _Isolation, node: StoredNode, values: Float64s, seed: 
         box_small_set(node, sorter.keys[:n_members])
     else:
         job.n_words = write_large_set(node, sorter.keys[:n_members], job.categories, job.n_words, 0)
-
-
-@helper
-def _move_left(rows: Int32s, goes_left: Float64s) -> int:
-    n_left = 0
-    for i in range(len(rows)):
-        rows[i], rows[n_left] = rows[n_left], rows[i]
-        n_left += goes_left[i] != 0
-    return n_left

@@ -99,7 +99,7 @@ def _new_jobs(problem: Problem, policy: Policy, n_threads: int, count: int, canc
             policy=policy,
             uses_log=True,
             scores=np.full(problem.X.shape[1], np.array((-math.inf, 0, 0), Score.dtype())),
-            table=padded(round_up(max(problem.n_categories, 2)) * problem.width, np.float64),
+            table=padded(round_up(problem.n_categories) * problem.width, np.float64),
             slots=padded(n_slots, np.int32),
             missing=np.empty(problem.width + LANES),
             totals=np.empty(problem.width + LANES),

@@ -2,11 +2,11 @@
 
 import math
 
-from fastml._core.bits import count_bits
+from fastml._core.bits import count_bits, lowest_bit
 from fastml._core.jit import helper
 from fastml._core.memory import invoke
 from fastml._core.rows import round_up
-from fastml._core.simd import LANES, Vector, floats, lane_of, load, mask_bits, maximum, store, sum_of, where
+from fastml._core.simd import LANES, Vector, floats, gather, lane_of, load, mask_bits, maximum, store, sum_of, where
 from fastml._engines.multiway.state import NO_FEATURE, Job, Score
 from fastml._engines.trees.arranging import MISSING_RIGHT
 from fastml._engines.trees.binning import UNLIMITED
@@ -107,14 +107,18 @@ def _purity(job: Job, totals: Vector, weight: float) -> float:
 def _set_missing_aside(job: Job) -> float:
     """Take the missing rows out of the node's totals; return their weight."""
     grower, node, entries = job.grower, job.grower.node, job.grower.entries
-    for row in range(node.size):
-        job.table[2 * (node.cells[row] // PLANE) + (entries.keys[row] == entries.high)] += grower.sample.weights[row]
-    node.weight = weight = 0.0
     for plane in range(node.n_planes):
-        job.totals[plane] = node.totals[plane]
-        node.totals[plane], job.missing[plane] = job.table[2 * plane], job.table[2 * plane + 1]
-        job.table[2 * plane] = job.table[2 * plane + 1] = 0.0
-        node.weight, weight = node.weight + node.totals[plane], weight + job.missing[plane]
+        job.totals[plane], job.missing[plane] = node.totals[plane], 0.0
+    for first in range(0, node.size, LANES):
+        gaps = mask_bits(load(entries.keys, first) == entries.high)
+        while gaps:
+            row, gaps = first + lowest_bit(gaps), gaps & gaps - 1
+            job.missing[node.cells[row] // PLANE] += grower.sample.weights[row]
+    known = weight = 0.0
+    for plane in range(node.n_planes):
+        node.totals[plane] = max(node.totals[plane] - job.missing[plane], 0.0)
+        known, weight = known + node.totals[plane], weight + job.missing[plane]
+    node.weight = known
     node.score = _purity(job, node.totals, node.weight)
     return weight
 
@@ -160,7 +164,7 @@ def _score_categories(job: Job, score: Score, has_missing: bool) -> None:
 def _score_thresholds(job: Job, score: Score, has_missing: bool) -> None:
     """Missing keys are the highest, so no cut takes them left, and what is right of it follows from the totals."""
     grower, node, entries, policy = job.grower, job.grower.node, job.grower.entries, job.policy
-    least = policy.min_weight
+    least, sample = policy.min_weight, grower.sample
     if policy.charges_thresholds:
         least = max(least, min(_SIDE_SHARE * node.weight / len(node.values), _MOST_SIDE_CASES * policy.case_weight))
     node.min_weight, grower.best.gain = max(least * _ROUNDING, TIE * node.weight), -math.inf
@@ -171,10 +175,11 @@ def _score_thresholds(job: Job, score: Score, has_missing: bool) -> None:
     score.gain, score.last_left_key = max(grower.best.gain, 0.0), grower.best.last_left_key
     if not policy.uses_ratio:
         return
-    left, n_values = 0.0, entries.n_bins
-    for i in range(entries.size):
-        weight = grower.sample.weights[entries.positions[i] if entries.is_indirect else i]
-        left += where(entries.keys[i] <= score.last_left_key, weight, 0.0)
+    lefts, n_values = floats(0.0), entries.n_bins
+    for i in range(0, entries.size, LANES):  # Keys past the end are above the cut.
+        weights = gather(sample.weights, entries.positions[i:], 1) if entries.is_indirect else load(sample.weights, i)
+        lefts += where(load(entries.keys, i) <= score.last_left_key, weights, 0.0)
+    left = sum_of(lefts)
     score.information = -_entropy_term(left) - _entropy_term(node.weight - left)
     if policy.charges_thresholds:  # What it costs to say which threshold this is (Quinlan, 1996).
         if not entries.is_indirect:
