@@ -13,7 +13,7 @@ from fastml._engines.forests.quantiles import Calibration, QuantileReader, defau
 from fastml._engines.trees.predicting import Predictor
 from fastml.ensemble._forest_base import FOREST_CONSTRAINTS, BaseForest
 
-_CALIBRATING_ROWS, _CALIBRATING_TREES = 1000, 64
+_CALIBRATING_ROWS, _CALIBRATING_TREES = (200, 1000), 64  # A third of the rows, within these bounds.
 _NEIGHBOURS = 16
 _PAIRS_AT_ONCE = 1 << 20  # Of rows and trees.
 
@@ -89,7 +89,7 @@ class ForestRegressor(TreeRegressor, BaseForest):
 
 def _spread_rows(n_rows: int, weights: Weights) -> NDArray[np.intp]:
     """Draw a row from each of some stretches of equal weight."""
-    count = min(n_rows, _CALIBRATING_ROWS)
+    count = min(n_rows, max(n_rows // 3, _CALIBRATING_ROWS[0]), _CALIBRATING_ROWS[1])
     shares = (np.arange(count) + np.random.default_rng(0).random(count)) / count
     if weights is None:
         return (shares * n_rows).astype(np.intp)

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from fastml._engines.multiway import growing
 from fastml._engines.multiway.state import Policy
+from fastml._engines.trees.error_pruning import upper_error_limits
 from fastml._engines.trees.problem import Problem
 from fastml._engines.trees.statistics import node_table
 from fastml.tree import C45Classifier, ID3Classifier, split_scores
@@ -93,3 +94,8 @@ def test_merged_fragments_keep_each_branchs_class_weights():
     assert_allclose(merged.weights, whole.weights)
     assert_allclose(merged.values, whole.values)
     assert_allclose(node_table(merged).weights[0], 3000)
+
+
+def test_error_limits_are_those_in_quinlans_book():
+    errors, cases = np.array([0, 0, 0, 1.0]), np.array([6, 9, 1, 16.0])
+    assert_allclose(upper_error_limits(errors, cases, 0.25) / cases, [0.206, 0.143, 0.750, 0.157], atol=0.003)

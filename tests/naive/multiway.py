@@ -1,6 +1,7 @@
 """ID3 and C4.5 as the books give them, on arrays in which NaN is missing. A node is a dict."""
 
 import numpy as np
+import scipy.optimize
 import scipy.stats
 
 TIE = 1e-9
@@ -64,10 +65,25 @@ def grow(X, y, weights, categorical, n_classes, *, is_c45, penalty=False, min_ga
     return node
 
 
+def upper_limit(errors, total, confidence):
+    """Solve for the rate under which, by the normal approximation, so few errors have this probability."""
+    if errors < 1:
+        none = total * (1 - confidence ** (1 / total))
+        return none + errors * (upper_limit(1, total, confidence) - none)
+
+    def surprise(rate):
+        return (
+            scipy.stats.norm.cdf(min(errors + 0.5, total), total * rate, np.sqrt(total * rate * (1 - rate)))
+            - confidence
+        )
+
+    return total if surprise(1 - 1e-13) > 0 else total * scipy.optimize.brentq(surprise, 1e-13, 1 - 1e-13)
+
+
 def prune_pessimistically(node, confidence):
     """Return the errors expected of what is left."""
     total, right = node["counts"].sum(), node["counts"].max()
-    as_leaf = total * max(scipy.stats.beta.isf(confidence, total - right + 1, right), 1 - right / total)
+    as_leaf = max(upper_limit(total - right, total, confidence), total - right)
     below = sum(prune_pessimistically(child, confidence) for child in node.get("children", []))
     if "children" in node and as_leaf > below + 0.1:
         return below

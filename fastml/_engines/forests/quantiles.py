@@ -16,16 +16,18 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from fastml._core.jit import helper, kernel
-from fastml._core.memory import Bytes, Float64s, Int32s, Int64s, Records, Struct, marshal
+from fastml._core.memory import Bytes, Float64s, Int32, Int32s, Int64s, Records, Struct, marshal
 from fastml._core.quantiles import select_quantile
 from fastml._core.random import random_fraction
 from fastml._core.simd import where
+from fastml._core.spans import prefetch
 from fastml._core.threads import run_parallel
-from fastml._engines.trees.store import StoredNode, Tree, unbox
+from fastml._engines.trees.store import StoredNode, Tree
 
 _LARGEST_NEIGHBOURHOOD = 4  # Times the size that is wanted.
 _POINTS = 1024  # Per row, if leaves have a spread.
 _N_RESIDUALS, _N_LEVELS, _BUCKETS = 128, 101, 256
+_TREES_FOR_RESIDUALS = 6
 _PRIOR_ROWS = 30  # The uncorrected levels count as so many out-of-bag rows.
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _MIDPOINTS = (np.arange(_N_RESIDUALS) + 0.5) / _N_RESIDUALS
@@ -47,30 +49,42 @@ def default_calibration(neighbours: int) -> Calibration:
 
 class _Member(Struct):
     nodes: Records[StoredNode]
-    values: Float64s
+    values: Float64s  # Per leaf, as are the next three.
     counts: Int32s
     weights: Float64s
     impurities: Float64s
     spread: int  # How that follows from the impurity.
-    neighbours: int  # The rows that a neighbourhood should have,
-    least_nodes: int  # and the nodes that hold about so many.
+    least_nodes: int  # In a neighbourhood.
+
+
+class _Descent(Struct):
+    """One tree's way down to the row's leaf."""
+
+    index: Int32
+    size: Int32  # Of the node's subtree,
+    rank: Int32  # and the number of leaves before it.
+    found_size: Int32  # Likewise for the neighbourhood.
+    found_rank: Int32
 
 
 class _Job(Struct):
     members: Records[_Member]
+    neighbours: int  # The rows that a neighbourhood should have.
     residuals: Float64s
     low: float
     high: float
     is_whole: bool
     leaves: Int64s  # Per row and tree, as is the next.
-    in_bag: Bytes
-    leaves_one_out: bool  # All trees drew the rows, so each row's share is taken out of its leaf.
+    skips: Bytes  # If set, the trees to leave out.
+    leaves_one_out: bool  # Whether to take each row's share out of its leaf.
     y: Float64s
     levels: Float64s
     results: Float64s
     n_parts: int
     pitch: int
-    points: Float64s  # Per part: values and weights, and both again by bucket.
+    descents: Records[_Descent]  # Per part, as are all the rest.
+    active: Int32s
+    points: Float64s  # Values and weights, and both again by bucket.
     buckets: Int32s
     bucket_weights: Float64s
 
@@ -79,18 +93,11 @@ class QuantileReader:
     """For trees of one output."""
 
     def __init__(self, trees: Sequence[Tree], calibration: Calibration) -> None:
-        self._trees, self.calibration = list(trees), calibration
-        neighbours = calibration["neighbours"]
-        spans = [(name, _Member.fields[name]) for name in ("nodes", "values", "counts", "weights", "impurities")]
-        members = [
-            (
-                *(marshal(getattr(tree, name), kind) for name, kind in spans),
-                _SPREADS[tree.criterion],
-                neighbours,
-                _least_nodes(tree, neighbours),
-            )
-            for tree in trees
-        ]
+        self.calibration, self._columns, members = calibration, list(map(_leaf_columns, trees)), []
+        for tree, columns in zip(trees, self._columns, strict=True):
+            n_leaves = math.ceil(calibration["neighbours"] * len(columns["counts"]) / columns["counts"].sum())
+            spans = [marshal(array, _Member.fields[name]) for name, array in columns.items()]
+            members.append((*spans, _SPREADS[tree.criterion], 2 * n_leaves - 1))
         self._members = np.array(members, _Member.dtype())
 
     def quantiles(self, leaves: NDArray[np.int64], levels: NDArray[np.float64], n_threads: int) -> NDArray[np.float64]:
@@ -109,11 +116,14 @@ class QuantileReader:
     ) -> None:
         """Learn the residuals from some training rows, and then the levels."""
         job = self._new_job(leaves, n_threads)
-        job.y, job.in_bag, job.results = y, in_bag.view(np.uint8), np.full(leaves.shape, np.nan)
+        # A row's residual is much the same in all trees, so a few do.
+        job.y, job.results = y, np.full(leaves.shape, np.nan)
+        job.skips = (~in_bag | (np.arange(in_bag.shape[1]) >= _TREES_FOR_RESIDUALS)).view(np.uint8)
         _standardise(job)
         if len(residuals := np.sort(job.results[np.isfinite(job.results)])):
             job.residuals = self.calibration["residuals"] = residuals[(_MIDPOINTS * len(residuals)).astype(int)]
         job.results, job.leaves_one_out, even = np.empty(len(y)), bool(in_bag.all()), np.linspace(0, 1, _N_LEVELS)
+        job.skips = (in_bag & (not job.leaves_one_out)).view(np.uint8)
         run_parallel(_find_levels, job, job.n_parts)
         seen = np.sort(job.results[np.isfinite(job.results)])
         levels = np.interp(even, np.linspace(0, 1, len(seen) + 2), np.r_[0, seen, 1])
@@ -125,70 +135,89 @@ class QuantileReader:
             self.calibration[name] for name in ("residuals", "range", "is_whole")
         )
         job.pitch = _POINTS + int((_LARGEST_NEIGHBOURHOOD * self._members["least_nodes"] + 2).sum())
+        job.neighbours, n_descents = self.calibration["neighbours"], job.n_parts * (len(self._members) + 16)
+        job.descents, job.active = np.empty(n_descents, _Descent.dtype()), np.empty(n_descents, np.int32)
         job.points = np.empty(4 * job.n_parts * job.pitch)
         return job
 
 
-def _least_nodes(tree: Tree, neighbours: int) -> int:
-    n_rows = tree.counts[0] if tree.describes_inner_nodes else tree.counts.sum()
-    return 2 * math.ceil(neighbours * (len(tree.nodes) + 1) / 2 / n_rows) - 1
+def _leaf_columns(tree: Tree) -> dict[str, NDArray[Any]]:
+    rows = tree.is_leaf if tree.describes_inner_nodes else slice(None)
+    return {"nodes": tree.nodes} | {
+        name: getattr(tree, name)[rows] for name in ("values", "counts", "weights", "impurities")
+    }
 
 
 @helper
-def _locate(member: _Member, leaf: int) -> tuple[int, int, int, int]:
-    """Return the neighbourhood's first node, its end and its first leaf's rank, and the rank of the row's leaf."""
-    index, stop, rank = 0, len(member.nodes), 0
-    found, most = (0, stop, 0), _LARGEST_NEIGHBOURHOOD * member.least_nodes
-    while index != leaf:
-        skip = member.nodes[index].skip
-        is_left = leaf < index + skip
-        index, stop, rank = (
-            index + where(is_left, 1, skip),
-            where(is_left, index + skip, stop),
-            rank + where(is_left, 0, skip >> 1),
-        )
-        if stop - index >= member.least_nodes or found[1] - found[0] > most:
-            found = index, stop, rank
-    is_large = member.counts[_row_of(member, leaf, rank)] >= member.neighbours
-    return (leaf, leaf + 1, rank, rank) if is_large else (found[0], found[1], found[2], rank)
-
-
-@helper
-def _row_of(member: _Member, leaf: int, rank: int) -> int:
-    return leaf if len(member.counts) == len(member.nodes) else rank
-
-
-@helper
-def _describe(member: _Member, leaf: int, rank: int) -> tuple[float, float, float]:
-    """Return a leaf's value, spread and weight."""
-    value, row = member.values[unbox(member.nodes[leaf].threshold)], _row_of(member, leaf, rank)
-    spread = member.impurities[row]
-    if spread > 0 and member.spread != 1:
-        spread = math.sqrt(2 * spread * value if member.spread == 2 else spread)
-    return value, spread if 0 < spread < math.inf else 0.0, member.weights[row]
-
-
-@helper
-def _collect(job: _Job, row: int, values: Float64s, weights: Float64s) -> int:
-    """Fill in the row's points from the trees that did not draw it; return their number."""
-    n_trees, n_points = len(job.members), 0
+def _descend(job: _Job, part: int, row: int) -> Records[_Descent]:
+    """Find the row's neighbourhoods. All trees advance together, so that the CPU overlaps their cache misses."""
+    n_trees, first, n_active = len(job.members), part * len(job.active) // job.n_parts, 0
+    descents, active, leaves = job.descents[first:], job.active[first:], job.leaves[row * n_trees :]
     for tree in range(n_trees):
-        if len(job.in_bag) and job.in_bag[row * n_trees + tree] and not job.leaves_one_out:
+        descent, active[n_active] = descents[tree], tree
+        descent.index = descent.rank = descent.found_rank = 0
+        descent.size = descent.found_size = len(job.members[tree].nodes)
+        n_active += (descent.size > 1) & _is_wanted(job, row, tree)
+    while n_active:
+        n_left = 0
+        for i in range(n_active):
+            tree = active[i]
+            member, descent = job.members[tree], descents[tree]
+            skip = member.nodes[descent.index].skip
+            is_left = leaves[tree] < descent.index + skip
+            size, rank = where(is_left, skip - 1, descent.size - skip), descent.rank + where(is_left, 0, skip >> 1)
+            descent.index, descent.size, descent.rank = descent.index + where(is_left, 1, skip), size, rank
+            moves = (size >= member.least_nodes) | (descent.found_size > _LARGEST_NEIGHBOURHOOD * member.least_nodes)
+            descent.found_size, descent.found_rank = (
+                where(moves, size, descent.found_size),
+                where(moves, rank, descent.found_rank),
+            )
+            active[n_left], n_left = tree, n_left + (size > 1)
+        n_active = n_left
+    return descents
+
+
+@helper
+def _is_wanted(job: _Job, row: int, tree: int) -> bool:
+    return not (len(job.skips) and job.skips[row * len(job.members) + tree])
+
+
+@helper
+def _spread_of(member: _Member, rank: int) -> float:
+    spread = member.impurities[rank]
+    if spread > 0 and member.spread != 1:
+        spread = math.sqrt(2 * spread * member.values[rank] if member.spread == 2 else spread)
+    return spread if 0 < spread < math.inf else 0.0
+
+
+@helper
+def _collect(job: _Job, part: int, row: int, values: Float64s, weights: Float64s) -> int:
+    """Fill in the row's points; return their number."""
+    n_trees, descents, n_points = len(job.members), _descend(job, part, row), 0
+    for tree in range(n_trees):
+        member, descent = job.members[tree], descents[tree]
+        prefetch(member.counts, descent.rank)
+        for rank in range(descent.found_rank, descent.found_rank + 24, 8):
+            prefetch(member.values, rank)
+            prefetch(member.weights, rank)
+            prefetch(member.impurities, rank)
+    for tree in range(n_trees):
+        if not _is_wanted(job, row, tree):
             continue
-        member, first, total = job.members[tree], n_points, 0.0
-        start, stop, rank, own_rank = _locate(member, job.leaves[row * n_trees + tree])
-        n_each = max(2 * _POINTS // (n_trees * (stop - start + 1)), 1)
-        for leaf in range(start, stop):
-            if member.nodes[leaf].skip:
-                continue
-            value, spread, weight = _describe(member, leaf, rank)
-            if job.leaves_one_out and rank == own_rank:
-                weight *= 1 - 1 / member.counts[_row_of(member, leaf, rank)]
-            rank, total = rank + 1, total + weight
+        member, descent, first, total = job.members[tree], descents[tree], n_points, 0.0
+        own_count = member.counts[descent.rank]
+        start, n_leaves = (
+            (descent.rank, 1) if own_count >= job.neighbours else (descent.found_rank, descent.found_size + 1 >> 1)
+        )
+        n_each = max(_POINTS // (n_trees * n_leaves), 1)
+        for rank in range(start, start + n_leaves):
+            value, spread, weight = member.values[rank], _spread_of(member, rank), member.weights[rank]
+            if job.leaves_one_out and rank == descent.rank:
+                weight *= 1 - 1 / own_count
+            total, offset = total + weight, (tree + rank) * _GOLDEN
             if spread == 0:
                 values[n_points], weights[n_points], n_points = value, weight, n_points + 1
                 continue
-            offset = (tree + rank) * _GOLDEN
             for i in range(n_each):
                 place = int((i + (offset - math.floor(offset))) * (len(job.residuals) / n_each))
                 point = min(max(value + spread * job.residuals[min(place, len(job.residuals) - 1)], job.low), job.high)
@@ -201,11 +230,14 @@ def _collect(job: _Job, row: int, values: Float64s, weights: Float64s) -> int:
 
 @kernel
 def _standardise(job: _Job) -> None:
-    for pair in range(len(job.leaves)):
-        member, leaf = job.members[pair % len(job.members)], job.leaves[pair]
-        if job.in_bag[pair]:
-            value, spread, _ = _describe(member, leaf, _locate(member, leaf)[3])
-            job.results[pair] = (job.y[pair // len(job.members)] - value) / spread
+    for row in range(len(job.y)):
+        descents = _descend(job, 0, row)
+        for tree in range(min(len(job.members), _TREES_FOR_RESIDUALS)):
+            if _is_wanted(job, row, tree):
+                member, rank = job.members[tree], descents[tree].rank
+                job.results[row * len(job.members) + tree] = (job.y[row] - member.values[rank]) / _spread_of(
+                    member, rank
+                )
 
 
 @kernel
@@ -214,7 +246,7 @@ def _find_levels(job: _Job, part: int) -> None:
     values, weights = job.points[4 * part * job.pitch :], job.points[(4 * part + 1) * job.pitch :]
     for row in range(len(job.y) * part // job.n_parts, len(job.y) * (part + 1) // job.n_parts):
         below, total, tie = 0.0, 0.0, random_fraction(0, row)
-        for i in range(_collect(job, row, values, weights)):
+        for i in range(_collect(job, part, row, values, weights)):
             below += weights[i] * where(values[i] == job.y[row], tie, 1.0 * (values[i] < job.y[row]))
             total += weights[i]
         job.results[row] = below / total
@@ -232,7 +264,7 @@ def _find_quantiles(job: _Job, part: int) -> None:
         job.bucket_weights[part * (_BUCKETS + 32) :],
     )
     for row in range(n_rows * part // job.n_parts, n_rows * (part + 1) // job.n_parts):
-        n_points, low, high = _collect(job, row, values, weights), math.inf, -math.inf
+        n_points, low, high = _collect(job, part, row, values, weights), math.inf, -math.inf
         for i in range(n_points):
             low, high = min(low, values[i]), max(high, values[i])
         scale = (_BUCKETS - 1) / max(high / 2 - low / 2, 1e-300)

@@ -3,11 +3,13 @@
 A node's *loss* is what the rows that reach it would lose if it were a leaf.
 """
 
+import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import betaincinv
+from scipy.special import ndtri
 
 from fastml._core.jit import kernel
 from fastml._core.memory import Bytes, Float64s, Int64s, Records
@@ -69,15 +71,23 @@ def prune_by_errors(tree: Tree, losses: Losses) -> Tree:
 
 
 def prune_pessimistically(tree: Tree, confidence: float, case_weight: float) -> Tree:
-    """Take each node's error rate to be the upper confidence limit of the binomial one seen in training."""
+    """Take each node's errors to be the upper confidence limit of those seen in training."""
     table, errors = node_table(tree), np.zeros(len(tree.nodes))
-    is_real = (table.weights > 0) & (tree.joints is None or ~tree.joints)
-    cases, right = table.weights[is_real] / case_weight, table.values[is_real].max(axis=1)
-    # Most nodes are small and alike, and the limit is slow.
-    pairs, which = np.unique(np.round(cases * (1 - right), 9) + 1j * np.round(cases * right, 9), return_inverse=True)
-    limits = betaincinv(pairs.real + 1, np.maximum(pairs.imag, 1e-9), 1 - confidence)[which]
-    errors[is_real] = cases * np.maximum(limits, 1 - right)
+    is_real = np.flatnonzero((table.weights > 0) & (tree.joints is None or ~tree.joints))
+    cases = table.weights[is_real] / case_weight
+    seen = cases * (1 - functools.reduce(np.maximum, table.values.T)[is_real])
+    errors[is_real] = np.maximum(upper_error_limits(seen, cases, confidence), seen)
     return prune_by_errors(tree, Losses(errors, np.full(len(errors), _PESSIMISTIC_SLACK)))
+
+
+def upper_error_limits(errors: NDArray[np.float64], cases: NDArray[np.float64], confidence: float) -> NDArray[Any]:
+    """C4.5's limit: exact for no error, Wilson's with a continuity correction from 1 on, and linear between."""
+    z, corrected = -ndtri(min(confidence, 1 - 1e-9)), np.minimum(np.maximum(errors, 1) + 0.5, cases)
+    wilson = (corrected + z * z / 2 + z * np.sqrt(corrected * (1 - corrected / cases) + z * z / 4)) / (
+        1 + z * z / cases
+    )
+    none = -cases * np.expm1(math.log(confidence) / cases)
+    return none + np.minimum(errors, 1) * (wilson - none)
 
 
 def _cut(tree: Tree, is_cut: NDArray[np.bool_]) -> Tree:

@@ -1,14 +1,15 @@
 """Every node's statistics, of which a stored tree may keep only the leaves'."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import rel_entr
 
 from fastml._core.jit import kernel
-from fastml._core.memory import Bytes, Float64s, Int32s, Records
-from fastml._engines.trees.store import FEATURE_MASK, StoredNode, Tree, unbox_all
+from fastml._core.memory import Bytes, Float64s, Int32s, Records, Struct
+from fastml._core.spans import copy
+from fastml._engines.trees.store import FEATURE_MASK, StoredNode, Tree, unbox
 
 
 class NodeTable(NamedTuple):
@@ -20,32 +21,22 @@ class NodeTable(NamedTuple):
     impurities: NDArray[np.float64]
 
 
+class _Columns(Struct):
+    values: Float64s
+    counts: Int32s
+    weights: Float64s
+    impurities: Float64s
+
+
 def node_table(tree: Tree) -> NodeTable:
     if tree.describes_inner_nodes:
         return NodeTable(tree.values, tree.counts, tree.weights, tree.impurities)
-    is_leaf, (inner, left, right) = tree.is_leaf, family(tree)
-    leaf_values = tree.values[unbox_all(tree.nodes["threshold"][is_leaf])]
-    origin = leaf_values[0] if tree.criterion == "squared_error" else 0
-    sums = np.zeros((len(tree.nodes), 2 + leaf_values.shape[1]))
-    sums[is_leaf] = np.column_stack([tree.counts, tree.weights, (leaf_values - origin) * tree.weights[:, None]])
-    add_up_subtrees(tree.nodes, sums, sums.shape[1])
-    weights = sums[:, 1].copy()
-    divisors = np.where(weights > 0, weights, 1)  # A multiway tree has leaves that no row reached.
-    means = sums[:, 2:] / divisors[:, None]
-
-    # A node's impurity is its children's plus the divergence of their means from its own.
-    weighted = np.zeros(len(tree.nodes))
-    weighted[is_leaf] = tree.impurities * tree.weights
-    for child in (left, right):
-        if tree.criterion in ("gini", "squared_error"):
-            divergence = np.square(means[child] - means[inner])
-        else:
-            divergence = rel_entr(means[child], means[inner]) / (np.log(2) if tree.criterion == "entropy" else 1)
-        weighted[inner] += weights[child] * divergence.sum(axis=1) / tree.n_outputs
-    add_up_subtrees(tree.nodes, weighted, 1)
-    values, impurities = means + origin, np.maximum(weighted / divisors, 0)
-    values[is_leaf], impurities[is_leaf] = leaf_values, tree.impurities
-    return NodeTable(values, sums[:, 0].astype(np.int32), weights, impurities)
+    size, width = len(tree.nodes), tree.values.shape[1]
+    table = NodeTable(np.empty((size, width)), np.empty(size, np.int32), np.empty(size), np.empty(size))
+    leaves = _Columns(**{name: getattr(tree, name) for name in NodeTable._fields})
+    unit = (1 / math.log(2) if tree.criterion == "entropy" else 1) / tree.n_outputs
+    _derive(tree.nodes, leaves, _Columns(**table._asdict()), tree.criterion in ("entropy", "poisson"), unit)
+    return table
 
 
 def family(tree: Tree) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
@@ -75,6 +66,33 @@ def impurity_decreases(tree: Tree, n_features: int) -> NDArray[np.float64]:
     weighted = table.impurities * (table.weights / table.weights[0])
     decreases = np.maximum(weighted[inner] - weighted[left] - weighted[right], 0)
     return np.bincount(tree.nodes["test"][inner] & FEATURE_MASK, decreases, minlength=n_features).astype(np.float64)
+
+
+@kernel
+def _derive(nodes: Records[StoredNode], leaves: _Columns, table: _Columns, uses_log: bool, unit: float) -> None:
+    """A node's impurity is its children's plus the divergence of their means from its own."""
+    rank, width = len(leaves.counts), len(table.values) // len(nodes)
+    for index in range(len(nodes) - 1, -1, -1):
+        means, left, right = table.values[index * width :], index + 1, index + nodes[index].skip
+        if right == index:
+            rank -= 1
+            copy(leaves.values[unbox(nodes[index].threshold) * width :], means, width)
+            table.counts[index], table.weights[index] = leaves.counts[rank], leaves.weights[rank]
+            table.impurities[index] = leaves.impurities[rank]
+            continue
+        table.counts[index] = min(table.counts[left] + table.counts[right], 2**31 - 1)
+        weight = table.weights[index] = table.weights[left] + table.weights[right]
+        shares, impurity = (table.weights[left] / weight, table.weights[right] / weight), 0.0
+        for column in range(width):
+            sides = table.values[left * width + column], table.values[right * width + column]
+            mean = means[column] = sides[0] if sides[0] == sides[1] else sides[0] * shares[0] + sides[1] * shares[1]
+            if not uses_log:
+                impurity += shares[0] * shares[1] * (sides[0] - sides[1]) ** 2
+            for side in range(2 if uses_log else 0):
+                if sides[side] * shares[side] > 0:
+                    impurity += shares[side] * sides[side] * math.log(sides[side] / mean)
+        below = table.impurities[left] * shares[0] + table.impurities[right] * shares[1]
+        table.impurities[index] = below + max(impurity, 0.0) * unit
 
 
 @kernel
