@@ -25,7 +25,7 @@ from fastml._core.threads import run_parallel
 from fastml._engines.trees.store import StoredNode, Tree
 
 _LARGEST_NEIGHBOURHOOD = 4  # Times the size that is wanted.
-_POINTS = 1024  # Per row, if leaves have a spread.
+_POINTS = 512  # Per row. With more leaves than this, each tree lends evenly spaced ones.
 _N_RESIDUALS, _N_LEVELS, _BUCKETS = 128, 101, 256
 _TREES_FOR_RESIDUALS = 6
 _PRIOR_ROWS = 30  # The uncorrected levels count as so many out-of-bag rows.
@@ -209,8 +209,9 @@ def _collect(job: _Job, part: int, row: int, values: Float64s, weights: Float64s
         start, n_leaves = (
             (descent.rank, 1) if own_count >= job.neighbours else (descent.found_rank, descent.found_size + 1 >> 1)
         )
-        n_each = max(_POINTS // (n_trees * n_leaves), 1)
-        for rank in range(start, start + n_leaves):
+        stride = (n_leaves * n_trees - 1) // _POINTS + 1
+        stride, n_each = min(stride, n_leaves), max(_POINTS // (n_trees * n_leaves), 1)
+        for rank in range(start + tree % stride, start + n_leaves, stride):
             value, spread, weight = member.values[rank], _spread_of(member, rank), member.weights[rank]
             if job.leaves_one_out and rank == descent.rank:
                 weight *= 1 - 1 / own_count
