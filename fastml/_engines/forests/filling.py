@@ -120,5 +120,5 @@ def grow_grove(
 
 def _lean(tree: Tree, is_categorical: bool) -> Tree:
     """Keep only what filling needs, and nothing that shares memory with the rest."""
-    nothing = {"counts": np.empty(0, np.int32), "weights": np.empty(0), "impurities": np.empty(0)}
+    nothing: Any = {"counts": np.empty(0, np.int32), "weights": np.empty(0), "impurities": np.empty(0)}
     return dataclasses.replace(tree, values=tree.values[:, : int(not is_categorical)].copy(), **nothing)
