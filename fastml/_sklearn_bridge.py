@@ -12,6 +12,7 @@ from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.neighbors._base import KNeighborsMixin, RadiusNeighborsMixin
 from sklearn.utils import _safe_indexing as take_rows
 from sklearn.utils._param_validation import HasMethods, Interval, RealNotInt, StrOptions
+from sklearn.utils._set_output import _get_output_config
 from sklearn.utils._sparse import _align_api_if_sparse as as_configured_sparse
 from sklearn.utils.metadata_routing import _raise_for_params as refuse_unrouted
 from sklearn.utils.metadata_routing import _routing_enabled as is_routing_enabled
@@ -160,6 +161,10 @@ def constant_classifier(shares: NDArray[np.float64]) -> DummyClassifier:
     vars(dummy).update(class_prior_=shares, classes_=classes, n_classes_=len(shares), n_outputs_=1)
     vars(dummy).update(sparse_output_=False, _strategy="prior")
     return dummy
+
+
+def wants_pandas(transformer: Any) -> bool:
+    return _get_output_config("transform", transformer)["dense"] == "pandas"
 
 
 def request_automatically(requests: Any, *names: str) -> Any:

@@ -36,11 +36,15 @@ class ArrayColumn:
     def looks_categorical(self) -> bool:
         return False
 
+    def first_value(self) -> Any:
+        """Return the first that isn't missing, or None."""
+        return next((value for value in self.values if not _is_missing(value)), None)
+
     def looks_discrete(self) -> bool:
         """Whether it holds booleans, or words that `looks_categorical` doesn't look for."""
         if self.values.dtype.kind not in "OUS":
             return self.values.dtype.kind == "b"
-        if isinstance(next((value for value in self.values if not _is_missing(value)), None), bool | np.bool_):
+        if isinstance(self.first_value(), bool | np.bool_):
             return True
         return _has_words(value for value in self.values if isinstance(value, str | bytes))
 

@@ -132,10 +132,13 @@ def _convert(estimator: Any, X: Any, categories: Categories, *, is_training: boo
         X = _with_checked_indices(X)
     elif isinstance(X, np.ndarray):
         X = to_numbers(X)
-    if categories and not isinstance(X, np.ndarray):
+    by_column = bool(categories)
+    if not by_column and getattr(estimator, "_finds_all_categories", False) and not scipy.sparse.issparse(X):
+        by_column = np.asarray(X).dtype == object  # It may hold dates, or pandas' own missing value.
+    if by_column and not isinstance(X, np.ndarray):
         X = np.array(X, dtype=object)
     if not _is_plain_array(X):
-        types = None if categories else _NUMBER_TYPES
+        types = None if by_column else _NUMBER_TYPES
         X = check_array(X, sparse_format, dtype=types, ensure_all_finite=False, estimator=estimator, input_name="X")
     validate_data(estimator, X, reset=reset, skip_check_array=True)
     if scipy.sparse.issparse(X):
@@ -143,7 +146,7 @@ def _convert(estimator: Any, X: Any, categories: Categories, *, is_training: boo
         if not X.has_canonical_format:
             X = X.copy()
             X.sum_duplicates()
-    return to_matrix(columns_of(X), categories, is_training) if categories else X
+    return to_matrix(columns_of(X), categories, is_training) if by_column else X
 
 
 def _names_of(frame: Any) -> list[Any]:

@@ -158,6 +158,7 @@ class TreeModel(MultiOutputMixin, TreeBacked):
             min_gain_fraction=min_gain / max(problem.impurity_unit, math.ulp(0)),
             is_random=is_random,
             is_exact=is_exact or (n_rows <= MAX_BINS and not is_random),
+            doubts_categories=not (is_exact or is_random),
         )
 
     def _mean_values(self, X: Any) -> NDArray[np.float64]:

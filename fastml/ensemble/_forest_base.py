@@ -101,10 +101,10 @@ class BaseForest(GrowingEnsemble, MetaEstimatorMixin, TreeModel):
                 raise ValueError("warm_start needs y to have the same outputs and classes as in the earlier fit.")
             draft._add_members(n_kept, training)
             draft._learn_from_members(n_kept, training)
-            if n_kept < self.n_estimators:
+            if n_kept < self.n_estimators or self.oob_score:
                 for name in OOB_ATTRIBUTES:
                     draft.__dict__.pop(name, None)
-            if self.oob_score and not hasattr(draft, "oob_score_"):
+            if self.oob_score:
                 draft._score_out_of_bag(training)
         return self
 
@@ -136,6 +136,7 @@ class BaseForest(GrowingEnsemble, MetaEstimatorMixin, TreeModel):
             "n_draws": count_draws(self.max_samples, problem.n_rows, training.weights) if self.bootstrap else None,
             "weights": training.weights.copy() if self.bootstrap and training.weights is not None else None,
             "kept_rows": training.kept_rows,
+            "n_given": len(training.y),
         }
         trees = fit_trees(
             problem,
@@ -147,14 +148,14 @@ class BaseForest(GrowingEnsemble, MetaEstimatorMixin, TreeModel):
             ccp_alpha=self.ccp_alpha,
             report=_progress_reporter(len(seeds)) if self.verbose else None,
         )
-        template, pairs = self._member_template(), zip(seeds, trees, strict=True)
+        template, pairs = self._member_template(training), zip(seeds, trees, strict=True)
         members = [template._with_tree(tree, random_state=seed, _sampling=sampling) for seed, tree in pairs]
         self._extend_members(n_kept, estimators_=members)
 
     @abstractmethod
     def _learn_from_members(self, n_kept: int, training: Training) -> None: ...
 
-    def _member_template(self) -> Any:
+    def _member_template(self, training: Training) -> Any:
         template = self.estimator
         inherited = (*self.estimator_params, "n_features_in_", "n_outputs_", "is_categorical_", "_categories")
         vars(template).update({name: getattr(self, name) for name in inherited})

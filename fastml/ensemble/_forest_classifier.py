@@ -55,13 +55,16 @@ class ForestClassifier(TreeClassifier, BaseForest):
     def _balancing_weights(self, labels: NDArray[Any], weights: Weights) -> NDArray[np.float64]:
         return np.ones(len(labels)) if self._balances_samples() else balancing_weights(labels, weights)
 
-    def _member_template(self) -> Any:
-        template = super()._member_template()
+    def _member_template(self, training: Training) -> Any:
+        template = super()._member_template(training)
         # As in scikit-learn, members predict class numbers.
         template._set_classes([np.arange(count, dtype=np.float64) for count in self._class_counts()])
         return template
 
     def _keep_out_of_bag(self, means: NDArray[np.float64]) -> None:
+        if self.voting == "weighted":  # Each row's trees have a weight of their own.
+            with np.errstate(invalid="ignore"):
+                means /= means.sum(axis=1, keepdims=True) / self.n_outputs_
         self.oob_decision_function_ = means if self.n_outputs_ == 1 else np.stack(self._by_output(means), axis=-1)
 
     def _winners(self, shares: NDArray[np.float64]) -> NDArray[np.intp]:
@@ -96,6 +99,8 @@ class ForestClassifier(TreeClassifier, BaseForest):
     @property
     def estimator_weights_(self) -> NDArray[np.float64]:
         """Each tree's out-of-bag accuracy."""
+        if not all(hasattr(member, "_oob_accuracy") for member in self.estimators_):
+            raise AttributeError('Only a forest that was fitted with voting="weighted" has estimator_weights_.')
         return np.array([member._oob_accuracy for member in self.estimators_])
 
     def _predictor_source(self) -> Any:

@@ -77,6 +77,7 @@ class IsolationForest(OutlierMixin, GrowingEnsemble, MetaEstimatorMixin, TreeBac
         **{name: TREE_CONSTRAINTS[name] for name in ("random_state", "categorical_features")},
     }
     _takes_infinities = True
+    estimator, estimator_params, bootstrap_features, oob_score = None, (), False, False  # As in scikit-learn.
     max_samples: Any
     contamination: Any
     max_features: float

@@ -77,7 +77,9 @@ def rows_not_drawn(sampling: Sampling | None, seed: int, n_rows: int) -> NDArray
     if sampling is None or sampling["n_draws"] is None:
         raise ValueError("Out of bag estimation needs trees that a forest grew with bootstrap=True.")
     kept_rows = sampling["kept_rows"]
-    if n_rows != sampling["n_rows"] if kept_rows is None else n_rows <= kept_rows[-1]:
+    if n_rows != sampling.get("n_given", n_rows) or n_rows < (
+        sampling["n_rows"] if kept_rows is None else kept_rows[-1] + 1
+    ):
         raise ValueError(f"X must hold the rows that the forest was fitted on, but has another number: {n_rows}.")
     rows = np.flatnonzero(row_drawer(sampling | {"kept_rows": None})(seed) == 0)
     return rows if kept_rows is None else kept_rows[rows]

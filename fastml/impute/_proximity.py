@@ -3,6 +3,7 @@
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
+import narwhals as nw
 import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
@@ -10,7 +11,7 @@ from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from fastml._base.columns import columns_of, is_frame
+from fastml._base.columns import is_frame
 from fastml._base.estimator import Estimator
 from fastml._base.tables import count_categories, read_table, read_training_table
 from fastml._base.targets import encode_labels, read_targets
@@ -18,8 +19,8 @@ from fastml._base.tree_backed import MAX_SEED, count_features
 from fastml._base.tree_models import TREE_CONSTRAINTS
 from fastml._core.threads import thread_count
 from fastml._engines.forests.filling import ROWS_WORTH_A_THREAD, Grove, Guide, grow_grove
-from fastml._sklearn_bridge import Interval, StrOptions, validates_parameters
-from fastml.impute._writing import with_gaps_filled
+from fastml._sklearn_bridge import Interval, StrOptions, validates_parameters, wants_pandas
+from fastml.impute._writing import NUMBERS, columns_in, kind_of, with_gaps_filled
 
 _SMALLEST_LEAF, _MOST_LEAVES = 2, 20_000
 _LEAST_PROGRESS = 0.8  # A change that shrinks less than this is the trees' own noise.
@@ -88,6 +89,7 @@ class ProximityImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
     tol: float
     min_samples_leaf: Any
     n_jobs: int | None
+    _kinds: list[str]
     _groves: dict[int, list[Grove]]  # Per column and round.
 
     def __init__(
@@ -113,7 +115,7 @@ class ProximityImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         ----------
         X : array-like or data frame of shape (n_samples, n_features)
             NaN, None and null are missing values. A column of nothing else gets zeros, or if it is
-            categorical stays empty.
+            of text or categories stays empty.
         y : array-like of shape (n_samples,) or (n_samples, n_outputs), default=None
             Labels or numbers, of which the first output is used. The trees then separate those too, so
             that rows are near in what matters for y. No row's own y enters its values, so none leaks
@@ -126,18 +128,16 @@ class ProximityImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         _refuse_sparse(X)
         with self._refitting() as draft:
             table, draft._categories = read_training_table(draft, X, draft.categorical_features)
-            table = np.array(table, np.float64, order="F")
+            table, draft._kinds = np.array(table, np.float64, order="F"), list(map(kind_of, columns_in(X)))
             draft._iterate(table, None if y is None else _guide_from(read_targets(self, y, len(table), numeric=False)))
         return self
 
     def _iterate(self: Any, table: NDArray[np.float64], guide: Guide | None) -> None:
         n_categories, n_threads, is_missing = count_categories(self), thread_count(self.n_jobs), np.isnan(table)
         known = [values[~gaps] for values, gaps in zip(table.T, is_missing.T, strict=True)]
-        self._starts = np.array(
-            [_start_of(values, count >= 0) for values, count in zip(known, n_categories, strict=True)]
-        )
-        np.copyto(table, self._starts, where=is_missing)
-        n_gaps, is_leaf_given = is_missing.sum(axis=0), self.min_samples_leaf != "auto"
+        self._starts = np.array(list(map(_start_of, known, n_categories >= 0, self._kinds)))
+        np.copyto(table, np.nan_to_num(self._starts), where=is_missing)
+        n_gaps, auto_leaf = is_missing.sum(axis=0), max(_SMALLEST_LEAF, len(table) // _MOST_LEAVES)
         varying = [
             j
             for j in np.argsort(n_gaps, kind="stable").tolist()
@@ -146,9 +146,7 @@ class ProximityImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         random = check_random_state(self.random_state)
         options = {
             "max_features": count_features(self.max_features, max(len(known) - 1, 1)),
-            "min_samples_leaf": self.min_samples_leaf
-            if is_leaf_given
-            else max(_SMALLEST_LEAF, len(table) // _MOST_LEAVES),
+            "min_samples_leaf": auto_leaf if self.min_samples_leaf == "auto" else self.min_samples_leaf,
             "n_threads": n_threads,
         }
 
@@ -181,18 +179,16 @@ class ProximityImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         _refuse_sparse(X)
         table, n_threads = np.array(read_table(self, X, self._categories)[0], np.float64), thread_count(self.n_jobs)
         is_missing = np.isnan(table)
-        gaps = [np.flatnonzero(column) for column in is_missing.T]
-        np.copyto(table, self._starts, where=is_missing)
+        gaps = [np.flatnonzero(column) for column in (is_missing & ~np.isnan(self._starts)).T]
+        np.copyto(table, np.nan_to_num(self._starts), where=is_missing)
         estimates = dict.fromkeys(column for column in self._groves if len(gaps[column]))
         for done in range(max(self.n_iter_, _FEWEST_PASSES)):
             for column, earlier in estimates.items():
                 grove, rows = self._groves[column][min(done, len(self._groves[column]) - 1)], gaps[column]
                 estimates[column], table[rows, column] = grove.refill(table[rows], earlier, n_threads)
-        if unsure := [column for column in self._categories if len(gaps[column])]:
-            given = columns_of(X if is_frame(X) else np.asarray(X, object))
-            for column in unsure:
-                gaps[column] = np.flatnonzero(given[column].find_missing() & bool(self._categories[column]))
-        return with_gaps_filled(X, table, gaps, self._categories)
+        filled = with_gaps_filled(X, table, gaps, self._categories, self._kinds)
+        # scikit-learn would turn another library's frame into one of objects.
+        return nw.from_native(filled).to_pandas() if is_frame(X) and wants_pandas(self) else filled
 
     def _plain_state(self) -> dict[str, Any]:
         state = super()._plain_state()
@@ -217,9 +213,9 @@ def _refuse_sparse(X: Any) -> None:
         raise TypeError("Sparse input is not supported: pass X.toarray().")
 
 
-def _start_of(known: NDArray[np.float64], is_categorical: bool) -> float:
+def _start_of(known: NDArray[np.float64], is_categorical: bool, kind: str) -> float:
     if not len(known):
-        return 0.0
+        return 0.0 if kind in NUMBERS else np.nan
     return float(np.bincount(known.astype(np.intp)).argmax() if is_categorical else 2 * np.median(known / 2))
 
 

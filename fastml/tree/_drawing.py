@@ -1,5 +1,6 @@
 """Laying out an outline, and drawing it. Only `plot_tree` imports this, as it needs matplotlib."""
 
+import re
 import textwrap
 from typing import Any
 
@@ -11,6 +12,7 @@ from fastml.tree._outline import Box
 _MOST_BOXES = 2000
 _LINE_LENGTH = 24  # Of a branch's label.
 _TRIAL_SIZE, _LARGEST_SIZE = 10.0, 14.0  # Of the font.
+_HINTING = 1.1  # Small text is up to this much wider than its size says.
 _MARGIN = 1.4  # Around a box's text, in font sizes.
 
 
@@ -44,7 +46,7 @@ def draw(
     ]
     labels = [
         ax.annotate(
-            textwrap.fill(" ".join(box.condition.split()), _LINE_LENGTH),
+            textwrap.fill(re.sub("^> ", ">", box.condition), _LINE_LENGTH),
             (0.5, 1),
             va="bottom",
             **common | {"xycoords": node},
@@ -53,7 +55,7 @@ def draw(
     ]
     sizes = np.array([[each.get_window_extent().size for each in pair] for pair in zip(nodes, labels, strict=True)])
     margin = _MARGIN * _TRIAL_SIZE * ax.figure.dpi / 72
-    centres, width = _spread(boxes, sizes[:, :, 0].max(axis=1) + margin)
+    centres, width = _spread(boxes, sizes[:, :, 0].max(axis=1) * _HINTING + margin)
     box_height, label_height = sizes[:, :, 1].max(axis=0) + margin
     n_levels, (room_across, room_down) = max(box.depth for box in boxes) + 1, ax.get_window_extent().size
     needed = n_levels * box_height + (n_levels - 1) * (label_height + 2 * margin)

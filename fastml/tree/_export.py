@@ -91,7 +91,7 @@ def plot_tree(
     rounded: bool = False,
     precision: int = 3,
     ax: Any = None,
-    fontsize: float | None = None,
+    fontsize: int | None = None,
     fill_colors: Any = None,
 ) -> list[Any]:
     """Draw a tree with matplotlib; return the annotations. Names are never read as formulas.
@@ -118,7 +118,7 @@ def plot_tree(
         The number of decimals.
     ax : matplotlib axes, default=None
         They are cleared. None takes the current ones.
-    fontsize : float, default=None
+    fontsize : int, default=None
         None fits the text to the figure.
     fill_colors : list of colours, default=None
         One per class. For binary trees on numbers this needs scikit-learn 1.10.
@@ -127,7 +127,6 @@ def plot_tree(
 
     from fastml.tree._drawing import draw
 
-    features = _feature_names(decision_tree, feature_names)
     style = {"filled": filled, "rounded": rounded, "ax": ax, "fontsize": fontsize}
     style |= {} if fill_colors is None else {"fill_colors": fill_colors}
     shown: Any = {
@@ -139,23 +138,21 @@ def plot_tree(
     }
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
         if not _needs_outline(decision_tree):
-            classes = (
-                class_names
-                if class_names is None or isinstance(class_names, bool)
-                else list(map(printable, class_names))
-            )
+            features = _feature_names(decision_tree, None) if feature_names is None else feature_names
             return sklearn.tree.plot_tree(
-                decision_tree, max_depth=max_depth, feature_names=features, class_names=classes, **style, **shown
+                decision_tree, max_depth=max_depth, feature_names=features, class_names=class_names, **style, **shown
             )
-        _check_counts(max_depth=max_depth, precision=precision)
+        shown["precision"] = precision = precision or 0
+        _check_counts(max_depth=max_depth, precision=precision, fontsize=fontsize)
         if label not in ("all", "root", "none"):
             raise ValueError(f'label must be "all", "root" or "none", got {label!r}.')
-        features = features or [f"x[{i}]" for i in range(decision_tree.n_features_in_)]
+        features = _feature_names(decision_tree, feature_names) or [
+            f"x[{i}]" for i in range(decision_tree.n_features_in_)
+        ]
         boxes = outline(decision_tree, features, math.inf if max_depth is None else max_depth, precision)
-        has_classes = _has_one_class_list(decision_tree)
-        classes = (
-            _class_names(decision_tree, None if isinstance(class_names, bool) else class_names) if has_classes else None
-        )
+        has_classes, classes = _has_one_class_list(decision_tree), None
+        if has_classes and class_names is not False:
+            classes = _class_names(decision_tree, None if class_names is True else class_names)
         texts = [_box_text(decision_tree, box, boxes[0].weight, classes, **shown) for box in boxes]
         return draw(boxes, texts, has_classes, **style)
 
@@ -179,12 +176,15 @@ def _feature_names(model: Any, given: Any) -> list[str] | None:
 def _class_names(model: Any, given: Any) -> list[str]:
     if given is not None and len(given) != model.n_classes_:
         raise ValueError(f"class_names must have one item for each of {model.n_classes_} classes, got {len(given)}.")
-    return list(map(printable, model.classes_ if given is None else given))
+    names = [given[i] for i in range(len(given))] if isinstance(given, dict) else given
+    return list(map(printable, model.classes_ if names is None else names))
 
 
 def _check_counts(**counts: Any) -> None:
     for name, count in counts.items():
-        if not (isinstance(count, int | np.integer) and count >= 0) and (name, count) != ("max_depth", None):
+        if not (isinstance(count, int | np.integer) and count >= 0) and not (
+            count is None and name in ("max_depth", "fontsize")
+        ):
             raise ValueError(f"{name} must be an integer that is not negative, got {count!r}.")
 
 
@@ -221,7 +221,7 @@ def _box_text(
 
     values = box.values * box.weight if is_classifier(model) and not proportion else box.values
     facts = {
-        "node": node_ids and f"#{box.index}",
+        "node": node_ids and f"#{box.number}",
         model.criterion: impurity and number(box.impurity),
         "weight": f"{100 * box.weight / total:.1f}%" if proportion else number(box.weight),
         "value": number(values[0]) if len(values) == 1 else "[" + ", ".join(map(number, values)) + "]",

@@ -14,10 +14,12 @@ from fastml._base.tables import read_table
 from fastml._base.tree_docs import documented
 from fastml._base.tree_models import TREE_CONSTRAINTS, Training, TreeClassifier
 from fastml._engines.multiway.growing import grow_tree, score_table
+from fastml._engines.multiway.pruning import prune_with_gaps
 from fastml._engines.multiway.sharing import Sharer
 from fastml._engines.multiway.state import Policy
 from fastml._engines.trees.error_pruning import prune_pessimistically
-from fastml._engines.trees.problem import Matrix
+from fastml._engines.trees.problem import Matrix, Problem
+from fastml._engines.trees.store import Tree
 from fastml._sklearn_bridge import Interval, StrOptions, validates_parameters
 from fastml.tree._single import SingleTree
 
@@ -32,7 +34,7 @@ _PARAMETERS = {
     "min_samples_leaf": (
         "float",
         "The weight that at least two branches of a split must reach. Weights count as rows, after\n"
-        "being scaled up to a mean of 1 if theirs is less.",
+        "being scaled up to a mean of 1 if theirs is less. If X has gaps, it is at least half their mean.",
     ),
     "confidence": (
         "float or None",
@@ -66,7 +68,7 @@ class MultiwayTree(TreeClassifier, SingleTree):
     min_gain: float
 
     @abstractmethod
-    def _policy(self, n_rows: int, mean_weight: float) -> Policy:
+    def _policy(self, problem: Problem, mean_weight: float) -> Policy:
         """`mean_weight` is in rows."""
 
     def _finish(self, case_weight: float) -> None:
@@ -105,7 +107,7 @@ class MultiwayTree(TreeClassifier, SingleTree):
             problem, validation = training.problem, draft._read_any_validation(X_val, y_val, sample_weight_val)
             mean_weight = 1.0 if training.weights is None else training.weights.mean()
             case_weight = min(mean_weight, 1.0)
-            policy = draft._policy(problem.n_rows, mean_weight / case_weight)
+            policy = draft._policy(problem, mean_weight / case_weight)
             policy.max_depth = min(draft.max_depth or problem.n_rows, problem.n_rows)
             policy.min_gain, policy.case_weight = self.min_gain * math.log(2), case_weight / problem.weight_unit
             policy.min_weight *= policy.case_weight
@@ -118,6 +120,10 @@ class MultiwayTree(TreeClassifier, SingleTree):
         if scipy.sparse.issparse(X):
             raise TypeError("Sparse input is not supported: pass the categories themselves, or X.toarray().")
         return self._read_training(X, y, sample_weight)
+
+    @property
+    def tree_(self) -> Any:
+        raise AttributeError("tree_ cannot express a multiway tree. Use fastml.tree's export_text or plot_tree.")
 
     def _accept_targets(self, y: NDArray[Any]) -> NDArray[Any]:
         return super()._accept_targets(y if y.ndim == 1 else column_or_1d(y, warn=True))
@@ -162,9 +168,9 @@ class ID3Classifier(MultiwayTree):
     ) -> None:
         self._keep_parameters(locals())
 
-    def _policy(self, n_rows: int, mean_weight: float) -> Policy:
-        min_weight = self.min_weight_fraction_leaf * n_rows * mean_weight
-        return Policy(min_samples_split=min(self.min_samples_split, n_rows + 1), min_weight=min_weight)
+    def _policy(self, problem: Problem, mean_weight: float) -> Policy:
+        min_weight = self.min_weight_fraction_leaf * problem.n_rows * mean_weight
+        return Policy(min_samples_split=min(self.min_samples_split, problem.n_rows + 1), min_weight=min_weight)
 
 
 @documented("", _PARAMETERS)
@@ -190,6 +196,7 @@ class C45Classifier(MultiwayTree):
         "threshold_penalty": ["boolean"],
     }
     confidence: float | None
+    min_samples_leaf: float
     threshold_penalty: bool
 
     def __init__(
@@ -205,12 +212,15 @@ class C45Classifier(MultiwayTree):
     ) -> None:
         self._keep_parameters(locals())
 
-    def _policy(self, n_rows: int, mean_weight: float) -> Policy:
+    def _policy(self, problem: Problem, mean_weight: float) -> Policy:
+        n_rows, least = problem.n_rows, self.min_samples_leaf
+        if least < mean_weight / 2 and np.isnan(problem.X).any():
+            least = mean_weight / 2  # Or shares of heavy rows alone would grow far more leaves than there are rows.
         return Policy(
             uses_ratio=True,
             shares_missing=True,
             charges_thresholds=bool(self.threshold_penalty),
-            min_weight=self.min_samples_leaf,
+            min_weight=least,
             least_fragment=mean_weight * min((n_rows / _ROWS_FOR_WHOLE_FRAGMENTS) ** 2, _LARGEST_FRAGMENT),
             many_categories=int(min(max(_MANY_CATEGORIES * n_rows * mean_weight, 10), n_rows)),
         )
@@ -226,26 +236,29 @@ class C45Classifier(MultiwayTree):
 
     def _mean_values(self, X: Any) -> NDArray[np.float64]:
         predictor, (X, has_missing) = self._predictor(), read_table(self, X, self._categories)
-        if has_missing:
-            X, rows = _find_gaps(X)
         means = predictor.sum_values(X, has_missing, self._n_threads())
         if has_missing:
+            rows = np.flatnonzero(np.isnan(_dense(X)).any(axis=1))
             means[rows] = self._sharer().mean_values(X[rows], self._n_threads())
         return means
+
+    def _pruned(self, X: Matrix, has_missing: bool, y: NDArray[Any], weights: NDArray[Any]) -> Tree:
+        if not has_missing:
+            return super()._pruned(X, has_missing, y, weights)
+        return prune_with_gaps(self._sharer(), _dense(X), y, weights, self._n_threads())
 
     def _tally(self, X: Matrix, has_missing: bool, labels: NDArray[Any], weights: NDArray[Any]) -> NDArray[np.float64]:
         if not has_missing:
             return super()._tally(X, has_missing, labels, weights)
         tallies = np.zeros((len(self._tree.nodes), self.n_classes_))
-        self._sharer().tally(_find_gaps(X)[0], labels, weights, tallies)
+        self._sharer().tally(_dense(X), labels, weights, tallies)
         return tallies
 
 
-def _find_gaps(X: Matrix) -> tuple[NDArray[Any], NDArray[np.intp]]:
-    """Return X, and its rows that have missing values."""
+def _dense(X: Matrix) -> NDArray[Any]:
     if scipy.sparse.issparse(X):
         raise TypeError("Sparse input with missing values is not supported.")
-    return X, np.flatnonzero(np.isnan(X).any(axis=1))
+    return X
 
 
 def split_scores(X: Any, y: Any, sample_weight: Any = None, *, categorical_features: Any = None) -> Bunch:

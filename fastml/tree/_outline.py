@@ -27,11 +27,18 @@ class Box:
     impurity: float
     feature: str | None
     branches: list["Box"]
+    number: int = 0  # As in `tree_`, or in a multiway tree its place in the outline.
 
 
 def printable(text: Any) -> str:
     """Keep line breaks and control characters in users' text from changing the layout."""
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in str(text))
+
+
+def _category_name(category: Any) -> str:
+    """Quote those that could not be seen."""
+    name = printable(category)
+    return name if name and name == name.strip() else f'"{name}"'
 
 
 def outline(model: Any, feature_names: list[str], max_depth: float, decimals: int) -> list[Box]:
@@ -48,6 +55,7 @@ def outline(model: Any, feature_names: list[str], max_depth: float, decimals: in
     waiting = [new_box(0, 0, "")]
     while waiting:
         boxes.append(box := waiting.pop())
+        box.number = box.index if tree.joints is None else len(boxes) - 1
         if box.feature is not None and box.depth < max_depth:
             branches = _branches(tree, box.index, labels, decimals)
             box.branches = [new_box(index, box.depth + 1, text) for index, text in branches if table.weights[index] > 0]
@@ -60,7 +68,7 @@ def _branches(tree: Any, index: int, labels: dict[int, list[Any]], decimals: int
     sides = [index + 1, index + skip]
     present, missing = reversed(sides) if test & MISSING_GOES_LEFT else sides
     if test & IS_CATEGORICAL:
-        names = [printable(labels[test & FEATURE_MASK][code]) for code in members_of(tree, index)]
+        names = [_category_name(labels[test & FEATURE_MASK][code]) for code in members_of(tree, index)]
         if tree.joints is not None:
             yield from zip(_ends(tree, present), (f"= {name}" for name in names), strict=True)
             yield missing, "is missing"

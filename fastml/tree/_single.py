@@ -57,10 +57,12 @@ class SingleTree(TreeModel):
         -------
         self
         """
-        tree = self._fitted_tree()
-        losses = self._losses(*self._read_validation(X_val, y_val, sample_weight))
-        self._replace_tree(error_pruning.prune_by_errors(tree, losses))
+        self._fitted_tree()
+        self._replace_tree(self._pruned(*self._read_validation(X_val, y_val, sample_weight)))
         return self
+
+    def _pruned(self, X: Matrix, has_missing: bool, y: NDArray[Any], weights: NDArray[Any]) -> Tree:
+        return error_pruning.prune_by_errors(self._tree, self._losses(X, has_missing, y, weights))
 
     def _read_any_validation(self, *parts: Any) -> Any:
         return None if all(part is None for part in parts) else self._read_validation(*parts)

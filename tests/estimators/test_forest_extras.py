@@ -35,6 +35,7 @@ def test_votes_are_counted_as_by_hand(voting, n_outputs):
     assert_allclose(np.array(model.predict_proba(X))[..., 1].T, shares.squeeze())
     assert_array_equal(model.predict(X), shares.squeeze() > least)
     out_shares = np.einsum("t,tr,tro->ro", weights, is_out, votes) / (weights @ is_out)[:, None]
+    assert_allclose(model.oob_decision_function_[:, 1], out_shares.squeeze())
     assert model.oob_score_ == pytest.approx(((out_shares > least) == y.reshape(400, -1)).all(axis=1).mean())
 
 
@@ -81,7 +82,7 @@ def test_permutation_importance_takes_the_fits_own_input_only():
     )
     assert not np.array_equal(model.oob_permutation_importance(X, y), found)
     with pytest.raises(ValueError, match="another number"):
-        model.oob_permutation_importance(X[:200], y[:200])
+        model.oob_permutation_importance(np.r_[X, X], np.r_[y, y])
     with pytest.raises(ValueError, match="bootstrap"):
         small(ExtraTreesRegressor).fit(X, y).oob_permutation_importance(X, y)
 
@@ -203,3 +204,51 @@ def test_shap_explains_an_isolation_forests_depths():
     explainer = shap.TreeExplainer(model)
     depths = explainer.shap_values(X[:50]).sum(axis=1) + explainer.expected_value
     assert np.ptp(depths / np.log2(-model.score_samples(X[:50]))) < 1e-6
+
+
+@pytest.mark.parametrize("kind", [RandomForestRegressor, RandomForestClassifier])
+@pytest.mark.parametrize("rows_per_id", [1, 3])
+def test_a_column_of_text_ids_does_no_harm(kind, rows_per_id):
+    X, signal = table(3000)
+    X, y = pd.DataFrame(X).add_prefix("x"), target_for(kind(), signal, 2)
+    with_ids = X.assign(id=[f"u{i // rows_per_id}" for i in range(3000)])
+    plain, model = (kind(30, random_state=0).fit(each[:2000], y[:2000]) for each in (X, with_ids))
+    assert model.score(with_ids[2000:], y[2000:]) > plain.score(X[2000:], y[2000:]) - 0.02
+    importances = model.oob_permutation_importance(with_ids[:2000], y[:2000])
+    assert abs(importances[-1]) < 0.03 * importances[0]
+
+
+@pytest.mark.parametrize(
+    ("model", "spread"),
+    [
+        (RandomForestRegressor(monotonic_cst=[1, 0, 0, 0]), 0),
+        (RandomForestRegressor(max_samples=10.0), 0),
+        (RandomForestRegressor(bootstrap=False), 0),
+        (ExtraTreesRegressor(), 2),
+    ],
+)
+def test_intervals_where_leaves_flatter_their_rows(model, spread):
+    random = np.random.default_rng(0)
+    X = random.normal(size=(5000, 4))
+    y = 2 * X[:, 0] + random.normal(size=5000)
+    model.set_params(random_state=0).fit(
+        X[:2000], y[:2000], np.exp(spread * random.normal(size=2000)) if spread else None
+    )
+    low, high = model.predict_quantiles(X[2000:], [0.05, 0.95]).T
+    assert ((low <= y[2000:]) & (y[2000:] <= high)).mean() == pytest.approx(0.9, abs=0.06)
+
+
+def test_quantiles_follow_trees_that_were_grown_on_other_targets():
+    X, y = table(500)
+    model = RandomForestRegressor(70, warm_start=True, min_samples_leaf=5, random_state=0).fit(X, y.round())
+    low, high = model.set_params(n_estimators=140).fit(X, y + 100).predict_quantiles(X, [0.2, 0.8]).T
+    assert low.max() < 10
+    assert high.min() > 90
+    assert (high != high.round()).any()
+
+
+def test_large_groups_of_identical_rows_and_ids_make_no_anomalies():
+    for n_groups in (2, 4):
+        assert_array_equal(IsolationForest(random_state=0).fit_predict(np.arange(1000)[:, None] % n_groups), 1)
+    X = pd.DataFrame({"x": with_anomalies()[0][:, 0], "id": [f"u{i}" for i in range(2000)]})
+    assert (IsolationForest(random_state=0).fit_predict(X) < 0).mean() < 0.3

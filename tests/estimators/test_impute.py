@@ -2,6 +2,7 @@ import datetime
 import decimal
 import tracemalloc
 
+import narwhals as nw
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -154,3 +155,54 @@ def test_rounds_go_on_until_the_gaps_are_stable():
     ]
     assert counts[:2] == [1, 2]
     assert 2 < counts[2] < 20
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array([2, 1, None, 2]).dictionary_encode(),
+        pa.DictionaryArray.from_arrays(pa.array([1, 0, None, 1], "int8"), ["lo", "hi"], ordered=True),
+        pa.array(["a", "b", None, "a"], pa.large_string()),
+        pa.array([datetime.date(2020, 1, 1)] * 2 + [None, datetime.date(2020, 1, 1)], pa.date64()),
+        pa.array([0.1, 0.1, None, 0.1], "float32"),
+    ],
+    ids=lambda column: str(column.type),
+)
+def test_arrow_columns_keep_their_exact_types(column):
+    filled = ProximityImputer().fit_transform(pa.table({"c": column}))["c"]
+    assert filled.type == column.type
+    assert filled.to_pylist() == [column[i].as_py() for i in (0, 1, 0, 3)]
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_a_lone_row_gets_the_fits_types_where_it_has_none(frame):
+    whole = typed_columns()[0]
+    model = ProximityImputer(random_state=0).fit(frame(whole))
+    for name in whole:
+        row = {other: [None if other == name else values[1]] for other, values in whole.items()}
+        assert list(nw.from_native(model.transform(frame(row)))[name]) == [whole[name][1]]
+
+
+def test_awkward_pandas_columns_and_lists():
+    last = pd.Timestamp("9999-12-31 23:59:59.999999")
+    X = pd.DataFrame(
+        {
+            "large": pd.array([2**63 - 1, None], "Int64"),
+            "thin": pd.arrays.SparseArray([3, np.nan]),
+            "last": [last, None],
+            "empty": pd.array([None, None], "string"),
+        }
+    )
+    filled = ProximityImputer().fit_transform(X)
+    assert filled.dtypes.equals(X.dtypes)
+    assert filled.iloc[1].tolist() == [2**63 - 1024, 3, last.floor("s"), pd.NA]
+    day = datetime.date(2020, 1, 2)
+    assert ProximityImputer().fit_transform([[day, 1], [None, 1]]).tolist() == [[day, 1]] * 2
+
+
+@pytest.mark.parametrize("frame", [pl.DataFrame, pa.table])
+def test_pandas_output_of_another_librarys_frame(frame):
+    filled = (
+        ProximityImputer().set_output(transform="pandas").fit_transform(frame({"a": [1.0, None], "b": ["x", None]}))
+    )
+    assert (filled["a"].dtype, filled.to_numpy().tolist()) == (float, [[1, "x"]] * 2)

@@ -1,5 +1,7 @@
 """ID3 and C4.5 as users meet them, and pruning and exporting any tree."""
 
+import datetime
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -264,3 +266,42 @@ def test_picture_options():
     assert [each.get_text().split("\n")[0] for each in drawn(model, max_depth=0)] == ["x[0] (...)"]
     with pytest.raises(ValueError, match="max_depth"):
         drawn(ID3Classifier(categorical_features=[0]).fit(np.arange(3000)[:, None], np.arange(3000) % 2))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_pruning_c45_never_adds_mistakes_on_rows_with_gaps(seed):
+    random = np.random.default_rng(seed)
+    X = random.integers(3, size=(600, 5)) * 1.0
+    y, weights = (X.sum(axis=1) + random.normal(size=600)).clip(3, 6).round(), random.random(300)
+    X[random.random(X.shape) < 0.3] = np.nan
+    model = C45Classifier(confidence=None, categorical_features=[0, 1, 2]).fit(X[:300], y[:300])
+    n_leaves, score = model.get_n_leaves(), model.score(X[300:], y[300:], weights)
+    assert model.prune(X[300:], y[300:], weights).score(X[300:], y[300:], weights) >= score
+    assert model.get_n_leaves() < n_leaves
+
+
+def test_one_row_with_gaps_and_no_weight_changes_no_cut():
+    (X, y), (X_val, y_val) = parcels(2000, 0, 0.2), parcels(500, 1, 0.2)
+    plain = C45Classifier(confidence=None).fit(X, y).prune(X_val[1:], y_val[1:])
+    X_val.loc[0, "origin"] = None
+    assert export_text(C45Classifier(confidence=None).fit(X, y).prune(X_val, y_val, np.arange(500) > 0)) == export_text(
+        plain
+    )
+
+
+def test_heavy_rows_with_gaps_grow_a_tree_of_bounded_size():
+    random = np.random.default_rng(0)
+    X = np.where(random.random((1000, 6)) < 0.5, np.nan, random.integers(30, size=(1000, 6)))
+    model = C45Classifier(categorical_features=list(range(6))).fit(X, random.integers(2, size=1000), np.full(1000, 1e5))
+    assert model.get_n_leaves() < 30 * 1000
+
+
+def test_lists_take_what_frames_take():
+    X = [[datetime.date(2020, 1, 1), 1.0], [datetime.date(2021, 1, 1), pd.NA]]
+    assert ID3Classifier().fit(X, [0, 1]).predict(X).tolist() == [0, 1]
+
+
+def test_class_names_as_a_dict_and_blank_categories():
+    model = ID3Classifier().fit(pd.DataFrame({"c": ["", " a", "b"]}), [0, 1, 1])
+    texts = [each.get_text() for each in drawn(model, class_names={1: "one", 0: "nil"}, node_ids=True)]
+    assert (texts[3].split("\n")[::4], texts[4:]) == (["node = #3", "class = one"], ['= ""', '= " a"', "= b"])

@@ -45,6 +45,8 @@ from fastml._engines.trees.store import (
 from fastml._engines.trees.thresholds import survives_float32
 
 _TRIES = 8  # Then a node looks through all features for those that vary.
+_ORDINARY_SHARE = 0.1  # So many identical rows are no anomaly, however soon a cut parts them from the rest.
+_FEW_CATEGORIES = 16
 _ROWS_PER_TASK = 1 << 16
 _LARGEST = sys.float_info.max
 
@@ -123,6 +125,7 @@ def grow_isolation_trees(
         n_leaves = _isolate(job)
         counts = job.counts[:n_leaves].copy()
         depths = (job.depths[:n_leaves] + expected[counts] - expected[-1]) / (expected[-1] or 1)
+        np.maximum(depths, 0, out=depths, where=counts >= max(_ORDINARY_SHARE * n_rows, 3))
         return Tree(
             nodes=job.nodes[: 2 * n_leaves - 1].view(np.complex128).copy().view(NODE),  # Records copy slowly.
             values=depths[:, None],
@@ -224,7 +227,11 @@ def _cut_numbers(job: _Isolation, node: StoredNode, values: Float64s, seed: int)
 
 @helper
 def _part_categories(job: _Isolation, node: StoredNode, values: Float64s, seed: int) -> None:
-    """Toss a coin for each category. Those unseen go with the missing values, or else with the fewer rows."""
+    """Cut the categories, in a random order, at a random place.
+
+    Those unseen go with the missing values, or else with the fewer rows. Where a sample must leave most
+    categories unseen, that is nothing odd, and they go with a random row.
+    """
     sorter, missing, n_heads, has_missing = job.sorter, job.n_categories[node.test], 0, False
     for i in range(len(values)):
         sorter.keys[i] = int(values[i]) if values[i] == values[i] else missing
@@ -232,11 +239,14 @@ def _part_categories(job: _Isolation, node: StoredNode, values: Float64s, seed: 
     while n_heads == 0 or n_heads == len(values):
         seed, n_heads = random_bits(seed, -_TRIES - 1), 0
         for i in range(len(values)):
-            n_heads += random_bits(seed, sorter.keys[i]) < 0
-    heads_go_left = random_bits(seed, missing) >= 0 if has_missing else 2 * n_heads > len(values)
+            n_heads += _is_heads(seed, sorter.keys[i])
+    heads_go_left = 2 * n_heads > len(values)
+    if has_missing or missing > max(len(job.counts) // 2, _FEW_CATEGORIES):
+        companion = missing if has_missing else sorter.keys[below(len(values), random_bits(seed, -2))]
+        heads_go_left = not _is_heads(seed, companion)
     sorter.size, sorter.largest_key = 0, missing
     for i in range(len(values)):
-        goes_left = (random_bits(seed, sorter.keys[i]) < 0) == heads_go_left
+        goes_left = _is_heads(seed, sorter.keys[i]) == heads_go_left
         job.goes_left[i >> LANE_BITS] = job.goes_left[i >> LANE_BITS] * (i % LANES > 0) | goes_left << i % LANES
         sorter.keys[sorter.size] = sorter.keys[i]
         sorter.size += goes_left
@@ -250,3 +260,8 @@ def _part_categories(job: _Isolation, node: StoredNode, values: Float64s, seed: 
         box_small_set(node, sorter.keys[:n_members])
     else:
         job.n_words = write_large_set(node, sorter.keys[:n_members], job.categories, job.n_words, 0)
+
+
+@helper
+def _is_heads(seed: int, category: int) -> bool:
+    return random_fraction(seed, category) < random_fraction(seed, -1)

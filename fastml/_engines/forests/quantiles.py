@@ -22,6 +22,7 @@ from fastml._core.random import random_fraction
 from fastml._core.simd import where
 from fastml._core.spans import prefetch
 from fastml._core.threads import run_parallel
+from fastml._engines.trees.problem import Problem
 from fastml._engines.trees.store import StoredNode, Tree
 
 _LARGEST_NEIGHBOURHOOD = 4  # Times the size that is wanted.
@@ -33,18 +34,21 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 _MIDPOINTS = (np.arange(_N_RESIDUALS) + 0.5) / _N_RESIDUALS
 _SPREADS = {"squared_error": 0, "absolute_error": 1, "poisson": 2}
 
-Calibration = dict[str, Any]  # It is saved with the model.
+Calibration = dict[str, Any]  # It is saved with the forest,
+Targets = dict[str, Any]  # and this with each tree.
+ANY_TARGETS = {"low": -math.inf, "high": math.inf, "is_whole": False, "is_clipped": False}
 
 
 def default_calibration(neighbours: int) -> Calibration:
     """Normal residuals, and levels as they are. A neighbourhood should have so many rows."""
-    return {
-        "neighbours": neighbours,
-        "residuals": ndtri(_MIDPOINTS),
-        "levels": np.array([0.0, 1.0]),
-        "range": (-math.inf, math.inf),
-        "is_whole": False,
-    }
+    return {"neighbours": neighbours, "residuals": ndtri(_MIDPOINTS), "levels": np.array([0.0, 1.0])}
+
+
+def describe_targets(problem: Problem) -> Targets:
+    """The mean tells one fit's targets from another's."""
+    y, unit = problem.targets, problem.target_unit
+    facts = {"low": float(y.min()) * unit, "high": float(y.max()) * unit, "mean": float(y.mean()) * unit}
+    return facts | {"is_whole": bool((y * unit == np.rint(y * unit)).all()), "is_clipped": problem.is_monotonic}
 
 
 class _Member(Struct):
@@ -92,8 +96,10 @@ class _Job(Struct):
 class QuantileReader:
     """For trees of one output."""
 
-    def __init__(self, trees: Sequence[Tree], calibration: Calibration) -> None:
-        self.calibration, self._columns, members = calibration, list(map(_leaf_columns, trees)), []
+    def __init__(self, trees: Sequence[Tree], targets: Sequence[Targets], calibration: Calibration) -> None:
+        self.calibration, self._targets, members = calibration, targets, []
+        lenders = [calibration["neighbours"] * each["is_clipped"] for each in targets]
+        self._columns = list(map(_leaf_columns, trees, lenders))
         for tree, columns in zip(trees, self._columns, strict=True):
             n_leaves = math.ceil(calibration["neighbours"] * len(columns["counts"]) / columns["counts"].sum())
             spans = [marshal(array, _Member.fields[name]) for name, array in columns.items()]
@@ -131,9 +137,8 @@ class QuantileReader:
 
     def _new_job(self, leaves: NDArray[np.int64], n_threads: int) -> _Job:
         job = _Job(members=self._members, leaves=leaves, n_parts=min(n_threads, leaves.size // 2048 + 1))
-        job.residuals, (job.low, job.high), job.is_whole = (
-            self.calibration[name] for name in ("residuals", "range", "is_whole")
-        )
+        job.low, job.high = min(each["low"] for each in self._targets), max(each["high"] for each in self._targets)
+        job.residuals, job.is_whole = self.calibration["residuals"], all(each["is_whole"] for each in self._targets)
         job.pitch = _POINTS + int((_LARGEST_NEIGHBOURHOOD * self._members["least_nodes"] + 2).sum())
         job.neighbours, n_descents = self.calibration["neighbours"], job.n_parts * (len(self._members) + 16)
         job.descents, job.active = np.empty(n_descents, _Descent.dtype()), np.empty(n_descents, np.int32)
@@ -141,11 +146,22 @@ class QuantileReader:
         return job
 
 
-def _leaf_columns(tree: Tree) -> dict[str, NDArray[Any]]:
-    rows = tree.is_leaf if tree.describes_inner_nodes else slice(None)
-    return {"nodes": tree.nodes} | {
-        name: getattr(tree, name)[rows] for name in ("values", "counts", "weights", "impurities")
-    }
+def _leaf_columns(tree: Tree, least_rows: int) -> dict[str, NDArray[Any]]:
+    """Monotonic constraints move small leaves off their rows, so those take the spread of a node of `least_rows`."""
+    columns = {name: getattr(tree, name) for name in ("values", "counts", "weights", "impurities")}
+    if tree.describes_inner_nodes:
+        columns["impurities"] = tree.impurities.copy()
+        _lend_impurities(tree.nodes, tree.counts, least_rows, columns["impurities"])
+        columns = {name: column[tree.is_leaf] for name, column in columns.items()}
+    return {"nodes": tree.nodes} | columns
+
+
+@kernel
+def _lend_impurities(nodes: Records[StoredNode], counts: Int32s, least_rows: int, impurities: Float64s) -> None:
+    for index in range(len(nodes)):
+        for side in range(2 if nodes[index].skip else 0):
+            child = index + (nodes[index].skip if side else 1)
+            impurities[child] = impurities[child if counts[child] >= least_rows else index]
 
 
 @helper

@@ -37,8 +37,8 @@ class Sharer:
     def __init__(self, tree: Tree) -> None:
         self.tree, weights, (inner, left, _) = tree, node_weights(tree), family(tree)
         self._view = TreeView(nodes=tree.nodes, values=tree.values, categories=tree.categories)
-        self._left_shares, self._pitch = np.zeros(len(weights)), int(node_depths(tree).max()) + _SPACING
-        self._left_shares[inner] = weights[left] / weights[inner]
+        self.left_shares, self.depth = np.zeros(len(weights)), int(node_depths(tree).max())
+        self.left_shares[inner] = weights[left] / weights[inner]
 
     def mean_values(self, X: NDArray[Any], n_threads: int) -> NDArray[np.float64]:
         means = np.zeros((len(X), self.tree.values.shape[1]))
@@ -50,8 +50,8 @@ class Sharer:
         self._run(X, 1, {"labels": labels.astype(np.int64), "weights": weights}, sums=tallies)
 
     def _run(self, X: NDArray[Any], n_parts: int, per_row: dict[str, NDArray[Any]], **outputs: Any) -> None:
-        job = _Sharing(tree=self._view, left_shares=self._left_shares, n_parts=n_parts, **outputs)
-        job.width, size = self.tree.values.shape[1], n_parts * self._pitch
+        job = _Sharing(tree=self._view, left_shares=self.left_shares, n_parts=n_parts, **outputs)
+        job.width, size = self.tree.values.shape[1], n_parts * (self.depth + _SPACING)
         job.waiting, job.shares, step = np.empty(size, np.int32), np.empty(size), _MOST_CELLS // X.shape[1] + 1
         for first in range(0, len(X), step):
             for start, stop in batches(first, min(first + step, len(X)), _FIRST_BATCH):

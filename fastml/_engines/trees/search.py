@@ -20,9 +20,10 @@ from fastml._engines.trees.binning import (
 )
 from fastml._engines.trees.keys import note_if_constant
 from fastml._engines.trees.scoring import gain_to_beat
-from fastml._engines.trees.state import Entries, Grower
+from fastml._engines.trees.state import Column, Entries, Grower
 
 _FINE_ENOUGH = 4  # A coarse cut is refined while more rows than this lie in the bins beside it.
+_MANY_CATEGORIES = 64
 
 
 @kernel
@@ -86,7 +87,8 @@ def _enlist(grower: Grower, draw: int, uses_groups: bool) -> None:
         return
     constant, column = grower.constant_in[feature], grower.table.columns[feature]
     may_vary = (constant.start > node.start) | (node.start + node.size > constant.stop)
-    if uses_groups and not (column.direction or (column.is_categorical and count_category_orders(grower) > 1)):
+    is_special = column.is_categorical and (count_category_orders(grower) > 1 or _is_doubted(grower, column))
+    if uses_groups and not (column.direction or is_special):
         group.draws[group.size] = draw
         group.size += may_vary
     else:
@@ -97,15 +99,20 @@ def _enlist(grower: Grower, draw: int, uses_groups: bool) -> None:
 
 
 @helper
+def _is_doubted(grower: Grower, column: Column) -> bool:
+    return grower.rules.doubts_categories and column.is_categorical and column.n_distinct > _MANY_CATEGORIES
+
+
+@helper
 def select_draw(grower: Grower, draw: int) -> None:
     grower.entries.draw, grower.entries.feature = draw, grower.draws[draw].feature
 
 
 @helper
 def _search_feature(grower: Grower, budget: int) -> None:
-    entries = grower.entries
+    entries, node, best, had_varied = grower.entries, grower.node, grower.best, grower.node.has_varied
     invoke(grower.load_keys, grower)
-    grower.best.is_loaded = False
+    best.is_loaded = False
     note_if_constant(grower, entries.feature, entries.low == entries.high)
     if entries.low == entries.high:
         return
@@ -121,7 +128,15 @@ def _search_feature(grower: Grower, budget: int) -> None:
         if arrangement > first:
             invoke(grower.load_keys, grower)
         arrange_keys(grower, arrangement)
+        gain, chance = best.gain, 0.0
+        if _is_doubted(grower, column):  # Or a column of ids would win every time, and teach nothing.
+            chance = node.impurity * (grower.n_present - 1) / (node.size - 1)
+            best.gain = max(gain, 2 * node.tolerance) + chance
+        bar = best.gain
         invoke(grower.try_cuts, grower, entries.low, entries.high, budget)
+        if chance:
+            had_varied |= best.gain != bar  # If it is no use, another feature is drawn.
+            best.gain, node.has_varied = gain if best.gain == bar else best.gain - chance, had_varied
 
 
 @helper

@@ -53,6 +53,7 @@ class Rules(Struct):
     min_gain_fraction: float  # Gain per unit of the tree's weight.
     is_random: bool  # One random cut per feature, as in extremely randomised trees.
     is_exact: bool  # Never merge distinct keys into one bin.
+    doubts_categories: bool  # Take what chance would gain off splits on columns of many categories.
 
 
 class Sample(Struct):
