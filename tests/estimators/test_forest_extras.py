@@ -252,3 +252,10 @@ def test_large_groups_of_identical_rows_and_ids_make_no_anomalies():
         assert_array_equal(IsolationForest(random_state=0).fit_predict(np.arange(1000)[:, None] % n_groups), 1)
     X = pd.DataFrame({"x": with_anomalies()[0][:, 0], "id": [f"u{i}" for i in range(2000)]})
     assert (IsolationForest(random_state=0).fit_predict(X) < 0).mean() < 0.3
+
+
+@pytest.mark.parametrize("kind", [RandomForestRegressor, RandomForestClassifier])
+def test_many_categories_that_matter_are_still_used(kind):
+    codes = np.random.default_rng(0).integers(300, size=(3000, 1))
+    model = kind(30, categorical_features=[0], random_state=0).fit(codes[:2000], codes[:2000, 0] % 40)
+    assert model.score(codes[2000:], codes[2000:, 0] % 40) > 0.98

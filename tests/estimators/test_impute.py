@@ -164,6 +164,7 @@ def test_rounds_go_on_until_the_gaps_are_stable():
         pa.DictionaryArray.from_arrays(pa.array([1, 0, None, 1], "int8"), ["lo", "hi"], ordered=True),
         pa.array(["a", "b", None, "a"], pa.large_string()),
         pa.array([datetime.date(2020, 1, 1)] * 2 + [None, datetime.date(2020, 1, 1)], pa.date64()),
+        pa.array(["a", "b", None, "a"], pa.string_view()),
         pa.array([0.1, 0.1, None, 0.1], "float32"),
     ],
     ids=lambda column: str(column.type),

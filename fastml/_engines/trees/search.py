@@ -128,15 +128,30 @@ def _search_feature(grower: Grower, budget: int) -> None:
         if arrangement > first:
             invoke(grower.load_keys, grower)
         arrange_keys(grower, arrangement)
-        gain, chance = best.gain, 0.0
+        gain, chance, scale = best.gain, 0.0, 1.0
         if _is_doubted(grower, column):  # Or a column of ids would win every time, and teach nothing.
-            chance = node.impurity * (grower.n_present - 1) / (node.size - 1)
-            best.gain = max(gain, 2 * node.tolerance) + chance
+            chance, scale = _chance_gain(grower)
+            best.gain = max(gain * scale, 2 * node.tolerance) + chance
         bar = best.gain
         invoke(grower.try_cuts, grower, entries.low, entries.high, budget)
         if chance:
             had_varied |= best.gain != bar  # If it is no use, another feature is drawn.
-            best.gain, node.has_varied = gain if best.gain == bar else best.gain - chance, had_varied
+            best.gain, node.has_varied = gain if best.gain == bar else (best.gain - chance) / scale, had_varied
+
+
+@helper
+def _chance_gain(grower: Grower) -> tuple[float, float]:
+    """Return what a split of the arranged categories gains on noise, and the share of a real gain that shows on top.
+
+    As for an adjusted R², the categories' means explain their share of the degrees of freedom. Cutting those means
+    in two keeps 2/π of that if they are normal, and up to all if they are single rows. With several classes or
+    outputs a cut serves about one, the best of those tried; that factor was fitted on generated tables.
+    """
+    node = grower.node
+    share = (grower.n_present - 1) / (node.size - 1)
+    n_directions = max(node.n_planes - grower.sample.n_outputs * node.has_classes, 1)
+    kept = (2 / math.pi * (1 - share) + share) * 2 / (n_directions + 1)
+    return node.impurity * share * kept, max(1 - share, 1e-9)
 
 
 @helper

@@ -85,7 +85,10 @@ def _derive(nodes: Records[StoredNode], leaves: _Columns, table: _Columns, uses_
         shares, impurity = (table.weights[left] / weight, table.weights[right] / weight), 0.0
         for column in range(width):
             sides = table.values[left * width + column], table.values[right * width + column]
-            mean = means[column] = sides[0] if sides[0] == sides[1] else sides[0] * shares[0] + sides[1] * shares[1]
+            mean = sides[0] if sides[0] == sides[1] else sides[0] * shares[0] + sides[1] * shares[1]
+            if 0 < mean < 1 and abs(np.rint(mean * weight) - mean * weight) <= mean * weight * 2.0**-50:
+                mean = np.rint(mean * weight) / weight  # A share of a whole count, to the last bit.
+            means[column] = mean
             if not uses_log:
                 impurity += shares[0] * shares[1] * (sides[0] - sides[1]) ** 2
             for side in range(2 if uses_log else 0):
