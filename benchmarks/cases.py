@@ -91,6 +91,8 @@ CASES = {
             "gaps-200k": (datasets.gaps, 200_000, 20, 5),
             "smooth-200k": (datasets.gaussian, 200_000, 10, 2),
             "frame-1m": (datasets.frame, 1_000_000, 20, 2),
+            "answers-1m": (datasets.answers, 1_000_000, 10),
+            "skipped-1m": (functools.partial(datasets.answers, missing=0.1), 1_000_000, 10),
         }.items()
     },
     "isolation-1k": AnomalyCase(ISOLATION, datasets.mixed, 1_000, 20, peers=SKLEARN),

@@ -56,6 +56,19 @@ def frame(n_rows: int, n_columns: int) -> Table:
     return table, signal
 
 
+def answers(n_rows: int, n_columns: int, missing: float = 0.0) -> Table:
+    """A frame of nothing but categories, five each. The signal is one of three classes, a tenth of them at random."""
+    random = np.random.default_rng(8)
+    codes = random.integers(5, size=(n_columns, n_rows))
+    labels = np.where(
+        random.random(n_rows) < 0.1, random.integers(3, size=n_rows), (codes[0] + codes[1] * codes[2]) % 3
+    )
+    codes[random.random(codes.shape) < missing] = -1
+    return pd.DataFrame(
+        {f"q{i}": pd.Categorical.from_codes(each, list("abcde")) for i, each in enumerate(codes)}
+    ), labels
+
+
 def words(n_rows: int, n_columns: int) -> Table:
     """Sparse counts of about fifty Zipf-distributed words per row."""
     random = np.random.default_rng(4)

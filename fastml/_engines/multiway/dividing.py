@@ -9,6 +9,7 @@ from fastml._core.jit import helper
 from fastml._core.memory import invoke
 from fastml._core.ordering import Sorter
 from fastml._core.random import random_bits, random_fraction
+from fastml._core.simd import where
 from fastml._engines.multiway.state import Fork, Job, Shoot
 from fastml._engines.trees.state import PAST_ALL_KEYS
 
@@ -55,13 +56,11 @@ def _sort_by_branch(job: Job, fork: Fork) -> tuple[int, int]:
     right_key, low_place, high_place = PAST_ALL_KEYS, 0, 0
     for i in range(entries.size):
         key = entries.keys[i]
-        sorter.keys[i], sorter.items[i] = key - low if column.is_categorical else int(key > cut), i
-        if key == column.missing_key:
-            sorter.keys[i] = first_missing + int(grower.sample.targets[i]) * job.policy.shares_missing
-            continue
-        n_known, is_nearer = n_known + 1, (key > cut) & (key < right_key)
-        low_place, high_place = i if key == cut else low_place, i if is_nearer else high_place
-        right_key = key if is_nearer else right_key
+        is_known, label = key != column.missing_key, int(grower.sample.targets[i]) * job.policy.shares_missing
+        sorter.keys[i] = where(is_known, key - low if column.is_categorical else int(key > cut), first_missing + label)
+        sorter.items[i], n_known, is_nearer = i, n_known + is_known, (key > cut) & (key < right_key)
+        low_place, high_place = where(key == cut, i, low_place), where(is_nearer, i, high_place)
+        right_key = where(is_nearer, key, right_key)
     fork.low_row, fork.high_row = grower.sample.rows[low_place], grower.sample.rows[high_place]
     sorter.size, sorter.largest_key = entries.size, first_missing + len(grower.node.values)
     invoke(grower.sort, sorter)
@@ -104,7 +103,7 @@ def _add_fragments(job: Job, top: int, n_classes: int, share: float, seed: int, 
         count = int(min(wanted / job.policy.least_fragment + 1, size))
         offset, total = int(random_fraction(seed, -1 - each) * size), 0.0
         for i in range(count if writes else 0):
-            item = items[starts[each] + (i * size + offset) // count]
+            item = items[starts[each] + (i if count == size else (i * size + offset) // count)]
             _pile(job, top + i, item, weights[item])
             total += weights[item]
         for i in range(top, top + count if writes else top):

@@ -59,11 +59,14 @@ def _score_feature(job: Job, score: Score) -> None:
     grower, node, entries = job.grower, job.grower.node, job.grower.entries
     column, weight, node_score = grower.table.columns[entries.feature], node.weight, node.score
     has_missing, missing_weight, apart = entries.high == column.missing_key, 0.0, 0.0
+    n_slots = _fill_table(job, has_missing) if column.is_categorical else 0
     if has_missing:
+        if not column.is_categorical:
+            _weigh_missing(job)
         missing_weight = _set_missing_aside(job)
         apart = node.score + _purity(job, job.missing, missing_weight) - node_score
     if column.is_categorical:
-        _score_categories(job, score, has_missing)
+        _score_categories(job, score, n_slots)
     else:
         if has_missing:
             entries.arrangement = MISSING_RIGHT
@@ -104,18 +107,23 @@ def _purity(job: Job, totals: Vector, weight: float) -> float:
 
 
 @helper
-def _set_missing_aside(job: Job) -> float:
-    """Take the missing rows out of the node's totals; return their weight."""
+def _weigh_missing(job: Job) -> None:
     grower, node, entries = job.grower, job.grower.node, job.grower.entries
     for plane in range(node.n_planes):
-        job.totals[plane], job.missing[plane] = node.totals[plane], 0.0
+        job.missing[plane] = 0.0
     for first in range(0, node.size, LANES):
         gaps = mask_bits(load(entries.keys, first) == entries.high)
         while gaps:
             row, gaps = first + lowest_bit(gaps), gaps & gaps - 1
             job.missing[node.cells[row] // PLANE] += grower.sample.weights[row]
-    known = weight = 0.0
+
+
+@helper
+def _set_missing_aside(job: Job) -> float:
+    """Take the missing rows out of the node's totals; return their weight."""
+    node, known, weight = job.grower.node, 0.0, 0.0
     for plane in range(node.n_planes):
+        job.totals[plane] = node.totals[plane]
         node.totals[plane] = max(node.totals[plane] - job.missing[plane], 0.0)
         known, weight = known + node.totals[plane], weight + job.missing[plane]
     node.weight = known
@@ -124,14 +132,11 @@ def _set_missing_aside(job: Job) -> float:
 
 
 @helper
-def _score_categories(job: Job, score: Score, has_missing: bool) -> None:
+def _fill_table(job: Job, has_missing: bool) -> int:
+    """Weigh each class in each category, and among the missing rows; return the number of slots per plane."""
     grower, node, entries = job.grower, job.grower.node, job.grower.entries
-    keys, low, n_slots, missing_slot = (
-        entries.keys,
-        entries.low,
-        entries.high - entries.low + 1,
-        entries.high - entries.low,
-    )
+    keys, low, missing_slot = entries.keys, entries.low, entries.high - entries.low
+    n_slots = missing_slot + 1
     if n_slots > 2 * node.size + LANES:  # Number those that are present.
         n_slots, keys, low = 0, entries.bins, 1
         for row in range(node.size):
@@ -144,9 +149,14 @@ def _score_categories(job: Job, score: Score, has_missing: bool) -> None:
     for row in range(node.size):
         job.table[node.cells[row] // PLANE * pitch + keys[row] - low] += grower.sample.weights[row]
     for plane in range(node.n_planes if has_missing else 0):
-        job.table[plane * pitch + missing_slot] = 0.0
-    scores, sizes, n_heavy = floats(0.0), floats(0.0), 0
-    for slot in range(0, n_slots, LANES):
+        job.missing[plane], job.table[plane * pitch + missing_slot] = job.table[plane * pitch + missing_slot], 0.0
+    return pitch
+
+
+@helper
+def _score_categories(job: Job, score: Score, pitch: int) -> None:
+    node, scores, sizes, n_heavy = job.grower.node, floats(0.0), floats(0.0), 0
+    for slot in range(0, pitch, LANES):
         weights = terms = floats(0.0)
         for plane in range(node.n_planes):
             cells = load(job.table, plane * pitch + slot)
