@@ -68,7 +68,7 @@ class Case:
     def warm_up(self, data: Data, library: str = "fastml") -> None:
         """Keep compiling and loading out of the times."""
         model = self.model(data, library).fit(data.X[:2000], data.y[:2000])
-        if library == "fastml" and not self.estimator.startswith(("tree", "ensemble")):  # Size picks their kernels.
+        if library == "fastml" and self.estimator.startswith(("neighbors", "cluster")):  # Size picks their kernels.
             model.fit(data.X, data.y)
         for _ in range(8):  # Repeated calls may take another path.
             self.predict(model, data.X_test[:4000])

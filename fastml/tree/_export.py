@@ -64,10 +64,8 @@ def export_text(
     lines, tested = [], dict[int, str | None]()
     depths = node_depths(decision_tree._tree, counts_joints=False)
     for box in boxes:
-        texts, tested[box.depth] = (
-            [(box.depth - 1, f"{tested[box.depth - 1]} {box.condition}")] if box.depth else [],
-            box.feature,
-        )
+        texts = [(box.depth - 1, f"{tested[box.depth - 1]} {box.condition}")] if box.depth else []
+        tested[box.depth] = box.feature
         if box.feature is None:
             texts.append((box.depth, _leaf_text(decision_tree, box, classes, decimals, show_weights)))
         elif not box.branches:
