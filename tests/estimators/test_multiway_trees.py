@@ -305,3 +305,10 @@ def test_class_names_as_a_dict_and_blank_categories():
     model = ID3Classifier().fit(pd.DataFrame({"c": ["", " a", "b"]}), [0, 1, 1])
     texts = [each.get_text() for each in drawn(model, class_names={1: "one", 0: "nil"}, node_ids=True)]
     assert (texts[3].split("\n")[::4], texts[4:]) == (["node = #3", "class = one"], ['= ""', '= " a"', "= b"])
+
+
+def test_shares_that_tie_give_the_first_class():
+    for n_branches in range(2, 40, 2):
+        X, y = np.arange(n_branches).repeat(3)[:, None], np.arange(n_branches).repeat(3) % 2
+        model = C45Classifier(confidence=None, categorical_features=[0]).fit(X, y)
+        assert model.predict_proba([[np.nan]]).tolist() == [[0.5, 0.5]]
