@@ -94,6 +94,14 @@ class TreeModel(MultiOutputMixin, TreeBacked):
         self.n_outputs_ = y.shape[1]
         return y
 
+    def _read_scored_rows(self, X: Matrix, y: Any, sample_weight: Any, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
+        """After a fit, return y with a column for each of its outputs, and a weight for each row."""
+        y = read_targets(self, y, X.shape[0], numeric=not self._class_counts())
+        y, weights = y.reshape(len(y), -1), read_weights(sample_weight, X)
+        if y.shape[1] != self.n_outputs_:
+            raise ValueError(f"{name} has {y.shape[1]} outputs, but the fit had {self.n_outputs_}.")
+        return y, np.ones(len(y)) if weights is None else np.ascontiguousarray(weights)
+
     def _read_training(self, X: Any, y: Any, sample_weight: Any, known: Categories | None = None) -> Training:
         return self._training_on(self._read_features(X, known), y, sample_weight)
 

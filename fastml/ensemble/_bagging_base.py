@@ -23,13 +23,12 @@ from fastml._engines.trees.store import Tree
 from fastml._sklearn_bridge import (
     HasMethods,
     Interval,
-    RealNotInt,
     is_routing_enabled,
     refuse_unrouted,
     take_parameter_rows,
     validates_own_parameters,
 )
-from fastml.ensemble._members import GrowingEnsemble
+from fastml.ensemble._members import COUNT_OR_SHARE, GrowingEnsemble
 from fastml.ensemble._meta import MetaEnsemble, TreeMaker, tree_over_all_columns
 from fastml.ensemble._sampling import (
     OOB_ATTRIBUTES,
@@ -41,7 +40,6 @@ from fastml.ensemble._sampling import (
     rows_to_score,
 )
 
-_COUNT_OR_SHARE = [Interval(Integral, 1, None, closed="left"), Interval(RealNotInt, 0, 1, closed="right")]
 Ask = Callable[[Any, Matrix], NDArray[np.float64]]  # From a member and its columns of X to its output.
 
 
@@ -51,8 +49,8 @@ class BaseBagging(GrowingEnsemble, MetaEnsemble):
     _parameter_constraints: ClassVar = {
         "estimator": [HasMethods(["fit", "predict"]), None],
         "n_estimators": [Interval(Integral, 1, None, closed="left")],
-        "max_samples": [None, *_COUNT_OR_SHARE],
-        "max_features": _COUNT_OR_SHARE,
+        "max_samples": [None, *COUNT_OR_SHARE],
+        "max_features": COUNT_OR_SHARE,
         **{name: ["boolean"] for name in ("bootstrap", "bootstrap_features", "oob_score", "warm_start")},
         "n_jobs": [None, Integral],
         "random_state": ["random_state"],

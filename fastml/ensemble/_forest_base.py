@@ -15,7 +15,6 @@ from sklearn.base import MetaEstimatorMixin
 from sklearn.exceptions import DataConversionWarning
 
 from fastml._base.tables import as_float_rows, read_table
-from fastml._base.targets import read_targets, read_weights
 from fastml._base.tree_backed import trees_of
 from fastml._base.tree_models import (
     TREE_CONSTRAINTS,
@@ -174,11 +173,8 @@ class BaseForest(GrowingEnsemble, MetaEstimatorMixin, TreeModel):
         self._predictor()
         return list(map(rows_drawn, self._draw_counts()))
 
-    def _knows_draws(self) -> bool:
-        return all(hasattr(member, "_sampling") for member in self.estimators_)
-
     def _draw_counts(self) -> Iterator[NDArray[np.int32]]:
-        if not self._knows_draws():
+        if not all(hasattr(member, "_sampling") for member in self.estimators_):
             raise ValueError("estimators_ holds a tree that no forest grew, so the rows that it saw are unknown.")
         return draw_counts((member._sampling, member.random_state) for member in self.estimators_)
 
@@ -250,12 +246,9 @@ class BaseForest(GrowingEnsemble, MetaEstimatorMixin, TreeModel):
         """
         self._predictor()
         X = as_float_rows(read_table(self, X, self._categories)[0])
-        n_rows, has_classes, weights = X.shape[0], bool(self._class_counts()), read_weights(sample_weight, X)
-        y = read_targets(self, y, n_rows, numeric=not has_classes).reshape(n_rows, -1)
-        if y.shape[1] != self.n_outputs_:
-            raise ValueError(f"y has {y.shape[1]} outputs, but the fit had {self.n_outputs_}.")
+        n_rows, has_classes = X.shape[0], bool(self._class_counts())
+        y, weights = self._read_scored_rows(X, y, sample_weight, "y")
         y, points = np.ascontiguousarray(self._in_members_terms(y), np.float64), as_points(X)
-        weights = np.ones(n_rows) if weights is None else np.ascontiguousarray(weights)
 
         def score(member: Any) -> NDArray[np.float64] | None:
             rows = rows_not_drawn(getattr(member, "_sampling", None), member.random_state, n_rows)

@@ -19,13 +19,12 @@ from fastml._engines.forests.isolating import grow_isolation_trees
 from fastml._engines.trees.predicting import Predictor
 from fastml._engines.trees.problem import Matrix
 from fastml._engines.trees.store import Tree
-from fastml._sklearn_bridge import Interval, RealNotInt, StrOptions, validates_parameters
-from fastml.ensemble._members import GrowingEnsemble
+from fastml._sklearn_bridge import Interval, StrOptions, validates_parameters
+from fastml.ensemble._members import COUNT_OR_SHARE, GrowingEnsemble
 from fastml.ensemble._meta import member_on_columns, tree_over_all_columns
 from fastml.tree import ExtraTreeRegressor
 
 _USUAL_ROWS = 256
-_COUNT_OR_SHARE = [Interval(Integral, 1, None, closed="left"), Interval(RealNotInt, 0, 1, closed="right")]
 _PARAMETERS = {
     "max_samples": ('"auto", int or float', 'Rows per tree. A float is a share of all, and "auto" is up to 256.'),
     "contamination": (
@@ -67,9 +66,9 @@ class IsolationForest(OutlierMixin, GrowingEnsemble, MetaEstimatorMixin, TreeBac
 
     _parameter_constraints: ClassVar = {
         "n_estimators": [Interval(Integral, 1, None, closed="left")],
-        "max_samples": [StrOptions({"auto"}), *_COUNT_OR_SHARE],
+        "max_samples": [StrOptions({"auto"}), *COUNT_OR_SHARE],
         "contamination": [StrOptions({"auto"}), Interval(Real, 0, 0.5, closed="right")],
-        "max_features": _COUNT_OR_SHARE,
+        "max_features": COUNT_OR_SHARE,
         "bootstrap": ["boolean"],
         "n_jobs": [Integral, None],
         "verbose": ["verbose"],
@@ -127,7 +126,7 @@ class IsolationForest(OutlierMixin, GrowingEnsemble, MetaEstimatorMixin, TreeBac
             draft._add_members(n_kept, X, weights)
             draft.offset_ = -0.5
             if self.contamination != "auto":
-                scores = draft._scores(X if kept_rows is None else X[kept_rows], True)
+                scores = draft._scores(X if kept_rows is None else X[kept_rows])
                 draft.offset_ = np.percentile(scores, 100 * self.contamination)
         return self
 
@@ -189,14 +188,14 @@ class IsolationForest(OutlierMixin, GrowingEnsemble, MetaEstimatorMixin, TreeBac
     def feature_importances_(self) -> Any:
         raise AttributeError("An isolation forest has no feature_importances_: its cuts are random.")
 
-    def _scores(self, X: Matrix, has_missing: bool) -> NDArray[np.float64]:
+    def _scores(self, X: Matrix) -> NDArray[np.float64]:
         predictor = self._predictor()
-        return -0.5 * np.exp2(predictor.sum_values(X, has_missing, self._n_threads())[:, 0] / -len(predictor.trees))
+        return -0.5 * np.exp2(predictor.sum_values(X, True, self._n_threads())[:, 0] / -len(predictor.trees))
 
     def score_samples(self, X: Any) -> NDArray[np.float64]:
         """Return minus each row's anomaly score: near -1 for an anomaly, and -0.5 or more for an ordinary row."""
         self._predictor()
-        return self._scores(*read_table(self, X, self._categories))
+        return self._scores(read_table(self, X, self._categories)[0])
 
     def decision_function(self, X: Any) -> NDArray[np.float64]:
         """Return `score_samples` less `offset_`, which is negative for an anomaly."""

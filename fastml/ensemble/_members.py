@@ -2,11 +2,15 @@
 
 import warnings
 from collections.abc import Iterator
+from numbers import Integral
 from typing import Any
 
 from sklearn.utils import check_random_state
 
 from fastml._base.tree_backed import MAX_SEED
+from fastml._sklearn_bridge import Interval, RealNotInt
+
+COUNT_OR_SHARE = [Interval(Integral, 1, None, closed="left"), Interval(RealNotInt, 0, 1, closed="right")]
 
 
 class MemberSequence:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from fastml._base.estimator import Cache
 from fastml._base.tables import read_table
-from fastml._base.targets import listed_class_weights, place_labels, read_targets, read_weights, rows_with_weight
+from fastml._base.targets import listed_class_weights, place_labels, rows_with_weight
 from fastml._base.tree_models import TreeModel
 from fastml._engines.trees import error_pruning
 from fastml._engines.trees.packing import pack_tree, unpack_tree
@@ -71,13 +71,9 @@ class SingleTree(TreeModel):
         """Return the arguments for `_losses`."""
         if X is None or y is None:
             raise ValueError("Pruning needs both X_val and y_val.")
-        (X, has_missing), has_classes = read_table(self, X, self._categories), bool(self._class_counts())
-        y = read_targets(self, y, X.shape[0], numeric=not has_classes)
-        y, weights = y.reshape(len(y), -1), read_weights(sample_weight, X)
-        if y.shape[1] != self.n_outputs_:
-            raise ValueError(f"y_val has {y.shape[1]} outputs, but y had {self.n_outputs_}.")
-        weights = np.ones(len(y)) if weights is None else weights
-        if has_classes:
+        X, has_missing = read_table(self, X, self._categories)
+        y, weights = self._read_scored_rows(X, y, sample_weight, "y_val")
+        if self._class_counts():
             y, weights = self._weigh_labels(y, weights)
         rows_with_weight(weights)
         return X, has_missing, y, weights / weights.max()

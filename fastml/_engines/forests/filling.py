@@ -5,7 +5,6 @@ the mean that it weights is therefore the mean of the leaves' values, and no pai
 """
 
 import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 from fastml._engines.trees.fitting import fit_trees
 from fastml._engines.trees.packing import pack_tree, unpack_tree
 from fastml._engines.trees.predicting import Predictor
-from fastml._engines.trees.problem import Problem
+from fastml._engines.trees.problem import Problem, unit_of
 from fastml._engines.trees.state import Rules
 from fastml._engines.trees.store import Tree
 
@@ -98,7 +97,7 @@ def grow_grove(
         ranks = np.argsort(np.argsort(-np.bincount(categories), kind="stable"))
         y = np.column_stack([ranks[categories] % _MOST_CLASSES, *([guide.classes] if guide else [])])
     else:
-        unit = math.ldexp(0.5, math.frexp(np.abs(target).max())[1])  # Keeps the squares in range.
+        unit = unit_of(target)  # Keeps the squares in range.
         y = np.column_stack([target, *([guide.numbers * ((target / unit).std() * unit / 2)] if guide else [])])
     problem = Problem(
         X.T[others].T,

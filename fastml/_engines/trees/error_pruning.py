@@ -14,6 +14,7 @@ from scipy.special import ndtri
 from fastml._core.jit import kernel
 from fastml._core.memory import Bytes, Float64s, Int64s, Records
 from fastml._core.simd import where
+from fastml._engines.trees.problem import unit_of
 from fastml._engines.trees.pruning import collapse
 from fastml._engines.trees.statistics import add_up_subtrees, node_table
 from fastml._engines.trees.store import StoredNode, Tree
@@ -49,8 +50,9 @@ def class_losses(tree: Tree, tallies: NDArray[np.float64], n_classes: list[int])
 def value_losses(tree: Tree, leaves: NDArray[np.int64], y: NDArray[Any], weights: NDArray[np.float64]) -> Losses:
     """Absolute errors for a tree that was grown on those, and otherwise squared ones."""
     errors, values = np.zeros(len(tree.nodes)), node_table(tree).values
-    unit = max(np.abs(y).max(), np.abs(values).max()) or 1.0
-    unit = 2.0 ** (np.frexp(unit)[1] - 1)  # Keeps the squares in range, and changes no digit.
+    unit = unit_of(
+        np.array([np.abs(y).max(), np.abs(values).max()])
+    )  # Keeps the squares in range, and changes no digit.
     is_absolute = tree.criterion == "absolute_error"
     _add_path_losses(tree.nodes, values / unit, leaves, np.divide(y, unit, order="C"), weights, is_absolute, errors)
     return Losses(errors, _TIE * errors)

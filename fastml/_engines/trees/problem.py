@@ -56,9 +56,9 @@ class Problem:
         self.describes_inner_nodes = self.is_monotonic or criterion == "absolute_error"
 
         # Scaling by a power of two changes no digit, and keeps squares from overflowing.
-        self.target_unit = 1.0 if n_classes else _unit_of(y)
+        self.target_unit = 1.0 if n_classes else unit_of(y)
         self.targets = np.divide(y.T, self.target_unit, order="C", dtype=np.float64)
-        self.weight_unit = 1.0 if weights is None else _unit_of(weights)
+        self.weight_unit = 1.0 if weights is None else unit_of(weights)
         self.weights = np.empty(0) if weights is None else np.maximum(weights / self.weight_unit, 1e-100)
         self.impurity_unit = math.prod([self.target_unit] * self.criterion.target_power, start=1.0)
         if criterion == "entropy":  # Reported in bits.
@@ -68,5 +68,6 @@ class Problem:
         return np.asarray(self.X_by_row[rows, features], np.float64) if len(rows) else np.empty(0)
 
 
-def _unit_of(values: NDArray[Any]) -> float:
+def unit_of(values: NDArray[Any]) -> float:
+    """Return the power of two just below the largest size."""
     return math.ldexp(0.5, math.frexp(max(float(values.max()), -float(values.min())))[1])
