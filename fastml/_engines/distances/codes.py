@@ -45,7 +45,7 @@ from fastml._core.memory import Float64s, Int32s, Records, Routine, Struct, as_r
 from fastml._core.rows import round_up
 from fastml._core.simd import LANES, floats, load, maximum, minimum, padded, store, sum_of, zip_lanes
 from fastml._core.vector_math import ROUNDER
-from fastml._core.words import as_singles, pack_bytes, pack_shorts, pack_singles, word_of_single
+from fastml._core.words import BYTE_LIMIT, as_singles, pack_bytes, pack_shorts, pack_singles, word_of_single
 from fastml._engines.distances.metrics import CHEBYSHEV, EUCLIDEAN, MANHATTAN, ROUNDING, add_gaps, total_of
 from fastml._engines.distances.points import Points, coordinates
 
@@ -83,7 +83,7 @@ class Note(Struct):
 
 def whole_limit(precision: int, norm: int, n_columns: int) -> int:
     """Return the largest code for which keys are exact."""
-    most = 127 if precision == BYTES else 16383 if norm == CHEBYSHEV else 32767
+    most = BYTE_LIMIT if precision == BYTES else 16383 if norm == CHEBYSHEV else 32767
     return min(math.floor(MAX_LENGTH / math.sqrt(n_columns)), most)
 
 
@@ -103,7 +103,7 @@ def _encoder(precision: int, norm: int, is_lane: bool) -> Kernel:
     pack: Any = {BYTES: pack_bytes, SHORTS: pack_shorts, FLOATS: pack_singles}[precision]
     sign = -1.0 if precision != FLOATS and (is_lane or norm != EUCLIDEAN) else 1.0
     is_shifted = precision == BYTES and norm == EUCLIDEAN
-    shift = 128.0 if is_shifted and not is_lane else 0.0
+    shift = float(BYTE_LIMIT) if is_shifted and not is_lane else 0.0
 
     def encode(form: Format, frame: Frame, points: Points, row: int, words: Int32s, note: Note) -> None:
         squares = residues = sums = floats(0.0)
@@ -122,7 +122,7 @@ def _encoder(precision: int, norm: int, is_lane: bool) -> Kernel:
             note.square, note.error = sum_of(sums) if norm == MANHATTAN else 0.0, total_of(residues, norm) + slack
         else:
             # A lane's square also takes back what the other side's shift will add.
-            note.square = square + 256 * sum_of(sums) if is_lane and is_shifted else square
+            note.square = square + 2 * BYTE_LIMIT * sum_of(sums) if is_lane and is_shifted else square
             note.error = math.sqrt(sum_of(residues)) + slack
 
     return Kernel(encode, variant=f"{precision}_{norm}_{is_lane}")
