@@ -6,6 +6,7 @@ from typing import Any
 
 import narwhals as nw
 import numpy as np
+import scipy.sparse
 from narwhals.dependencies import is_pandas_dataframe
 from numpy.typing import NDArray
 
@@ -17,7 +18,8 @@ _PLAIN_TYPES = frozenset([float, int, bool, str])
 
 
 def is_frame(X: Any) -> bool:
-    return not isinstance(X, np.ndarray) and (is_pandas_dataframe(X) or nw.dependencies.is_into_dataframe(X))
+    is_matrix = isinstance(X, np.ndarray) or scipy.sparse.issparse(X)  # Asking narwhals about those is slow.
+    return not is_matrix and (is_pandas_dataframe(X) or nw.dependencies.is_into_dataframe(X))
 
 
 def to_numbers(values: NDArray[Any]) -> NDArray[Any]:

@@ -1,6 +1,7 @@
 """What every fastml estimator has: a fit that succeeds or changes nothing, and versioned state."""
 
 import contextlib
+import functools
 from abc import ABCMeta
 from collections.abc import Iterator
 from types import ModuleType
@@ -10,6 +11,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 
 STATE_VERSION = 2
+_IMMUTABLE = {type(None), bool, int, float, str}
 
 
 class Cache(dict[str, Any]):
@@ -25,6 +27,19 @@ class Estimator(BaseEstimator, metaclass=ABCMeta):
     """
 
     _cache: Cache
+
+    @classmethod
+    @functools.cache
+    def _get_param_names(cls) -> list[str]:
+        return super()._get_param_names()
+
+    def _validate_params(self) -> None:
+        """Check plain values only once: the check costs as much as a small fit."""
+        values = self.get_params(deep=False).values()
+        is_plain = all(type(value) in _IMMUTABLE for value in values)
+        if not (passed := _passed_checks(type(self), *values) if is_plain else []):
+            super()._validate_params()
+            passed.append(True)
 
     def _keep_parameters(self, arguments: dict[str, Any]) -> None:
         """Store a constructor's `locals()`."""
@@ -65,6 +80,11 @@ class Estimator(BaseEstimator, metaclass=ABCMeta):
                 f"this one reads formats up to {STATE_VERSION}."
             )
         self._restore(self._migrate(state, saved["_format"]))
+
+
+@functools.lru_cache(typed=True)
+def _passed_checks(*_class_and_values: Any) -> list[bool]:
+    return []
 
 
 def publish(package: str, counterpart: ModuleType, classes: list[type]) -> None:

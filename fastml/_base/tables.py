@@ -12,7 +12,6 @@ from sklearn.utils import assert_all_finite, check_array
 from sklearn.utils.validation import validate_data
 
 from fastml._base.columns import Categories, columns_of, few_rows_to_matrix, is_frame, to_matrix, to_numbers
-from fastml._core.threads import thread_count
 from fastml._engines.distances.points import is_finite
 from fastml._engines.trees.problem import MAX_SIDE, Matrix
 from fastml._sklearn_bridge import resolve_categorical_features
@@ -20,6 +19,7 @@ from fastml._sklearn_bridge import resolve_categorical_features
 # Anything else becomes the first. The engines read these as they are, a piece at a time.
 _NUMBER_TYPES = [np.dtype(code) for code in ("f8", "f4", "?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8")]
 _EXACT_IN_FLOAT32 = {dtype for dtype in _NUMBER_TYPES if np.can_cast(dtype, np.float32)}
+_FLOAT64, _FLOAT32 = _NUMBER_TYPES[:2]
 _FEW_ROWS = 16
 
 
@@ -64,23 +64,40 @@ def read_points(estimator: Any, X: Any, *, reset: bool, finite: bool | str = Tru
     """Return X as a C-contiguous array or canonical CSR array of floats, without losing any digit."""
     if hasattr(X, "shape"):
         _check_size(X)
-    if not (_is_plain_array(X) and not reset and _matches_training(estimator, None, X.shape[1])):
+    if reset and _is_plain_array(X):
+        vars(estimator).pop("feature_names_in_", None)
+        estimator.n_features_in_ = X.shape[1]
+    elif not (_is_plain_array(X) and _matches_training(estimator, None, X.shape[1])):
         X = _convert(estimator, X, {}, is_training=False, reset=reset)
     X = as_float_rows(X)
-    values = X if isinstance(X, np.ndarray) else X.data
-    if finite and not is_finite(np.ascontiguousarray(values), thread_count(vars(estimator).get("n_jobs"))):
+    values = X if isinstance(X, np.ndarray) else np.ascontiguousarray(X.data)
+    if finite and not is_finite(values, vars(estimator).get("n_jobs")):
         assert_all_finite(
             values, allow_nan=finite == "allow-nan", estimator_name=type(estimator).__name__, input_name="X"
         )
     return X
 
 
+def is_plain_row(estimator: Any, X: Any) -> bool:
+    """Whether X is one row that `read_points` would return as it is, if finite. That would take longer than its use."""
+    fitted = vars(estimator)
+    return (
+        type(X) is np.ndarray
+        and X.shape == (1, fitted.get("n_features_in_"))
+        and (X.dtype is _FLOAT64 or X.dtype is _FLOAT32)
+        and X.flags.carray
+        and "feature_names_in_" not in fitted
+    )
+
+
 def as_float_rows(X: Matrix) -> Matrix:
     """Return a checked array in C order, or CSR array, as the narrower type of float that is exact."""
-    dtype = np.float32 if X.dtype in _EXACT_IN_FLOAT32 else np.float64
+    dtype = _FLOAT32 if X.dtype in _EXACT_IN_FLOAT32 else _FLOAT64
     if not isinstance(X, np.ndarray):
         return X.astype(dtype, copy=False)
-    return X if X.dtype == dtype and X.flags.c_contiguous and X.flags.aligned else np.array(X, dtype, order="C")
+    return (
+        X if X.dtype == dtype and (flags := X.flags).c_contiguous and flags.aligned else np.array(X, dtype, order="C")
+    )
 
 
 def count_categories(estimator: Any) -> NDArray[np.intp]:
@@ -103,7 +120,11 @@ def _check_size(X: Any) -> None:
 
 
 def _is_plain_array(X: Any) -> bool:
-    return type(X) is np.ndarray and X.ndim == 2 and X.dtype in _NUMBER_TYPES and X.size > 0
+    return type(X) is np.ndarray and _has_numbers(X)
+
+
+def _has_numbers(X: Matrix) -> bool:
+    return X.ndim == 2 and X.dtype in _NUMBER_TYPES and 0 not in X.shape
 
 
 def _matches_training(estimator: Any, names: list[Any] | None, n_features: int) -> bool:
@@ -137,10 +158,11 @@ def _convert(estimator: Any, X: Any, categories: Categories, *, is_training: boo
         by_column = np.asarray(X).dtype == object  # It may hold dates, or pandas' own missing value.
     if by_column and not isinstance(X, np.ndarray):
         X = np.array(X, dtype=object)
-    if not _is_plain_array(X):
+    if not (_is_plain_array(X) or (scipy.sparse.issparse(X) and X.format == sparse_format and _has_numbers(X))):
         types = None if by_column else _NUMBER_TYPES
         X = check_array(X, sparse_format, dtype=types, ensure_all_finite=False, estimator=estimator, input_name="X")
-    validate_data(estimator, X, reset=reset, skip_check_array=True)
+    if reset or not _matches_training(estimator, None, X.shape[1]):
+        validate_data(estimator, X, reset=reset, skip_check_array=True)
     if scipy.sparse.issparse(X):
         X = scipy.sparse.csc_array(X) if is_training else scipy.sparse.csr_array(X)
         if not X.has_canonical_format:

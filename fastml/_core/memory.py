@@ -114,11 +114,11 @@ class Struct:
     if not TYPE_CHECKING:
 
         def __setattr__(self, name: str, value: Any) -> None:
-            kind = self.fields[name]
+            kind, own = self.fields[name], self.__dict__
             if type(kind) in _BY_ADDRESS:
-                self.__dict__[name] = value  # Keeps what the field points to alive.
+                own[name] = value  # Keeps what the field points to alive.
                 value = marshal(value, kind)
-            setattr(self._memory, name, value)
+            setattr(own["_memory"], name, value)
 
 
 class _Copies(np.ndarray):

@@ -8,7 +8,7 @@ from numba.extending import intrinsic
 
 from fastml._core.jit import helper
 from fastml._core.memory import INT64, SpanType, element_address
-from fastml._core.simd import LANES, Vector, VectorType, broadcast, call_llvm, constant_lanes, load, store
+from fastml._core.simd import LANES, Vector, VectorType, broadcast, call_llvm, constant_lanes, load, store, sum_of
 
 _INT32 = ir.IntType(32)
 _SPLITTER = 2.0**27 + 1  # Cuts a float into halves whose products are exact.
@@ -71,6 +71,36 @@ def widen(typing: Any, vector: Any) -> Any:
 def load_floats(span: Any, index: int, count: int) -> Vector:
     """Return up to `LANES` of the `count` values from `span[index]` on, as float64, and then zeros."""
     return widen(load(span, index) if count >= LANES else _load_some(span, index, count))
+
+
+@intrinsic
+def fused(typing: Any, left: Any, right: Any, addend: Any) -> Any:
+    """Return `left * right + addend`, rounded once if the CPU can. `right` may be a scalar."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        name = f"llvm.fmuladd.v{left.n_lanes}f{left.element.bitwidth}"
+        factor = broadcast(context, builder, values[1], right, left)
+        return call_llvm(builder, name, factor.type, values[0], factor, values[2])
+
+    return left(left, right, left), emit
+
+
+@intrinsic
+def halves_of(typing: Any, vector: Any) -> Any:
+    """Return sixteen lanes as two vectors."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        halves = (constant_lanes(range(start, start + LANES)) for start in (0, LANES))
+        parts = [builder.shuffle_vector(values[0], values[0], half) for half in halves]
+        return context.make_tuple(builder, signature.return_type, parts)
+
+    return types.UniTuple(VectorType(vector.element), 2)(vector), emit
+
+
+@helper
+def total_of_16(vector: Vector) -> float:
+    low, high = halves_of(vector)
+    return sum_of(low + high)
 
 
 @intrinsic

@@ -11,7 +11,7 @@ from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
 from fastml._base.estimator import Estimator
-from fastml._base.tables import read_points, result_type
+from fastml._base.tables import is_plain_row, read_points, result_type
 from fastml._base.targets import Weights, read_weights, rows_with_weight
 from fastml._core.threads import thread_count
 from fastml._engines.distances.matrix import all_distances
@@ -20,6 +20,7 @@ from fastml._engines.distances.points import Matrix, dense_rows, is_finite
 from fastml._engines.kmeans.lloyd import label_rows, sparse_distances
 from fastml._engines.kmeans.seeding import kmeans_plus_plus
 from fastml._engines.kmeans.table import Table
+from fastml._engines.kmeans.winners import winner_for
 from fastml._sklearn_bridge import Interval, StrOptions
 
 
@@ -101,7 +102,7 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
             check_is_fitted(self, "cluster_centers_")
         centres = np.asarray(self.cluster_centers_, np.float64, order="C")
         self.__dict__.setdefault("n_features_in_", centres.shape[-1])  # Centres may be all that a user has set.
-        if not is_finite(centres, thread_count(None)) and not np.isfinite(centres).all():
+        if not is_finite(centres) and not np.isfinite(centres).all():
             raise ValueError("cluster_centers_ contains NaN or infinity.")
         return self._checked_centres(centres, "cluster_centers_", len(centres))
 
@@ -120,6 +121,8 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
 
     def predict(self, X: Any) -> NDArray[np.int32]:
         """Return each row's nearest centre, and of equally near ones the first."""
+        if is_plain_row(self, X) and (winner := winner_for(X, vars(self).get("cluster_centers_"))) >= 0:
+            return np.array([winner], np.int32)
         return self._label(X, measures=False)[0]
 
     def _label(self, X: Any, *, measures: bool, sample_weight: Any = None) -> tuple[NDArray[np.int32], float]:

@@ -144,7 +144,7 @@ class MiniBatchKMeans(BaseKMeans):
         smoothed, lowest, n_idle = 0.0, math.inf, 0
         while True:
             before = centres.copy() if tolerance else centres
-            inertia = self._step(stepper, centres, random, size) / size
+            inertia = self._step(stepper, centres, random.choice, size) / size
             # The first step's inertia is that of the start, and says little.
             smoothed = inertia if self.n_steps_ <= 2 else smoothed * (1 - rate) + inertia * rate
             self._report(
@@ -163,11 +163,7 @@ class MiniBatchKMeans(BaseKMeans):
 
     def _step_on(self, X: Matrix, weights: Weights, dtype: type, kept: dict[str, Any]) -> None:
         """`kept` may hold the last step's tools, which cost more to make than a small step does."""
-        if "_stream" in vars(self):
-            random = self._cache["random"] = kept.pop("random", None) or np.random.RandomState(0)
-            random.set_state(self._stream)
-        else:
-            random = check_random_state(self.random_state)
+        random = None if "_stream" in vars(self) else check_random_state(self.random_state)
         if "_counts" in vars(self):
             centres = self._checked_centres(self._centres(), "centers", len(self._counts))
             self._counts = self._counts.copy()
@@ -184,9 +180,17 @@ class MiniBatchKMeans(BaseKMeans):
             stepper = BatchStepper(Table(X, weights, thread_count(None)), len(centres))
         if is_plain and X.size <= _MAX_KEPT_CELLS:
             self._cache["stepper"] = stepper
-        self._step(stepper, centres, random, X.shape[0])
-        self._stream: Any = random.get_state()
+        if random is not None:
+            self._stream: Any = random.get_state()
+        self._step(stepper, centres, self._choose_from_stream, X.shape[0])
         self._finish(centres, dtype, stepper.label)
+
+    def _choose_from_stream(self, *arguments: Any, **options: Any) -> NDArray[np.intp]:
+        """Few steps draw, and restoring the stream costs as much as a small step."""
+        random = np.random.RandomState(0)
+        random.set_state(self._stream)
+        chosen, self._stream = random.choice(*arguments, **options), random.get_state()
+        return chosen
 
     def _begin(self) -> None:
         self._counts, self._n_since_revival, self.n_steps_ = np.zeros(self.n_clusters), 0, 0
@@ -216,16 +220,16 @@ class MiniBatchKMeans(BaseKMeans):
             X, weights = X[drawn], None if weights is None else weights[drawn]
         return self._start_from(Table(X, weights, thread_count(None)), random)
 
-    def _step(self, stepper: BatchStepper, centres: NDArray[np.float64], random: Any, size: int) -> float:
+    def _step(self, stepper: BatchStepper, centres: NDArray[np.float64], choose: Any, size: int) -> float:
         self.n_steps_, self._n_since_revival = self.n_steps_ + 1, self._n_since_revival + size
         is_due = not self._counts.all() or self._n_since_revival >= _ROWS_PER_CENTRE_BETWEEN_REVIVALS * len(centres)
         inertia = stepper.step(centres, self._counts)
         if is_due:
             self._n_since_revival = 0
-            self._revive(stepper.table, centres, random)
+            self._revive(stepper.table, centres, choose)
         return inertia
 
-    def _revive(self, table: Table, centres: NDArray[np.float64], random: Any) -> None:
+    def _revive(self, table: Table, centres: NDArray[np.float64], choose: Any) -> None:
         """Move the centres that have seen too little to random rows, of which at most half are used."""
         counts = self._counts
         starved = np.flatnonzero(counts < min(self.reassignment_ratio, 1) * counts.max())
@@ -233,7 +237,7 @@ class MiniBatchKMeans(BaseKMeans):
         starved = np.sort(starved[np.argsort(counts[starved], kind="stable")[: len(rows) // 2]])
         if len(starved):
             self._report(f"[MiniBatchKMeans] Reassigning {len(starved)} cluster centers.")
-            centres[starved] = dense_rows(table.X, random.choice(rows, len(starved), replace=False))
+            centres[starved] = dense_rows(table.X, choose(rows, len(starved), replace=False))
             counts[starved] = np.delete(counts, starved).min()
 
     def _report(self, message: str) -> None:

@@ -14,9 +14,9 @@ from sklearn.utils.validation import check_is_fitted, check_non_negative
 
 from fastml._base.estimator import Estimator
 from fastml._base.metrics import METRIC_NAMES, block_function, complete_parameters, native_metric
-from fastml._base.tables import read_points
+from fastml._base.tables import is_plain_row, read_points
 from fastml._core.threads import thread_count
-from fastml._engines.distances.points import Matrix
+from fastml._engines.distances.points import Matrix, is_finite
 from fastml._engines.distances.searching import Neighbours, Searcher
 from fastml._sklearn_bridge import Interval, KNeighborsMixin, RadiusNeighborsMixin, StrOptions, as_configured_sparse
 from fastml.neighbors._mapped import MappedSearcher, mapping_for
@@ -194,8 +194,12 @@ class KNeighborsQueries(BaseNeighbors, KNeighborsMixin):
         Both have shape (n_queries, n_neighbors), nearest first, with ties in the order of the indices.
         Without X, each fitted row gets its neighbours among the others.
         """
-        queries, k = self._read_queries(X), self.n_neighbors if n_neighbors is None else n_neighbors
-        if not isinstance(k, int | np.integer):
+        is_checked = is_plain_row(self, X) and self.metric != "precomputed" and is_finite(X)
+        queries, k = (
+            X if is_checked else self._read_queries(X),
+            self.n_neighbors if n_neighbors is None else n_neighbors,
+        )
+        if not isinstance(k, (int, np.integer)):
             raise TypeError(f"n_neighbors does not take {type(k)} value, enter integer value")
         if k <= 0:
             raise ValueError(f"Expected n_neighbors > 0. Got {k}")

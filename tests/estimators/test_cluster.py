@@ -180,3 +180,35 @@ def test_few_sparse_rows_equal_the_batch():
     model = KMeans(9, random_state=0).fit(rows)
     assert_array_equal(model.predict(rows[:5]), model.labels_[:5])
     assert_array_equal(model.transform(rows[:5]), model.transform(rows)[:5])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("n_columns", [1, 7, 16, 45, 300])
+@pytest.mark.parametrize("scale", [1e-22, 1.0, 1e19])
+def test_rows_between_centres_get_the_float64_answer_alone_and_together(dtype, n_columns, scale):
+    rng = np.random.default_rng(0)
+    model = KMeans(7, random_state=0).fit((rng.normal(size=(50, n_columns)) * scale).astype(dtype))
+    centres = model.cluster_centers_.astype(float)
+    halfway = centres[rng.integers(7, size=(200, 2))].mean(axis=1)
+    X = (halfway + rng.normal(size=halfway.shape) * np.geomspace(1e-9, 1, 200)[:, None] * scale).astype(dtype)
+    expected = np.square(X[:, None] - centres).sum(axis=2).argmin(axis=1)
+    assert model.predict(X).tolist() == [model.predict(row[None])[0] for row in X] == expected.tolist()
+
+
+def test_one_row_sees_changed_centres_and_bad_values():
+    model, row = KMeans(2, random_state=0).fit([[0.0], [1.0], [9.0]]), np.array([[8.0]])
+    label = model.predict(row)[0]
+    model.cluster_centers_[1 - label] = 8
+    assert model.predict(row).tolist() == [1 - label]
+    with pytest.raises(ValueError, match="NaN"):
+        model.predict(row * np.nan)
+    model.cluster_centers_[label] = np.inf
+    with pytest.raises(ValueError, match="cluster_centers_ contains"):
+        model.predict(row)
+
+
+def test_parameters_that_passed_do_not_vouch_for_equal_ones_of_another_type():
+    KMeans(2).fit([[0.0], [1.0]])
+    for _ in range(2):
+        with pytest.raises(ValueError, match="n_clusters"):
+            KMeans(2.0).fit([[0.0], [1.0]])

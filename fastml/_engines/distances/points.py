@@ -11,7 +11,7 @@ from fastml._core.memory import Float32s, Float64s, Int32s, Int64s, Struct
 from fastml._core.rows import load_floats
 from fastml._core.simd import LANES, Vector, absolute, floats, largest, maximum, sum_of, where
 from fastml._core.spans import prefetch
-from fastml._core.threads import run_parallel
+from fastml._core.threads import run_parallel, thread_count
 
 Matrix = Any  # A C-contiguous array of finite float32 or float64, or a canonical CSR array of those.
 _FEW_VALUES, _VALUES_WORTH_THREADS = 64, 1 << 18
@@ -48,14 +48,14 @@ class _Check(Struct):
     totals: Float64s
 
 
-def is_finite(values: NDArray[Any], n_threads: int) -> bool:
+def is_finite(values: NDArray[Any], n_jobs: int | None = None) -> bool:
     """Whether contiguous floats are all finite. Sums that overflow can make it False too."""
     if values.size <= _FEW_VALUES:
         return math.isfinite(sum(values.ravel().tolist()))
     if values.size < _VALUES_WORTH_THREADS:
         return bool(np.isfinite(values).all())
-    job = _Check(points=as_points(values.reshape(1, -1)), totals=np.empty(n_threads))
-    run_parallel(_add_up, job, n_threads)
+    job = _Check(points=as_points(values.reshape(1, -1)), totals=np.empty(thread_count(n_jobs)))
+    run_parallel(_add_up, job, len(job.totals))
     return bool(np.isfinite(job.totals).all())
 
 

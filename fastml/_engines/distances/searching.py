@@ -27,7 +27,7 @@ _FIRST_BATCH_CELLS = 1 << 31
 _CELLS_WORTH_A_THREAD = 1 << 17
 _KEPT_PER_THREAD = 1 << 15  # The neighbours of all open queries should stay in the cache.
 _CONVERTED_CELLS = 1 << 22
-_ALWAYS_A_TREE = 4  # Columns.
+_ALWAYS_A_TREE, _A_TREE_IF_SMALL = 4, 8  # Columns. On a small table, a trial costs more than a wrong choice.
 _TRIED_ROWS, _TRIED_QUERIES, _TRIED_K = 2048, 32, 5
 _MOST_WALKED = (0.28, 0.45)  # The share of a sample at which blocks win, in bytes and (estimated) otherwise.
 _PILOT = 8 * HEIGHT
@@ -203,8 +203,9 @@ class Searcher:
 
 def _suits_a_tree(X: Matrix, metric: Metric, precision: int) -> bool:
     """What counts is how many dimensions the rows really fill, so a tree over a sample is tried."""
-    if X.shape[1] <= _ALWAYS_A_TREE or len(X) < _TRIED_ROWS:
-        return X.shape[1] <= _ALWAYS_A_TREE
+    most_columns = _ALWAYS_A_TREE if len(X) >= _TRIED_ROWS else _A_TREE_IF_SMALL
+    if X.shape[1] <= most_columns or len(X) < _TRIED_ROWS:
+        return X.shape[1] <= most_columns
     sample = as_points(X[np.arange(_TRIED_ROWS) * len(X) // _TRIED_ROWS])
     tree, search = TreeIndex(sample, metric, 1), Search(_TRIED_K, 1, 1)
     search.begin(_TRIED_ROWS, None, False)
