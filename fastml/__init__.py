@@ -4,7 +4,17 @@ import importlib
 from types import ModuleType
 
 __version__ = "0.1.0"
-__all__ = ["cluster", "ensemble", "impute", "metrics", "neighbors", "tree"]
+__all__ = [
+    "cluster",
+    "decomposition",
+    "ensemble",
+    "impute",
+    "linear_model",
+    "metrics",
+    "naive_bayes",
+    "neighbors",
+    "tree",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -91,9 +91,9 @@ def publish(package: str, counterpart: ModuleType, classes: list[type]) -> None:
     """Make classes part of a public package.
 
     Pickles then name that package. Each class also passes `isinstance` checks for any namesake in
-    the scikit-learn module `counterpart`, on which tools like `plot_tree` and shap insist.
+    the scikit-learn module `counterpart` that allows it. Tools like `plot_tree` and shap insist on that.
     """
     for each in classes:
         each.__module__ = package
-        if hasattr(counterpart, each.__name__):
+        if isinstance(getattr(counterpart, each.__name__, None), ABCMeta):
             getattr(counterpart, each.__name__).register(each)

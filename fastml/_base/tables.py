@@ -60,16 +60,45 @@ def read_table(estimator: Any, X: Any, categories: Categories) -> tuple[Matrix, 
     return X, _has_missing(estimator, X)
 
 
-def read_points(estimator: Any, X: Any, *, reset: bool, finite: bool | str = True) -> Matrix:
-    """Return X as a C-contiguous array or canonical CSR array of floats, without losing any digit."""
+def read_matrix(estimator: Any, X: Any, *, reset: bool) -> Matrix:
+    """Return X as an array of numbers in any layout, or in CSR form with sound indices. Its values go unread."""
     if hasattr(X, "shape"):
         _check_size(X)
-    if reset and _is_plain_array(X):
-        vars(estimator).pop("feature_names_in_", None)
-        estimator.n_features_in_ = X.shape[1]
-    elif not (_is_plain_array(X) and _matches_training(estimator, None, X.shape[1])):
-        X = _convert(estimator, X, {}, is_training=False, reset=reset)
-    X = as_float_rows(X)
+    if _is_plain_array(X) or _is_sound_csr(X):
+        if reset:
+            vars(estimator).pop("feature_names_in_", None)
+            estimator.n_features_in_ = X.shape[1]
+        if _matches_training(estimator, None, X.shape[1]):
+            return X
+    return _convert(estimator, X, {}, is_training=False, reset=reset)
+
+
+def _is_sound_csr(X: Any) -> bool:
+    """SciPy's own check reads the indices twice, and takes longer than a product with one row."""
+    if not (scipy.sparse.issparse(X) and X.format == "csr" and _has_numbers(X)):
+        return False
+    starts, columns = X.indptr, X.indices
+    return (
+        starts.shape == (X.shape[0] + 1,)
+        and starts[0] == 0
+        and columns.shape == X.data.shape == (starts[-1],)
+        and (starts[:-1] <= starts[1:]).all()
+        and columns.dtype.kind == starts.dtype.kind == "i"
+        and columns.view(f"u{columns.itemsize}").max(initial=0) < X.shape[1]
+    )
+
+
+def _canonical(X: Matrix) -> Matrix:
+    if not X.has_canonical_format:
+        X = X.copy()
+        X.sum_duplicates()
+    return X
+
+
+def read_points(estimator: Any, X: Any, *, reset: bool, finite: bool | str = True) -> Matrix:
+    """Return X as a C-contiguous array or canonical CSR array of floats, without losing any digit."""
+    X = read_matrix(estimator, X, reset=reset)
+    X = as_float_rows(X if isinstance(X, np.ndarray) else _canonical(scipy.sparse.csr_array(X)))
     values = X if isinstance(X, np.ndarray) else np.ascontiguousarray(X.data)
     if finite and not is_finite(values, vars(estimator).get("n_jobs")):
         assert_all_finite(
@@ -164,10 +193,7 @@ def _convert(estimator: Any, X: Any, categories: Categories, *, is_training: boo
     if reset or not _matches_training(estimator, None, X.shape[1]):
         validate_data(estimator, X, reset=reset, skip_check_array=True)
     if scipy.sparse.issparse(X):
-        X = scipy.sparse.csc_array(X) if is_training else scipy.sparse.csr_array(X)
-        if not X.has_canonical_format:
-            X = X.copy()
-            X.sum_duplicates()
+        X = _canonical(scipy.sparse.csc_array(X) if is_training else scipy.sparse.csr_array(X))
     return to_matrix(columns_of(X), categories, is_training) if by_column else X
 
 

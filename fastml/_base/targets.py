@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.utils import check_array, column_or_1d, compute_sample_weight
-from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils import check_array, column_or_1d, compute_class_weight, compute_sample_weight
+from sklearn.utils.multiclass import check_classification_targets, unique_labels
 
 from fastml._sklearn_bridge import check_sample_weight
 
@@ -19,10 +19,19 @@ def read_targets(estimator: Any, y: Any, n_rows: int, *, numeric: bool) -> NDArr
         raise ValueError(
             f"This {type(estimator).__name__} estimator requires y to be passed, but the target y is None."
         )
-    y = check_array(y, ensure_2d=False, dtype=np.float64 if numeric else None, estimator=estimator, input_name="y")
+    if _is_sound(y):  # scikit-learn's check takes as long as a small linear fit.
+        y = y.astype(np.float64, copy=False) if numeric else y
+    else:
+        y = check_array(y, ensure_2d=False, dtype=np.float64 if numeric else None, estimator=estimator, input_name="y")
     if len(y) != n_rows:
         raise ValueError(f"Found input variables with inconsistent numbers of samples: X has {n_rows}, y has {len(y)}.")
     return y
+
+
+def _is_sound(y: Any) -> bool:
+    if not (type(y) is np.ndarray and y.ndim == 1 and y.size):
+        return False
+    return y.dtype.kind in "biu" or (y.dtype.kind == "f" and bool(np.isfinite(y).all()))
 
 
 def read_single_target(estimator: Any, y: Any, n_rows: int, *, numeric: bool) -> NDArray[Any]:
@@ -74,6 +83,35 @@ def read_weights(sample_weight: Any, X: Any) -> Weights:
     if sample_weight is None:
         return None
     return check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
+
+
+def read_labels(estimator: Any, y: Any, n_rows: int) -> NDArray[Any]:
+    """Return each row's class number, and set the estimator's `classes_`."""
+    labels, (estimator.classes_,) = encode_labels(read_single_target(estimator, y, n_rows, numeric=False)[:, None])
+    return labels[:, 0]
+
+
+def read_more_labels(estimator: Any, y: Any, n_rows: int, classes: Any) -> NDArray[Any]:
+    """Do the same for `partial_fit`, whose first call names all classes."""
+    known = vars(estimator).get("classes_")
+    if classes is None and known is None:
+        raise ValueError("classes must be passed on the first call to partial_fit.")
+    if classes is not None:
+        estimator.classes_ = unique_labels(classes) if known is None else known
+        if known is not None and not np.array_equal(np.unique(classes), known):
+            raise ValueError(f"`classes={classes!r}` is not the same as on last call to partial_fit, was: {known!r}")
+    return number_labels(read_single_target(estimator, y, n_rows, numeric=False), estimator.classes_)
+
+
+def class_weights(class_weight: Any, classes: NDArray[Any], labels: NDArray[Any], weights: Weights) -> NDArray[Any]:
+    """Return a weight per class. Balanced ones give each class that has any weight the same total."""
+    if class_weight == "balanced":
+        totals = np.bincount(labels, weights, len(classes))
+        return totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, np.inf)
+    factors = compute_class_weight(class_weight, classes=classes, y=classes)
+    if not (np.isfinite(factors).all() and factors.min() >= 0):
+        raise ValueError(f"class_weight must be finite and not negative, got {class_weight!r}.")
+    return factors
 
 
 def listed_class_weights(class_weight: Any, y: NDArray[Any]) -> NDArray[np.float64]:

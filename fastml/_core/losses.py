@@ -79,6 +79,52 @@ def _multinomial(is_true: Vector, log_probability: Vector, _: float) -> Terms:
     return 0.0 - is_true * log_probability, probability - is_true, probability * (1.0 - probability)
 
 
+@helper
+def _shortfall(y: Vector, raw: Vector, margin: float) -> Terms:
+    """Return by how much a score misses the margin on its class's side, and the derivative of that."""
+    sign = 1.0 - 2.0 * y
+    gap = sign * raw + margin
+    return maximum(gap, floats(0.0)), where(gap >= 0.0, sign, 0.0), floats(1.0)
+
+
+@helper
+def _hinge(y: Vector, raw: Vector, _: float) -> Terms:
+    return _shortfall(y, raw, 1.0)
+
+
+@helper
+def _perceptron(y: Vector, raw: Vector, _: float) -> Terms:
+    return _shortfall(y, raw, 0.0)
+
+
+@helper
+def _squared(terms: Terms) -> Terms:
+    return terms[0] * terms[0], 2.0 * terms[0] * terms[1], floats(1.0)
+
+
+@helper
+def _squared_hinge(y: Vector, raw: Vector, _: float) -> Terms:
+    return _squared(_shortfall(y, raw, 1.0))
+
+
+@helper
+def _modified_huber(y: Vector, raw: Vector, _: float) -> Terms:
+    gap, sign, ones = _shortfall(y, raw, 1.0)
+    capped = minimum(gap, floats(2.0))
+    return capped * (2.0 * gap - capped), 2.0 * capped * sign, ones
+
+
+@helper
+def _epsilon_insensitive(y: Vector, raw: Vector, epsilon: float) -> Terms:
+    gap = absolute(raw - y) - epsilon
+    return maximum(gap, floats(0.0)), where(gap > 0.0, where(raw > y, floats(1.0), -1.0), 0.0), floats(1.0)
+
+
+@helper
+def _squared_epsilon_insensitive(y: Vector, raw: Vector, epsilon: float) -> Terms:
+    return _squared(_epsilon_insensitive(y, raw, epsilon))
+
+
 def _same(values: NDArray[np.float64]) -> NDArray[np.float64]:
     return values
 
@@ -117,6 +163,17 @@ LOSSES = {
         Loss("binomial", _binomial, logit, expit),
         Loss("exponential", _exponential, lambda share: logit(share) / 2, lambda raw: expit(2 * raw)),
         Loss("multinomial", _multinomial, _centred_log, lambda raw: softmax(raw, axis=-1)),
+    )
+}
+LINEAR_LOSSES = {name: LOSSES[name] for name in ("squared_error", "absolute_error", "huber", "binomial")} | {
+    terms.__name__[1:]: Loss(terms.__name__[1:], terms, is_smooth=False)
+    for terms in (
+        _hinge,
+        _perceptron,
+        _squared_hinge,
+        _modified_huber,
+        _epsilon_insensitive,
+        _squared_epsilon_insensitive,
     )
 }
 

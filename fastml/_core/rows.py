@@ -8,7 +8,18 @@ from numba.extending import intrinsic
 
 from fastml._core.jit import helper
 from fastml._core.memory import INT64, SpanType, element_address
-from fastml._core.simd import LANES, Vector, VectorType, broadcast, call_llvm, constant_lanes, load, store, sum_of
+from fastml._core.simd import (
+    LANES,
+    Vector,
+    VectorType,
+    broadcast,
+    call_llvm,
+    constant_lanes,
+    emit_load,
+    load,
+    store,
+    sum_of,
+)
 
 _INT32 = ir.IntType(32)
 _SPLITTER = 2.0**27 + 1  # Cuts a float into halves whose products are exact.
@@ -22,7 +33,7 @@ def _masked_access(context: Any, builder: Any, span: SpanType, values: Any, coun
     address = builder.bitcast(element_address(context, builder, span, data, index), vector.as_pointer())
     counts = broadcast(context, builder, count, types.int64, VectorType(types.int32))
     mask = builder.icmp_signed("<", constant_lanes(range(LANES)), counts)
-    return f"v{LANES}{span.dtype.kind}{span.element.bitwidth}.p0", [address, _INT32(1), mask]
+    return f"v{LANES}{'f' if span.dtype.kind == 'f' else 'i'}{span.element.bitwidth}.p0", [address, _INT32(1), mask]
 
 
 @intrinsic
@@ -59,12 +70,34 @@ def store_some(span: Any, index: int, vector: Vector, count: int) -> None:
 
 @intrinsic
 def widen(typing: Any, vector: Any) -> Any:
-    """Return float32 or float64 lanes as float64."""
+    """Return lanes of any type as float64."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.fpext(values[0], context.get_value_type(signature.return_type))
+        convert = builder.fpext if vector.is_float else builder.sitofp if vector.element.signed else builder.uitofp
+        return convert(values[0], context.get_value_type(signature.return_type))
 
-    return VectorType(types.float64)(vector), emit
+    return VectorType(types.float64, vector.n_lanes)(vector), emit
+
+
+@intrinsic
+def narrow(typing: Any, vector: Any) -> Any:
+    """Return float64 lanes as float32."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.fptrunc(values[0], context.get_value_type(signature.return_type))
+
+    return VectorType(types.float32, vector.n_lanes)(vector), emit
+
+
+@intrinsic
+def _load_like(typing: Any, span: Any, index: Any, model: Any) -> Any:
+    return emit_load(span, model.n_lanes, model)
+
+
+@helper
+def add_to(span: Any, index: int, vector: Vector) -> None:
+    """Add any number of float lanes to float64 values."""
+    store(span, index, _load_like(span, index, vector) + widen(vector))
 
 
 @helper

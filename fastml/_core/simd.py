@@ -142,17 +142,22 @@ def _vector_address(context: Any, builder: Any, span: SpanType, values: Any, kin
     return builder.bitcast(address, context.get_value_type(kind).as_pointer())
 
 
+def emit_load(span: SpanType, n_lanes: int, *unused: types.Type) -> Any:
+    """Return the signature and the code of an intrinsic that loads from a span and an index."""
+    kind = VectorType(span.element, n_lanes)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = _vector_address(context, builder, span, values, kind)
+        return in_region(builder, builder.load(address, align=1), span.name)
+
+    return kind(span, types.int64, *unused), emit
+
+
 def loader(n_lanes: int) -> Any:
     @intrinsic
     def load(typing: Any, span: Any, index: Any) -> Any:
         """Return `span[index : index + n_lanes]`."""
-        kind = VectorType(span.element, n_lanes)
-
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            address = _vector_address(context, builder, span, values, kind)
-            return in_region(builder, builder.load(address, align=1), span.name)
-
-        return kind(span, types.int64), emit
+        return emit_load(span, n_lanes)
 
     return load
 

@@ -1,0 +1,89 @@
+"""What the estimators that work in passes over X share. Those find bad values in passing, and here they are named."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import assert_all_finite
+from sklearn.utils.validation import check_is_fitted
+
+from fastml._base.tables import read_matrix, result_type
+from fastml._base.targets import Weights, read_weights, rows_with_weight
+from fastml._core.blas import one_blas_thread
+from fastml._core.threads import thread_count
+from fastml._engines.distances.points import is_finite
+from fastml._engines.linear.products import product
+from fastml._engines.linear.table import Floats, NotFiniteError, Table
+
+_FEW_PRODUCTS = 1 << 13  # NumPy is then done before a pass is set up, and BLAS keeps to one thread.
+
+
+def as_table(estimator: Any, X: Any, **options: Any) -> Table:
+    return Table(X, thread_count(vars(estimator).get("n_jobs")), **options)
+
+
+@contextlib.contextmanager
+def naming_bad_values(estimator: Any, X: Any) -> Iterator[None]:
+    try:
+        yield
+    except NotFiniteError:
+        values = X if isinstance(X, np.ndarray) else X.data
+        assert_all_finite(values, estimator_name=type(estimator).__name__, input_name="X")
+        raise
+
+
+@contextlib.contextmanager
+def solving(estimator: Any, X: Any) -> Iterator[Table]:
+    """Yield the table for a checked X."""
+    with naming_bad_values(estimator, X), one_blas_thread(), np.errstate(over="ignore", invalid="ignore"):
+        yield as_table(estimator, X)
+
+
+def read_usable_weights(sample_weight: Any, X: Any) -> Weights:
+    weights = read_weights(sample_weight, X)
+    rows_with_weight(weights)
+    return weights
+
+
+def read_new_rows(estimator: Any, X: Any, attribute: str) -> Any:
+    """`attribute` is one that a fitted estimator has."""
+    if attribute not in vars(estimator):
+        check_is_fitted(estimator, attribute)
+    return read_matrix(estimator, X, reset=False)
+
+
+def float_type(given: Any, X: Any) -> type:
+    """Return the type of results for input that was read as X."""
+    return result_type(given) if X.dtype == np.float32 else np.float64
+
+
+def linear_scores(
+    estimator: Any, X: Any, coef: NDArray[Any], intercepts: Any, dtype: Any = np.float64, **options: Any
+) -> NDArray[Any]:
+    """Return `X @ coef.T + intercepts`. The options are `Table`'s, and `is_single` for `product`."""
+    if coef.ndim != 2 or coef.shape[1] != X.shape[1]:
+        raise ValueError(f"X has {X.shape[1]} features, but the coefficients have shape {coef.shape}.")
+    is_dense, shift = type(X) is np.ndarray, options.get("shift")
+    if (X.size if is_dense else X.nnz) * len(coef) <= _FEW_PRODUCTS and options.get("threshold") is None:
+        scores = _few_scores(X, coef, shift) if is_finite(X if is_dense else X.data) else None
+        if scores is not None:
+            scores += intercepts
+            return scores.astype(dtype, copy=False)
+    is_single = options.pop("is_single", False)
+    with naming_bad_values(estimator, X):
+        return product(as_table(estimator, X, **options), coef, intercepts, dtype, is_single=is_single)
+
+
+def _few_scores(X: Any, coef: NDArray[Any], shift: Floats | None) -> Floats | None:
+    if type(X) is np.ndarray:
+        return np.dot(X.astype(np.float64, copy=False) if shift is None else X - shift, coef.T)
+    return np.dot(coef[:, X.indices], X.data.astype(np.float64))[None] if X.shape[0] == 1 else None
+
+
+def warn_unless(has_converged: bool, message: str) -> None:
+    if not has_converged:
+        warnings.warn(message, ConvergenceWarning, stacklevel=5)

@@ -1,0 +1,163 @@
+"""Reading a few rows of any dense array into a *block* in the cache: as floats, shifted, and scaled by row.
+
+Passes work on blocks alone, so they serve every type and layout without a copy of the table.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastml._core.jit import Kernel, helper
+from fastml._core.memory import Bytes, Float32s, Float64s, Int32s, Int64s, Routine, Struct
+from fastml._core.rows import load_floats, narrow, widen
+from fastml._core.simd import LANES, Vector, floats, load, store, where, with_lane
+from fastml._core.spans import prefetch
+
+ONE_PANEL = 40  # As `panel_bits`: rows then lie whole, one after the other.
+_LINE = 64
+
+
+class Source(Struct):
+    """Some rows and columns of an array, or some rows of a CSR array."""
+
+    n_rows: int
+    n_columns: int
+    float32s: Float32s  # The values are in one of these five,
+    float64s: Float64s
+    int32s: Int32s
+    int64s: Int64s
+    uint8s: Bytes
+    memory: Bytes  # and here too, to prefetch.
+    item_size: int
+    rows: Int64s  # Empty for all.
+    row_step: int
+    column_offsets: Int64s  # Empty if a row's values are adjacent.
+    row_bytes: int  # What a row spans, or 0 if it is the columns that are compact.
+    shift: Float64s  # Per column.
+    row_shifts: Float64s  # Per row, or empty.
+    is_binary: bool  # Whether a value reads as 1 if it is over the threshold, and otherwise as 0.
+    threshold: float
+    row_starts: Int64s  # For sparse rows, as is the next.
+    columns: Int32s
+
+
+class Block(Struct):
+    """One thread's rows. They are cut into *panels* of 2 ** `panel_bits` columns."""
+
+    read: Routine  # `(source, block, first_row, n_rows)`
+    values: Float64s
+    singles: Float32s  # In place of those, where float32 is enough.
+    row_pitch: int
+    panel_bits: int
+    panel_pitch: int
+    row_scales: Float64s  # Per row of the source, or empty.
+    scores: Float64s  # The rest is for the pass's own use.
+    sums: Float64s
+    totals: Float64s
+
+
+@helper
+def row_of(source: Source, index: int) -> int:
+    return source.rows[index] if len(source.rows) else index
+
+
+@helper
+def entries_of(source: Source, index: int) -> tuple[int, int]:
+    """Return where a sparse row starts and stops."""
+    return source.row_starts[row_of(source, index)], source.row_starts[row_of(source, index) + 1]
+
+
+@helper
+def entry_at(source: Source, entry: int) -> float:
+    return np.float64(source.float32s[entry]) if len(source.float32s) else source.float64s[entry]
+
+
+@helper
+def or_else(values: Float64s, index: int, default: float) -> float:
+    """Read a span that is empty if all its values are the default."""
+    return values[index] if len(values) else default
+
+
+@helper
+def place_of(block: Block, column: int) -> int:
+    """Return where the first row has a column."""
+    return (column >> block.panel_bits) * block.panel_pitch + (column & (1 << block.panel_bits) - 1)
+
+
+@helper
+def fetch(source: Source, first: int, count: int, share: int, n_shares: int) -> None:
+    """Start loading a share of some dense rows. Between pieces of arithmetic, this keeps memory busy too."""
+    count, step = min(count, source.n_rows - first), source.row_step * source.item_size
+    if source.row_bytes:
+        for index in range(first + count * share // n_shares, first + count * (share + 1) // n_shares):
+            start = row_of(source, index) * step
+            for offset in range(start, start + source.row_bytes, _LINE):
+                prefetch(source.memory, offset)
+    elif not len(source.rows):
+        for column in range(source.n_columns * share // n_shares, source.n_columns * (share + 1) // n_shares):
+            start = source.column_offsets[column] * source.item_size + first * step
+            for offset in range(start, start + count * step, max(step, _LINE)):
+                prefetch(source.memory, offset)
+
+
+def _reader(name: str, values_of: Callable[[Source], Any], is_single: bool = False) -> Kernel:
+    def read(source: Source, block: Block, first: int, count: int) -> None:
+        values, width, shift = values_of(source), source.n_columns, source.shift
+        whole = width & -LANES
+        for column in range(0, width if len(source.column_offsets) else 0, LANES):
+            offsets, shifts, place = source.column_offsets[column:], load(shift, column), place_of(block, column)
+            for i in range(count):
+                some, row = floats(0.0), values[row_of(source, first + i) * source.row_step :]
+                for lane in range(LANES):
+                    some = with_lane(some, lane, np.float64(row[offsets[lane]]))
+                some = some - shifts - or_else(source.row_shifts, first + i, 0.0)
+                _put(block, place + i * block.row_pitch, some * or_else(block.row_scales, first + i, 1.0), is_single)
+        for i in range(0 if len(source.column_offsets) else count):
+            row, place = values[row_of(source, first + i) * source.row_step :], i * block.row_pitch
+            row_shift, scale = or_else(source.row_shifts, first + i, 0.0), or_else(block.row_scales, first + i, 1.0)
+            for column in range(0, whole, LANES):
+                some = widen(load(row, column)) - load(shift, column) - row_shift
+                _put(block, place + place_of(block, column), some * scale, is_single)
+            if whole < width:
+                some = load_floats(row, whole, width - whole) - load(shift, whole) - row_shift
+                _put(block, place + place_of(block, whole), some * scale, is_single)
+        for place in range(0, count * block.row_pitch if source.is_binary else 0, LANES):
+            some = load(block.values, place)
+            store(block.values, place, where(some > source.threshold, floats(1.0), 0.0) + some * 0.0)  # Keeps NaN.
+
+    return Kernel(read, variant=f"{name}_{is_single}")
+
+
+@helper
+def _put(block: Block, place: int, values: Vector, is_single: bool) -> None:
+    if is_single:
+        store(block.singles, place, narrow(values))
+    else:
+        store(block.values, place, values)
+
+
+def _float32s(source: Source) -> Any:
+    return source.float32s
+
+
+def _float64s(source: Source) -> Any:
+    return source.float64s
+
+
+def _int32s(source: Source) -> Any:
+    return source.int32s
+
+
+def _int64s(source: Source) -> Any:
+    return source.int64s
+
+
+def _uint8s(source: Source) -> Any:
+    return source.uint8s
+
+
+READERS = {
+    (np.dtype(each.__name__[1:-1]), False): _reader(each.__name__, each)
+    for each in map(helper, (_float32s, _float64s, _int32s, _int64s, _uint8s))
+} | {(np.dtype(np.float32), True): _reader("_float32s", _float32s, is_single=True)}

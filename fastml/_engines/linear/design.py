@@ -1,0 +1,114 @@
+"""The weighted, centred matrix that a model is fitted to. It is never formed."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from fastml._engines.linear.gradients import Differentiator
+from fastml._engines.linear.moments import Moments, moments_of
+from fastml._engines.linear.table import Floats, NotFiniteError, Table, Weights
+from fastml._engines.linear.tallying import tally
+
+_MOST_CANCELLED = 1e-3  # If centring leaves less of a sum of squares, the origin was badly chosen.
+_SINGLES_FROM = 96  # Columns. With fewer, float32 products save less than mending their errors costs.
+
+
+class Solution(NamedTuple):
+    """Scores are `(X - origin) @ coef.T + levels`, which stays accurate however far X is from zero."""
+
+    coef: Floats
+    levels: Floats
+    origin: Floats
+    n_iter: int = 0
+    has_converged: bool = True
+
+
+class Design:
+    """`table` is X less an `origin` among its rows. `means` are what is left to centre, once a pass has found them."""
+
+    def __init__(self, table: Table, weights: Weights, centres: bool) -> None:
+        self.weights, self.centres = weights, centres
+        self.origin = table.rough_centre(weights) if centres else np.zeros(table.n_columns)
+        self.table, self.means = table.shifted(self.origin) if centres else table, np.zeros(table.n_columns)
+        self.weight = float(table.n_rows if weights is None else weights.sum())
+        self.is_tall, self.is_float32 = table.n_rows >= table.n_columns, table.X.dtype == np.float32
+        self._differentiators: dict[int, Differentiator] = {}
+
+    def mean_of(self, values: Floats) -> Floats:
+        """Return the means of values per row, or zeros if nothing is centred."""
+        if not self.centres:
+            return np.zeros(values.shape[1:])
+        return (np.ones(len(values)) if self.weights is None else self.weights) @ values / self.weight
+
+    def moments(self, targets: Floats | None = None, *, may_be_single: bool = False) -> tuple[Moments, float]:
+        """Return those of the columns and of any centred targets, and the size of their rounding errors."""
+        table, width = self.table, self.table.n_columns
+        moments, error = _fastest_moments(table, self.weights, targets, self.centres, may_be_single)
+        if table.is_dense and (moments.products.diagonal() < _MOST_CANCELLED * moments.squares)[:width].any():
+            shift = (self.origin + moments.means[:width]) - self.origin
+            self.origin, self.table = self.origin + shift, table.shifted(shift)
+            moments, error = _fastest_moments(self.table, self.weights, targets, self.centres, False)
+        self.means, self._differentiators = moments.means[:width], {}
+        return moments, error
+
+    def row_products(self, *, may_be_single: bool = False) -> tuple[Floats, Floats, float]:
+        """Return the design times its transpose, the table's own such products, and the size of their errors."""
+        moments, error = _fastest_moments(self.table.transposed(), None, None, False, may_be_single)
+        means = self.mean_of(moments.products)
+        products = moments.products - means - (means - self.mean_of(means))[:, None]
+        if self.weights is not None:
+            products *= np.outer(self.root_weights, self.root_weights)
+        return products, moments.products, error
+
+    @functools.cached_property
+    def root_weights(self) -> Floats:
+        return np.ones(self.table.n_rows) if self.weights is None else np.sqrt(self.weights)
+
+    @functools.cached_property
+    def squares(self) -> Floats:
+        """Each column's sum of squares. Finding them sets `means`."""
+        counts = tally(self.table, self.weights)
+        if self.centres:
+            self.means = counts.means[0]
+        return (counts.centred_squares if self.centres else counts.squares)[0]
+
+    def gradient(self, coef: Floats, targets: Floats | None = None) -> Floats:
+        """Return that of half the squared error, for rows of coefficients and a column of centred targets each."""
+        differentiator = self._differentiators.get(len(coef)) if targets is None else None
+        if differentiator is None:
+            differentiator = Differentiator(self.table, "squared_error", targets, self.weights, len(coef))
+        if targets is None:
+            self._differentiators = {len(coef): differentiator}
+        found = differentiator.at(coef, -(coef @ self.means))
+        return found.by_coef - found.by_intercept[:, None] * self.means
+
+    def add_rows(self, factors: Floats) -> Floats:
+        """Return the transposed design times each column of factors, as rows."""
+        factors = factors * self.root_weights[:, None]
+        if self.centres:
+            factors -= np.outer(self.root_weights**2 / self.weight, factors.sum(axis=0))
+        return Differentiator(self.table, "squared_error", -factors, None, factors.shape[1]).at_zero().by_coef
+
+    def copy(self) -> Floats:
+        """Form the matrix after all, and set `means`."""
+        matrix = self.table.dense_copy()
+        self.means = self.mean_of(matrix)
+        matrix -= self.means
+        matrix *= self.root_weights[:, None]
+        return matrix
+
+
+def _fastest_moments(
+    table: Table, weights: Weights, targets: Floats | None, centres: bool, may_be_single: bool
+) -> tuple[Moments, float]:
+    if may_be_single and table.is_dense and table.X.dtype == np.float32 and table.n_columns >= _SINGLES_FROM:
+        try:
+            moments = moments_of(table, weights, targets, centres=centres, is_single=True)
+        except NotFiniteError:
+            pass  # It may be only float32 that overflowed.
+        else:
+            is_constant = (moments.squares == 0) & (moments.means == 0) & centres
+            if (is_constant | (moments.squares > 1e-25 * table.n_rows)).all():
+                return moments, 1e-7
+    return moments_of(table, weights, targets, centres=centres), 4e-16

@@ -1,0 +1,150 @@
+"""A loss of linear scores, with its gradient, from one sweep."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastml._core.jit import Kernel, helper, kernel
+from fastml._core.losses import LINEAR_LOSSES, Loss
+from fastml._core.memory import Float64s
+from fastml._core.rows import load_floats, store_some
+from fastml._core.simd import LANES, Vector, floats, lane_numbers, lane_of, largest, load, maximum, store, sum_of, where
+from fastml._core.vector_math import exp, log
+from fastml._engines.linear.blocks import Block, or_else
+from fastml._engines.linear.products import clear_scores, gradient_of, new_gradient_sweep, set_coefficients
+from fastml._engines.linear.sweeping import LOSS, SLOPES, SQUARES, Sweep, run_sweep
+from fastml._engines.linear.table import Floats, Table, Weights
+
+
+class Gradient(NamedTuple):
+    """Sums over the weighted rows."""
+
+    loss: float
+    by_coef: Floats  # A row per score.
+    by_intercept: Floats
+    squared_slopes: float  # For one score.
+
+
+class Differentiator:
+    """Several scores take the squared error, with a column of targets each, or the multinomial loss of class numbers.
+
+    With `keeps_curvatures`, each call leaves the rows' weighted second derivatives in `curvatures`. For a loss
+    with kinks they are those of the parabola that lies above it and touches it.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        loss: str,
+        targets: Floats | None,
+        weights: Weights,
+        n_scores: int = 1,
+        *,
+        keeps_curvatures: bool = False,
+    ) -> None:
+        self.table, self._sweep = table, new_gradient_sweep(table, n_scores)
+        sweep = self._sweep
+        sweep.derive = _DERIVERS[loss] if n_scores == 1 else _softmax if loss == "multinomial" else _residuals
+        if targets is not None:
+            sweep.targets = np.ascontiguousarray(targets, np.float64)
+        if weights is not None:
+            sweep.weights = np.ascontiguousarray(weights)
+        if keeps_curvatures:
+            sweep.curvatures = self.curvatures = np.empty((table.n_rows, n_scores))
+
+    def at(self, coef: Floats, intercepts: Floats | float, parameter: float = 0.0) -> Gradient:
+        set_coefficients(self._sweep, self.table, coef, intercepts)
+        self._sweep.parameter = parameter
+        return self._run()
+
+    def at_zero(self) -> Gradient:
+        """This saves the products, but must be the only call."""
+        self._sweep.score = clear_scores
+        return self._run()
+
+    def _run(self) -> Gradient:
+        sweep, totals = self._sweep, run_sweep(self._sweep)
+        return Gradient(
+            totals[LOSS], gradient_of(sweep, self.table), totals[SLOPES:][: sweep.n_scores], totals[SQUARES]
+        )
+
+
+def _deriver(loss: Loss) -> Kernel:
+    terms, is_smooth = loss.terms, loss.is_smooth
+
+    def derive(sweep: Sweep, block: Block, first: int, count: int) -> None:
+        losses = squares = sums = floats(0.0)
+        for i in range(0, count, LANES):
+            is_row = lane_numbers() < count - i
+            scores = where(is_row, load(block.scores, i), 0.0)
+            targets = load_floats(sweep.targets, first + i, count - i) if len(sweep.targets) else floats(0.0)
+            weights = load_floats(sweep.weights, first + i, count - i) if len(sweep.weights) else floats(1.0)
+            weights, (values, slopes, curvatures) = where(is_row, weights, 0.0), terms(targets, scores, sweep.parameter)
+            store(block.scores, i, slopes * weights)
+            losses, sums, squares = (
+                losses + values * weights,
+                sums + slopes * weights,
+                squares + slopes * slopes * weights,
+            )
+            if len(sweep.curvatures):
+                curvatures = curvatures if is_smooth else where(scores != targets, slopes / (scores - targets), 1.0)
+                store_some(sweep.curvatures, first + i, curvatures * weights, count - i)
+        block.totals[LOSS] += sum_of(losses)
+        block.totals[SQUARES] += sum_of(squares)
+        block.totals[SLOPES] += sum_of(sums)
+
+    return Kernel(derive, variant=loss.name)
+
+
+_DERIVERS = {name: _deriver(loss) for name, loss in LINEAR_LOSSES.items()}
+
+
+@helper
+def _leave_slopes(sweep: Sweep, block: Block, i: int, index: int, slopes: Vector) -> None:
+    store(block.scores, i * sweep.pitch + index, slopes)
+    store(block.totals, SLOPES + index, load(block.totals, SLOPES + index) + slopes)
+
+
+@kernel
+def _residuals(sweep: Sweep, block: Block, first: int, count: int) -> None:
+    losses, n_scores = floats(0.0), sweep.n_scores
+    for i in range(count):
+        weight = or_else(sweep.weights, first + i, 1.0)
+        for index in range(0, n_scores, LANES):
+            errors = load(block.scores, i * sweep.pitch + index)
+            if len(sweep.targets):
+                errors -= load_floats(sweep.targets, (first + i) * n_scores + index, n_scores - index)
+            losses += errors * errors * weight
+            _leave_slopes(sweep, block, i, index, errors * weight)
+    block.totals[LOSS] += sum_of(losses) / 2
+
+
+@helper
+def exponentiate(scores: Float64s, size: int) -> tuple[float, float]:
+    """Replace scores, in whole vectors, by their exponentials less the top one; return that and their sum."""
+    tops, sums = floats(-np.inf), floats(0.0)
+    for index in range(0, size, LANES):
+        tops = maximum(where(lane_numbers() < size - index, load(scores, index), -np.inf), tops)
+    top = largest(tops)
+    for index in range(0, size, LANES):
+        powers = where(lane_numbers() < size - index, exp(load(scores, index) - top), 0.0)
+        store(scores, index, powers)
+        sums += powers
+    return top, sum_of(sums)
+
+
+@kernel
+def _softmax(sweep: Sweep, block: Block, first: int, count: int) -> None:
+    loss, n_scores = 0.0, sweep.n_scores
+    for i in range(count):
+        scores, label = block.scores[i * sweep.pitch :], int(sweep.targets[first + i])
+        own, weight = scores[label], or_else(sweep.weights, first + i, 1.0)
+        top, total = exponentiate(scores, n_scores)
+        loss += weight * (top - own + lane_of(log(floats(total)), 0))
+        for index in range(0, n_scores, LANES):
+            shares = load(scores, index) * (1 / total)
+            _leave_slopes(sweep, block, i, index, where(lane_numbers() == label - index, shares - 1.0, shares) * weight)
+            if len(sweep.curvatures):
+                curvatures = shares * (1.0 - shares) * weight
+                store_some(sweep.curvatures, (first + i) * n_scores + index, curvatures, n_scores - index)
+    block.totals[LOSS] += loss

@@ -1,0 +1,195 @@
+"""Paths of the lasso and the elastic net, and their errors on held-out rows. Penalties are on sums, not means."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastml._core.threads import map_tasks
+from fastml._engines.linear import quadratic
+from fastml._engines.linear.coordinates import Rules, descend, move_to
+from fastml._engines.linear.design import Design
+from fastml._engines.linear.least_squares import is_direct
+from fastml._engines.linear.moments import Moments, moments_of
+from fastml._engines.linear.products import product
+from fastml._engines.linear.table import Floats, check_finite
+
+Indices = NDArray[np.int64]
+_FIRST_COLUMNS, _POINTS_PER_CHECK = 128, 8
+_WIDEST_GRAM = 4096
+
+
+class Path(NamedTuple):
+    """A row of coefficients for each point, for some columns. The others' are zero."""
+
+    columns: Indices
+    coef: Floats
+    levels: Floats  # The scores at the design's origin.
+    gaps: Floats
+    n_rounds: NDArray[np.int64]
+    has_converged: bool
+
+
+def suits_one_gram(design: Design, n_points: int) -> bool:
+    """Whether all products cost less than the passes that find the columns that matter."""
+    table = design.table
+    return design.is_tall and is_direct(table) and table.n_columns <= (400 if n_points == 1 else 2000)
+
+
+def path_from_moments(
+    moments: Moments, width: int, target: int, l1s: Floats, l2s: Floats, rules: Rules, start: Floats | None = None
+) -> Path:
+    """`target` is a column of the moments."""
+    model = quadratic.from_gram(moments.products[:width, :width])
+    model.slopes[:] = -moments.products[target, :width]
+    if start is not None:
+        move_to(model, np.ascontiguousarray(start))
+    job = descend(model, width, l1s, l2s, rules, moments.products[target, target])
+    levels = moments.means[target] - job.path @ moments.means[:width]
+    return Path(np.arange(width), job.path, levels, job.gaps, job.n_rounds, not job.n_failed)
+
+
+def pulls_at_zero(design: Design, y: Floats) -> Floats:
+    """Return each column's product with a centred target."""
+    pulls = design.add_rows((y * design.root_weights)[:, None])[0]
+    check_finite(pulls)
+    return pulls
+
+
+def more_columns(columns: Indices, sizes: Floats, l1: float, lengths: Floats, is_dense: bool) -> Indices:
+    """Add those whose slopes' sizes pass the penalty by most, or come nearest to it."""
+    merits = (sizes - l1) / np.where(lengths > 0, lengths, 1e-300).clip(1e-100)
+    merits[columns] = -np.inf
+    n_wanted = int(np.count_nonzero(merits > 0))
+    if is_dense:
+        n_wanted = min(2 * n_wanted, max(len(columns), _FIRST_COLUMNS))
+    n_wanted = max(n_wanted + n_wanted // 4 * (not is_dense), len(columns) // 4, 16)
+    if len(columns) + n_wanted > 0.7 * len(sizes):
+        return np.arange(len(sizes))
+    return np.sort(np.concatenate([columns, np.argpartition(merits, -n_wanted)[-n_wanted:]]))
+
+
+def path_by_passes(
+    design: Design, y: Floats, l1s: Floats, l2s: Floats, rules: Rules, start: Floats | None = None
+) -> Path:
+    """Solve on a growing set of columns. One pass checks several points of the path against all the others."""
+    table, lengths, pulls = design.table, np.sqrt(design.squares), pulls_at_zero(design, y)
+    target_squares = float(np.square(y * design.root_weights).sum())
+    check_finite(target_squares)
+    coef = np.zeros(table.n_columns) if start is None else start.copy()
+    columns, sizes = np.flatnonzero(coef), pulls if rules.is_positive else np.abs(pulls)
+    pieces: list[tuple[Indices, Floats]] = []
+    gaps, n_rounds, n_done, has_converged, model = np.zeros(len(l1s)), np.zeros(len(l1s), np.int64), 0, True, None
+    while n_done < len(l1s):
+        points = slice(n_done, n_done + _POINTS_PER_CHECK)
+        if model is None:
+            columns = more_columns(columns, sizes, l1s[points][-1], lengths, table.is_dense)
+            model = _model_for(design, columns, pulls, coef)
+        job = descend(model, len(columns), l1s[points], l2s[points], rules, target_squares)
+        found, n_good = job.path[:, : len(columns)], len(job.path)
+        n_rounds[points], gaps[points] = n_rounds[points] + job.n_rounds, job.gaps
+        if len(columns) < table.n_columns:
+            scores = product(
+                table.with_columns(columns) if table.is_dense else table, *_embedded(design, columns, found)
+            )
+            residuals = design.add_rows((y[:, None] - scores) * design.root_weights[:, None])
+            every = (residuals if rules.is_positive else np.abs(residuals)) - 1e-13 * np.sqrt(target_squares) * lengths
+            every[:, columns] = 0
+            if (is_wrong := every.max(axis=1) > l1s[points]).any():
+                n_good, model = int(is_wrong.argmax()), None
+                sizes, coef[columns] = every[n_good], found[n_good]
+        pieces.append((columns, found[:n_good]))
+        n_done, has_converged = n_done + n_good, has_converged and not (job.n_failed and n_good)
+    path, n_done = np.zeros((len(l1s), len(columns))), 0
+    for some, rows in pieces:
+        path[n_done : n_done + len(rows), columns.searchsorted(some)], n_done = rows, n_done + len(rows)
+    return Path(
+        columns, path, -(path @ design.means[columns]), gaps, n_rounds.clip(max=rules.max_rounds), has_converged
+    )
+
+
+def _embedded(design: Design, columns: Indices, coef: Floats) -> tuple[Floats, Floats]:
+    """Return coefficients and intercepts for centred scores. Only a dense table is cheap to cut down to the columns."""
+    intercepts = -(coef @ design.means[columns])
+    if design.table.is_dense:
+        return coef, intercepts
+    whole = np.zeros((len(coef), design.table.n_columns))
+    whole[:, columns] = coef
+    return whole, intercepts
+
+
+def _model_for(design: Design, columns: Indices, pulls: Floats, coef: Floats) -> quadratic.Quadratic:
+    table, start = design.table, coef[columns]
+    if table.is_dense and len(columns) <= min(2 * table.n_rows, _WIDEST_GRAM):
+        model = quadratic.from_gram(
+            moments_of(table.with_columns(columns), design.weights, centres=design.centres).products
+        )
+    else:
+        curvatures = None if design.weights is None else design.weights[:, None]
+        model = quadratic.from_columns(table, columns, design.centres, curvatures)
+        start = np.append(start, -(start @ design.means[columns]))[: model.n_columns]
+    model.slopes[: len(columns)] = -pulls[columns]
+    move_to(model, start)
+    return model
+
+
+def held_out_errors(
+    design: Design, y: Floats, folds: list[tuple[Indices, Indices]], l1s: Floats, l2s: Floats, rules: Rules
+) -> tuple[Floats, bool, Moments | None]:
+    """Return mean squared errors by path, point and fold, whether all converged, and any moments of all rows.
+
+    Here the penalties are per unit of weight, with a row per path, and y is centred.
+    """
+    table, width, whole = design.table, design.table.n_columns, None
+
+    def weights_of(rows: Indices) -> Any:
+        weights = None if design.weights is None else design.weights[rows]
+        if not (len(rows) if weights is None else weights.any()):
+            raise ValueError("A fold has no rows of positive weight to train or to test on.")
+        return weights
+
+    def moments_for(rows: Indices) -> Moments:
+        return moments_of(table.with_rows(rows), weights_of(rows), y[rows, None], centres=design.centres)
+
+    def by_moments(fold: int) -> list[tuple[Floats, bool]]:
+        others = tests[:fold] + tests[fold + 1 :]
+        train = functools.reduce(Moments.merged, others) if is_partition else moments_for(folds[fold][0])
+        found = []
+        for l1, l2 in zip(l1s * train.weight, l2s * train.weight, strict=True):
+            path, test = path_from_moments(train, width, width, l1, l2, rules), tests[fold]
+            mixes = np.column_stack([path.coef, np.full(len(l1), -1.0)])
+            spread = np.vecdot(mixes @ test.products, mixes).clip(0) / test.weight
+            found.append((spread + np.square(mixes @ test.means + path.levels), path.has_converged))
+        return found
+
+    def by_passes(fold: int) -> list[tuple[Floats, bool]]:
+        train, test = folds[fold]
+        part, found = Design(table.with_rows(train), weights_of(train), design.centres), []
+        level, held_out = part.mean_of(y[train]), table.with_rows(test).shifted(part.origin)
+        for l1, l2 in zip(l1s * part.weight, l2s * part.weight, strict=True):
+            path = path_by_passes(part, y[train] - level, l1, l2, rules)
+            errors = product(held_out.with_columns(path.columns), path.coef, path.levels + level) - y[test, None]
+            found.append((np.average(np.square(errors), axis=0, weights=weights_of(test)), path.has_converged))
+        return found
+
+    uses_moments = suits_one_gram(design, l1s.size) and len(folds) * width**2 <= max(table.n_cells, 1 << 24)
+    if uses_moments:
+        tests, is_partition = [moments_for(test) for _, test in folds], _is_partition(folds, table.n_rows)
+        whole = functools.reduce(Moments.merged, tests) if is_partition else None
+    n_threads = table.n_threads if table.n_threads > 1 and width > 100 else 0
+    results = map_tasks(by_moments if uses_moments else by_passes, range(len(folds)), n_threads)
+    errors = np.array([[each[0] for each in fold] for fold in results])
+    return np.moveaxis(errors, 0, -1), all(each[1] for fold in results for each in fold), whole
+
+
+def _is_partition(folds: list[tuple[Indices, Indices]], n_rows: int) -> bool:
+    """Whether each fold trains on just the rows that the others test."""
+
+    def is_all(*parts: Indices) -> bool:
+        is_seen = np.zeros(n_rows, bool)
+        for part in parts:
+            is_seen[part] = True
+        return sum(map(len, parts)) == n_rows and bool(is_seen.all())
+
+    return is_all(*(test for _, test in folds)) and all(is_all(*fold) for fold in folds)

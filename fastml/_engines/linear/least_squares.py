@@ -1,0 +1,185 @@
+"""Least squares with any ridge: by the products of the columns or of the rows, or by conjugate gradients."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+import scipy.optimize
+
+from fastml._engines.linear.design import Design, Solution
+from fastml._engines.linear.factoring import Factor, cholesky, factorise, root_of
+from fastml._engines.linear.moments import MAX_SIDE
+from fastml._engines.linear.products import product
+from fastml._engines.linear.table import Floats, Table, check_finite
+
+_MOST_CORRECTIONS = 4
+_SCALE_BAND = 300  # Without a ridge, only columns whose length is so many times off the usual one are rescaled.
+
+
+class Spectrum(NamedTuple):
+    """What a direct solver knows of the design without a ridge."""
+
+    rank: int
+    singular_values: Callable[[], Floats]
+
+
+def is_direct(table: Table) -> bool:
+    """Whether products and their factor cost less than some fifty passes would."""
+    if table.is_dense:
+        return min(table.n_rows, table.n_columns) <= MAX_SIDE // 2
+    if table.n_rows < table.n_columns:
+        return table.n_rows * table.n_columns <= 1 << 20
+    return table.n_cells**2 / table.n_rows / 2 + table.n_columns**3 / 150 < 100 * table.n_cells + 1e7
+
+
+def solve_directly(design: Design, targets: Floats, ridges: Floats) -> tuple[Solution, Spectrum]:
+    """There is a ridge for each column of targets."""
+    levels = design.mean_of(targets)
+    coef, means, spectrum = (_solve_tall if design.is_tall else _solve_wide)(design, targets - levels, ridges)
+    check_finite(coef)
+    return Solution(coef, levels - means, design.origin), spectrum
+
+
+def _count_corrections(design: Design, factor: Factor) -> int:
+    """Each multiplies the error by the factor's."""
+    wanted = 1e-7 if design.is_float32 else 2e-12
+    return next(
+        (count for count in range(_MOST_CORRECTIONS) if factor.error ** (count + 1) < wanted), _MOST_CORRECTIONS
+    )
+
+
+def _solve_tall(
+    design: Design, targets: Floats, ridges: Floats, may_be_single: bool = True
+) -> tuple[Floats, Floats, Spectrum]:
+    width, (moments, error) = design.table.n_columns, design.moments(targets, may_be_single=may_be_single)
+    coef = np.empty((len(ridges), width))
+    for ridge in set(ridges.tolist()):
+        factor, chosen = factorise(design, moments, ridge, error), ridges == ridge
+        if factor is None:
+            return _solve_tall(design, targets, ridges, False)
+        some = factor.solve(moments.products[width:, :width][chosen])
+        for _ in range(_count_corrections(design, factor)):
+            some -= factor.solve(design.gradient(some, targets[:, chosen]) + ridge * some)
+        coef[chosen], root = some, factor.root
+        spectrum = Spectrum(factor.rank, lambda root=root: _singular_values(root(), width))
+    return coef, coef @ design.means - moments.means[width:], spectrum
+
+
+def _singular_values(root: Floats, count: int) -> Floats:
+    return np.concatenate([scipy.linalg.svdvals(root), np.zeros(count)])[:count]
+
+
+def _solve_wide(
+    design: Design, targets: Floats, ridges: Floats, may_be_single: bool = True
+) -> tuple[Floats, Floats, Spectrum]:
+    """The coefficients are a combination of the rows."""
+    roots, (products, plain, error) = design.root_weights, design.row_products(may_be_single=may_be_single)
+    squares = plain.diagonal() * roots**2 + (roots**2 * design.mean_of(plain.diagonal()) if design.centres else 0)
+    # Centring leaves one direction without length. No target has a part in it, so any length will do.
+    filler = np.outer(roots, roots * (squares.mean() / design.weight)) if design.centres else 0.0
+    coef, means, rank = np.empty((len(ridges), design.table.n_columns)), np.empty(len(ridges)), 0
+    for ridge in set(ridges.tolist()):
+        factor, chosen = cholesky(products + filler, squares, ridge, error), ridges == ridge
+        if not (factor and factor.error < (1e-2 if error > 1e-12 else 1e-6)):
+            return (
+                _solve_wide(design, targets, ridges, False) if error > 1e-12 else _solve_copy(design, targets, ridges)
+            )
+        wanted = targets[:, chosen] * roots[:, None]
+        duals = factor.solve(wanted.T).T
+        some = design.add_rows(duals)
+        for _ in range(_count_corrections(design, factor)):
+            scores = product(design.table, some, 0.0)
+            change = factor.solve((wanted - (scores - design.mean_of(scores)) * roots[:, None] - ridge * duals).T).T
+            duals, some = duals + change, some + design.add_rows(change)
+        coef[chosen], rank = some, factor.rank - design.centres
+        if error > 1e-12:
+            means[chosen] = design.mean_of(product(design.table, some, 0.0))
+        else:
+            mixes = duals * roots[:, None]
+            means[chosen] = design.mean_of(plain) @ (mixes - np.outer(roots**2 / design.weight, mixes.sum(axis=0)))
+
+    def singular_values() -> Floats:
+        return np.sqrt(np.maximum(scipy.linalg.eigvalsh(products)[::-1], 0)) * (np.arange(len(roots)) < rank)
+
+    return coef, means, Spectrum(rank, singular_values)
+
+
+def reduce_wide(design: Design) -> tuple[Floats, Floats]:
+    """Return a tall matrix of full rank and orthonormal rows, whose product is the design.
+
+    QR with sorted rows and pivoted columns is accurate for rows of any sizes (Cox and Higham, 1998).
+    """
+    matrix = design.copy()
+    lengths = np.linalg.norm(matrix, axis=0)
+    order = np.argsort(-lengths, kind="stable")
+    basis, triangle, pivots = scipy.linalg.qr(matrix[:, order].T, mode="economic", pivoting=True, overwrite_a=True)
+    usual_size = np.median(np.hypot(lengths, design.origin * np.sqrt(design.weight)))
+    noise = usual_size * np.sqrt(len(lengths) / len(matrix)) * (2e-7 if design.is_float32 else 1e-15)
+    noise = min(noise, 1e-4 * np.median(lengths))
+    rank = np.count_nonzero(np.abs(triangle.diagonal()) > max(noise, 1e-14 * abs(triangle[0, 0])))
+    return triangle[:rank, np.argsort(pivots)].T, basis[np.argsort(order), :rank].T
+
+
+def _solve_copy(design: Design, targets: Floats, ridges: Floats) -> tuple[Floats, Floats, Spectrum]:
+    tall, basis = reduce_wide(design)
+    (n_rows, rank), coef = tall.shape, np.zeros((len(ridges), basis.shape[1]))
+    for ridge in set(ridges.tolist()) if rank else ():
+        left, triangle = scipy.linalg.qr(np.vstack([tall, np.sqrt(ridge) * np.eye(rank)]), mode="economic")
+        wanted = left[:n_rows].T @ (targets[:, ridges == ridge] * design.root_weights[:, None])
+        coef[ridges == ridge] = scipy.linalg.solve_triangular(triangle, wanted).T @ basis
+    return coef, coef @ design.means, Spectrum(rank, lambda: _singular_values(tall, n_rows))
+
+
+def solve_positive(design: Design, targets: Floats, ridges: Floats) -> Solution:
+    """Keep all coefficients at zero or above, by Lawson and Hanson's method on a root of the products."""
+    levels, width = design.mean_of(targets), design.table.n_columns
+    if design.is_tall:
+        moments, _ = design.moments(targets - levels)
+        root = root_of(design, moments)
+        units = np.sqrt(np.where(moments.squares[:width] > 0, moments.squares[:width], 1))
+        wanted = scipy.linalg.lstsq((root / units).T, moments.products[:width, width:] / units[:, None], 1e-12)[0]
+    else:
+        root, wanted = design.copy(), (targets - levels) * design.root_weights[:, None]
+        check_finite(root)
+    coef = np.zeros((len(ridges), width))
+    for row, ridge, column in zip(coef, ridges, wanted.T, strict=True) if len(root) else ():
+        matrix = np.vstack([root, np.sqrt(ridge) * np.eye(width)]) if ridge else root
+        lengths = np.linalg.norm(matrix, axis=0)
+        lengths[lengths == 0] = 1
+        padded = np.concatenate([column, np.zeros(len(matrix) - len(column))])
+        row[:] = scipy.optimize.nnls(matrix / lengths, padded, maxiter=30 * width)[0] / lengths
+    return Solution(coef, levels - coef @ design.means, design.origin)
+
+
+def solve_iteratively(design: Design, targets: Floats, ridges: Floats, tol: float, max_iter: int | None) -> Solution:
+    """Run conjugate gradients for all targets at once, until each gradient has shrunk to `tol` of its first size.
+
+    Sizes are measured for columns of length 1. Rescaling the columns for the steps too makes these fewer, but without
+    a ridge it changes which of many solutions is found.
+    """
+    levels, squares, ridges = design.mean_of(targets), design.squares, ridges[:, None]
+    if not squares.any():
+        return Solution(np.zeros((len(ridges), len(squares))), levels, design.origin)
+    inverses = (squares > 0) / np.where(squares > 0, squares + ridges, 1)
+    usual = np.median(squares[squares > 0])
+    gentle = inverses * (squares + ridges).clip(usual / _SCALE_BAND**2, (usual + ridges) * _SCALE_BAND**2)
+    scales = np.where((ridges > 0) & design.is_tall, inverses, gentle)
+    slopes = design.add_rows((targets - levels) * design.root_weights[:, None])
+    coef, directions, n_iter = np.zeros_like(slopes), slopes * scales, 0
+    sizes, goals = _dots(slopes, directions), max(tol, 1e-14) ** 2 * _dots(slopes, slopes * inverses)
+    check_finite(goals)
+    most = 10 * min(design.table.n_rows, len(squares)) + 100 if max_iter is None else max_iter
+    while (is_open := _dots(slopes, slopes * inverses) > goals).any() and n_iter < most:
+        images = design.gradient(directions) + ridges * directions
+        steps = is_open * sizes / np.where(is_open, _dots(directions, images), 1)
+        coef += steps * directions
+        slopes -= steps * images
+        scaled, earlier, n_iter = slopes * scales, sizes, n_iter + 1
+        sizes = _dots(slopes, scaled)
+        directions = scaled + is_open * sizes / np.where(is_open, earlier, 1) * directions
+    return Solution(coef, levels - coef @ design.means, design.origin, n_iter, not is_open.any())
+
+
+def _dots(left: Floats, right: Floats) -> Floats:
+    return np.vecdot(left, right)[:, None]

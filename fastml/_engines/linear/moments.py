@@ -1,0 +1,172 @@
+"""The weight, means and centred products of a table's columns, from one pass."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from fastml._core.jit import Kernel, helper, kernel
+from fastml._core.memory import Float64s, Records, Routine, Struct, invoke
+from fastml._core.threads import batches, run_parallel
+from fastml._engines.linear.blocks import Block, Source, entries_of, entry_at, fetch, or_else, place_of
+from fastml._engines.linear.table import Floats, Table, Weights, check_finite
+from fastml._engines.linear.tile import HEIGHT, new_tile, widths_for
+
+MAX_SIDE = 1 << 15
+_MOST_SHARD_CELLS = 1 << 21  # Of all shards' sums.
+_FIRST_CALL_COST = 1 << 32
+_WIDEST_PREFETCHED = 400  # A wider block would push the current one out of the cache.
+
+
+class Moments(NamedTuple):
+    """Of the table's columns, and then the targets'."""
+
+    weight: float
+    means: Floats  # Zeros if nothing was centred.
+    products: Floats
+    squares: Floats  # About the table's origin. The products' rounding errors are relative to these.
+
+    def merged(self, other: Self) -> "Moments":
+        """Return the moments of both tables' rows together (Chan, Golub and LeVeque, 1979)."""
+        weight, gaps = self.weight + other.weight, other.means - self.means
+        share = other.weight / weight if weight else 0.0
+        products = self.products + other.products + np.outer(gaps, gaps * (self.weight * share))
+        return Moments(weight, self.means + gaps * share, products, self.squares + other.squares)
+
+
+class _Job(Struct):
+    source: Source
+    targets: Float64s
+    n_targets: int
+    width: int  # With the targets, and a column of ones that gives the sums.
+    pitch: int
+    depth: int  # Rows per block.
+    n_shards: int
+    n_stripes: int  # Threads that share a shard take a stripe of its sums each.
+    first_block: int  # Within each shard.
+    stop_block: int
+    blocks: Records[Block]
+    add_block: Routine
+    sums: Float64s  # Per shard, at least the upper triangle.
+
+
+def moments_of(
+    table: Table, weights: Weights, targets: Floats | None = None, *, centres: bool = True, is_single: bool = False
+) -> Moments:
+    """`is_single` multiplies a float32 table in float32, within blocks. That is twice as fast, and good to 1e-7."""
+    table, n_targets = table.canonical(), 0 if targets is None else targets.shape[1]
+    size, (narrow, wide) = table.n_columns + n_targets, widths_for(is_single)
+    if size > MAX_SIDE:
+        raise ValueError(f"This needs a square matrix of {size} rows, but at most {MAX_SIDE} are supported.")
+    pitch, depth = size + 1 + -(size + 1) % narrow, (64 if size < 96 else 128 if size < 1024 else 256) << is_single
+    cost = 1 + (size if table.is_dense else 16 * table.n_cells / table.n_rows) / 32
+    n_shards = table.count_shards(cost, min(_MOST_SHARD_CELLS / pitch**2, table.n_rows / (2 * max(depth, size))))
+    n_parts = min(table.n_threads, table.count_shards(cost, np.inf))
+    job = _Job(source=table.source, n_targets=n_targets, width=size + 1, pitch=pitch, depth=depth, n_shards=n_shards)
+    job.n_stripes, job.sums = -(-n_parts // n_shards), np.zeros(n_shards * pitch * pitch)
+    job.add_block = _ADDERS[is_single] if table.is_dense else _add_sparse_rows
+    if targets is not None:
+        job.targets = np.ascontiguousarray(targets)
+    scales = {} if weights is None else {"row_scales": np.sqrt(weights)}
+    job.blocks = table.new_blocks(n_parts, depth, width=pitch, panel=wide, is_single=is_single, **scales)
+    n_blocks, block_cost = (
+        -(-table.n_rows // (n_shards * depth)),
+        n_shards * depth * cost * table.n_cells / table.n_rows,
+    )
+    for job.first_block, job.stop_block in batches(0, n_blocks, int(_FIRST_CALL_COST / 16 / block_cost) + 1):
+        run_parallel(_add_shards, job, n_parts)
+    products, (means, squares) = np.empty((size, size)), np.zeros((2, size))
+    weight = _gather(job, centres, products, means, squares)
+    check_finite(squares)
+    return Moments(weight, means, products, squares)
+
+
+@kernel
+def _add_shards(job: _Job, part: int) -> None:
+    block, n_rows = job.blocks[part], job.source.n_rows
+    for task in range(part, job.n_shards * job.n_stripes, len(job.blocks)):
+        shard = task % job.n_shards
+        start, stop = n_rows * shard // job.n_shards, n_rows * (shard + 1) // job.n_shards
+        block.sums = job.sums[shard * job.pitch * job.pitch :]
+        for first in range(
+            start + job.first_block * job.depth, min(start + job.stop_block * job.depth, stop), job.depth
+        ):
+            invoke(job.add_block, job, block, first, min(job.depth, stop - first), task // job.n_shards)
+
+
+@helper
+def _extra(job: _Job, row: int, index: int) -> float:
+    """Return a row's value in a column past the table's own."""
+    return job.targets[row * job.n_targets + index] if index < job.n_targets else 1.0
+
+
+def _adder(is_single: bool) -> Kernel:
+    tile, (narrow, wide) = new_tile(is_single), widths_for(is_single)
+
+    @helper
+    def add_panels(job: _Job, block: Block, values: Any, first: int, count: int, stripe: int) -> None:
+        source, pitch, n_panels = job.source, job.pitch, -(-job.width // wide)
+        for index in range(job.n_targets + 1):
+            place = place_of(block, source.n_columns + index)
+            for i in range(count):
+                values[place + i * wide] = _extra(job, first + i, index) * or_else(block.row_scales, first + i, 1.0)
+        n_done, n_tiles = 0, n_panels * (n_panels - 1) // 2 * wide // HEIGHT + -(-job.width // HEIGHT)
+        for start in range(stripe * wide, job.width, job.n_stripes * wide):
+            stop = min(start + wide, job.width)
+            for row in range(0, stop, HEIGHT):
+                column = max(start, row & -narrow)
+                left, right = (values[place_of(block, row) :], wide, 1), (values[place_of(block, column) :], wide)
+                tile((block.sums[row * pitch + column :], pitch), left, right, count, stop - column)
+                if job.width <= _WIDEST_PREFETCHED:
+                    fetch(source, first + count, count, min(n_done, n_tiles - 1), n_tiles)
+                n_done += 1
+
+    def add_block(job: _Job, block: Block, first: int, count: int, stripe: int) -> None:
+        invoke(block.read, job.source, block, first, count)
+        if is_single:
+            add_panels(job, block, block.singles, first, count, stripe)
+        else:
+            add_panels(job, block, block.values, first, count, stripe)
+
+    return Kernel(add_block, variant=str(is_single))
+
+
+_ADDERS = [_adder(False), _adder(True)]
+
+
+@kernel
+def _add_sparse_rows(job: _Job, block: Block, first: int, count: int, stripe: int) -> None:
+    source, width = job.source, job.source.n_columns
+    for row in range(first, first + count):
+        (start, stop), scale = entries_of(source, row), or_else(block.row_scales, row, 1.0)
+        for entry in range(start, stop + job.n_targets + 1):
+            column = source.columns[entry] if entry < stop else width + entry - stop
+            if job.n_stripes == 1 or column % job.n_stripes == stripe:
+                value = entry_at(source, entry) if entry < stop else _extra(job, row, entry - stop)
+                sums, factor = block.sums[column * job.pitch :], value * scale * scale
+                for other in range(entry, stop):
+                    sums[source.columns[other]] += factor * entry_at(source, other)
+                for index in range(job.n_targets + 1):
+                    sums[width + index] += factor * _extra(job, row, index)
+
+
+@helper
+def _total(job: _Job, row: int, column: int) -> float:
+    total = 0.0
+    for shard in range(job.n_shards):
+        total += job.sums[(shard * job.pitch + row) * job.pitch + column]
+    return total
+
+
+@kernel
+def _gather(job: _Job, centres: bool, products: Float64s, means: Float64s, squares: Float64s) -> float:
+    """Add up the shards, centre, and fill in the lower triangle; return the weight."""
+    size = job.width - 1
+    weight = _total(job, size, size)
+    for row in range(size):
+        squares[row], means[row] = _total(job, row, row), _total(job, row, size) / weight if centres and weight else 0.0
+    for first in range(0, size, 16):  # A band at a time, so that the mirrored writes share cache lines.
+        for row in range(min(first + 16, size)):
+            for column in range(max(first, row), min(first + 16, size)):
+                product = _total(job, row, column) - means[row] * weight * means[column]
+                products[row * size + column] = products[column * size + row] = product
+    return weight

@@ -1,0 +1,176 @@
+"""Minimising an objective by Newton's method, with as little of the Hessian as pays.
+
+Each *round* estimates the Hessian anew. Without an L1 penalty, L-BFGS then corrects that estimate for as many steps
+as it cost. With one, coordinate descent minimises the estimated quadratic. All tests are in units of the objective,
+so those of the columns don't matter.
+"""
+
+import collections
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import softmax
+
+from fastml._engines.linear import quadratic
+from fastml._engines.linear.coordinates import Rules, descend
+from fastml._engines.linear.lasso import more_columns
+from fastml._engines.linear.moments import moments_of
+from fastml._engines.linear.objectives import Metric, Objective
+from fastml._engines.linear.products import product
+from fastml._engines.linear.table import Floats
+
+_MEMORY, _MOST_HALVINGS = 10, 40
+_THINNING, _ROWS_PER_PARAMETER = 16, 20
+_ROUNDING = 1e-14  # Of an objective's value.
+_INNER_RULES = Rules(tol=0.003, max_rounds=20)
+
+
+class Outcome(NamedTuple):
+    point: Floats
+    n_rounds: int
+    has_converged: bool
+
+
+class _Trial(NamedTuple):
+    point: Floats
+    value: float
+    gradient: Floats
+    length: float  # As a share of the step proposed.
+
+
+def minimise(objective: Objective, point: Floats, l1: float, tol: float, max_rounds: int) -> Outcome:
+    return _proximal(objective, point, l1, tol, max_rounds) if l1 else _quasi_newton(objective, point, tol, max_rounds)
+
+
+def start_from_sample(objective: Objective, point: Floats, l1: float) -> Floats:
+    """Return the minimum for every sixteenth row or so, where that saves the first passes over all."""
+    design, size = objective.design, objective.design.table.n_rows // _THINNING
+    if size < _ROWS_PER_PARAMETER * point.size or design.table.n_cells < 1 << 20:
+        return point
+    rows = ((np.arange(size) + np.arange(size) * 0.6180339887498949 % 1) * _THINNING).astype(np.int64)
+    part = objective.on_rows(rows)
+    counts = np.bincount(part.targets.astype(np.intp), part.design.weights, max(objective.n_scores, 2))
+    if counts.min() * size <= 5 * point.shape[1] * part.design.weight:  # A rare class could be separated by chance.
+        return point
+    part.l2 += 1e-3 * part.design.weight / size * (part.l2 == 0)
+    return minimise(part, point, l1 * part.design.weight / design.weight, 1e-2, 8).point
+
+
+def _goal(objective: Objective, here: _Trial, tol: float) -> float:
+    """Return the gain that is not worth another step. It allows for more parameters, as a limit on each would."""
+    return max(tol, 1e-13) ** 2 * max(1, here.point.size / 100) * objective.scale(here.value, here.point)
+
+
+def _search(
+    evaluate: Callable[[Floats], tuple[float, Floats]], here: _Trial, step: Floats, gain: float
+) -> _Trial | None:
+    """Shorten a step until it gains a little of what its slope promises."""
+    length = 1.0
+    for _ in range(_MOST_HALVINGS):
+        point = here.point + length * step
+        value, gradient = evaluate(point)
+        rise = value - here.value
+        if rise <= _ROUNDING * abs(here.value) - 1e-4 * length * gain:
+            return _Trial(point, value, gradient, length)
+        length *= min(max(length * gain / (2 * (rise + length * gain)), 0.05), 0.5) if math.isfinite(rise) else 0.05
+    return None
+
+
+def _corrected(gradient: Floats, metric: Metric, history: collections.deque[tuple[Floats, Floats, float]]) -> Floats:
+    """Return L-BFGS's step."""
+    step, shares = -gradient, []
+    for move, change, curvature in reversed(history):
+        shares.append(np.vdot(move, step) / curvature)
+        step -= shares[-1] * change
+    step = metric(step)
+    if history:
+        step *= history[-1][2] / np.vdot(history[-1][1], metric(history[-1][1]))
+    for move, change, curvature in history:
+        step += (shares.pop() - np.vdot(change, step) / curvature) * move
+    return step
+
+
+def _quasi_newton(objective: Objective, point: Floats, tol: float, max_rounds: int) -> Outcome:
+    here = _Trial(point, *objective.evaluate(point), 1.0)
+    history: collections.deque[tuple[Floats, Floats, float]] = collections.deque(maxlen=_MEMORY)
+    least_gain, n_idle = math.inf, 0
+    for n_rounds in range(1, max_rounds + 1):
+        metric = objective.metric(here.point)
+        n_steps = min(max(2 * objective.metric_cost, 0 if objective.is_exact else 4), 2 ** min(n_rounds, 6))
+        if objective.is_exact:
+            history.clear()
+        for _ in range(1 if objective.is_exact and n_rounds == 1 else math.ceil(n_steps)):
+            step = _corrected(here.gradient, metric, history)
+            gain = -float(np.vdot(step, here.gradient))
+            least_gain, n_idle = min(gain, least_gain), 0 if gain < least_gain / 2 else n_idle + 1
+            if abs(gain) <= _goal(objective, here, tol) or (n_idle > 10 and gain < _ROUNDING * abs(here.value)):
+                return Outcome(here.point + step, n_rounds, True)
+            trial = _search(objective.evaluate, here, step, gain) if gain > 0 else None
+            if trial is None:
+                if not history:
+                    return Outcome(here.point, n_rounds, gain < 1e-9 * abs(here.value))
+                history.clear()
+                objective.evaluate(here.point)
+                break
+            move, change, here = trial.point - here.point, trial.gradient - here.gradient, trial
+            if (curvature := float(np.vdot(move, change))) > 0:
+                history.append((move, change, curvature))
+            if trial.length < 0.2:
+                objective.sample_size *= 2
+                break
+        objective.sample_size *= 1.5 if n_rounds > 3 and objective.loss == "binomial" else 1
+    return Outcome(here.point, max_rounds, False)
+
+
+def _proximal(objective: Objective, point: Floats, l1: float, tol: float, max_rounds: int) -> Outcome:
+    design = objective.design
+
+    def evaluate(point: Floats) -> tuple[float, Floats]:
+        value, gradient = objective.evaluate(point)
+        return value + l1 * np.abs(point[:, :-1]).sum(), gradient
+
+    here, lengths, earlier_gain = _Trial(point, *evaluate(point), 1.0), np.sqrt(design.squares), math.inf
+    for n_rounds in range(1, max_rounds + 1):
+        sizes, support = np.abs(here.gradient[:, :-1]).max(axis=0), np.flatnonzero(here.point[:, :-1].any(axis=0))
+        columns = more_columns(support, sizes, l1, lengths, design.table.is_dense)
+        step = _proximal_step(objective, here, columns, l1)
+        sizes[columns], coef = 0, here.point[:, :-1]
+        gain = l1 * (np.abs(coef) - np.abs(coef + step[:, :-1])).sum() - float(np.vdot(step, here.gradient))
+        if gain <= max(_goal(objective, here, tol), _ROUNDING**2 * here.value) and sizes.max() <= l1:
+            return Outcome(here.point + step, n_rounds, True)
+        trial = _search(evaluate, here, step, gain)
+        if trial is None or earlier_gain <= gain < _ROUNDING * here.value:
+            return Outcome(here.point, n_rounds, gain < 1e-9 * here.value)
+        if trial.length < 1 or (n_rounds > 3 and gain > earlier_gain / 10):
+            objective.sample_size *= 2
+        here, earlier_gain = trial, gain
+    return Outcome(here.point, max_rounds, False)
+
+
+def _proximal_step(objective: Objective, here: _Trial, columns: NDArray[np.int64], l1: float) -> Floats:
+    design, curvatures, width = objective.design, objective.curvatures, len(columns)
+    sample = objective.sample(curvatures.mean(axis=1) if objective.n_scores > 1 else curvatures[:, 0])
+    table, chosen = sample.table, np.append(columns, -1) if design.centres else columns
+    if objective.n_scores > 1:
+        shares = softmax(product(table, here.point[:, :-1], here.point[:, -1]), axis=1)
+        weights = sample.factors * (np.ones(table.n_rows) if design.weights is None else design.weights[sample.rows])
+        model = quadratic.from_columns(table, columns, design.centres, shares * weights[:, None], shares)
+    elif table.is_dense and width <= min(2 * table.n_rows, 2048):
+        ones = np.ones((table.n_rows, 1)) if design.centres else None
+        weights = curvatures[sample.rows, 0] * sample.factors
+        model = quadratic.from_gram(moments_of(table.with_columns(columns), weights, ones, centres=False).products)
+    else:
+        model = quadratic.from_columns(
+            table, columns, design.centres, (curvatures[sample.rows, 0] * sample.factors)[:, None]
+        )
+    # The L2 penalty is in the slopes already, and its curvature goes in with the damping.
+    damping = np.append(objective.l2 + sample.damping + 1e-12 * design.squares, 1e-12 * design.weight)
+    model.damping[:], model.slopes[:] = np.tile(damping[chosen], objective.n_scores), here.gradient[:, chosen].ravel()
+    model.start[:] = model.point[: model.start.size] = here.point[:, chosen].ravel()
+    step = np.zeros_like(here.point)
+    found = descend(model, width, np.array([l1]), np.zeros(1), _INNER_RULES).path[0]
+    step[:, chosen] = (found - model.start).reshape(objective.n_scores, -1)
+    return step

@@ -1,0 +1,176 @@
+"""The smooth objectives of logistic and Huber regression, and estimates of their curvature.
+
+A *point* has a row per score: the coefficients, and then the score at the design's origin.
+"""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastml._engines.linear.design import Design
+from fastml._engines.linear.factoring import cholesky
+from fastml._engines.linear.gradients import Differentiator
+from fastml._engines.linear.moments import moments_of
+from fastml._engines.linear.table import Floats, Table, check_finite
+from fastml._engines.linear.tallying import tally
+
+_WIDEST_FACTORED = 2048
+_ROWS_PER_COLUMN = 8, 200  # The range for a sample.
+_FEWEST_SAMPLED = 4096
+_JITTER = 1e-12
+
+Metric = Callable[[Floats], Floats]  # Divides a gradient by an estimate of the Hessian.
+
+
+class Sample(NamedTuple):
+    """Rows whose weighted products stand for those of all rows, but for the `damping` of each column."""
+
+    table: Table
+    rows: NDArray[np.int64] | slice
+    factors: Floats | float  # How many rows each stands for.
+    damping: Floats | float
+
+
+class Objective:
+    """The weighted sum of a loss, plus `l2` times half the coefficients' squares."""
+
+    def __init__(self, design: Design, loss: str, targets: Floats, n_scores: int, l2: float) -> None:
+        self.design, self.loss, self.targets, self.n_scores, self.l2 = design, loss, targets, n_scores, l2
+        table, width = design.table, design.table.n_columns
+        self.origin = design.origin
+        check_finite(design.squares)
+        self._differentiator = Differentiator(table, loss, targets, design.weights, n_scores, keeps_curvatures=True)
+        cells_per_row = table.n_cells / table.n_rows
+        # In passes. One takes about as long per value as 20 products in the tile, or per sparse entry as 3 outside it.
+        self._pass_cost = table.n_cells * (20 + 2 * n_scores * (n_scores > 1)) + 2e6
+        self._row_cost = n_scores * cells_per_row**2 * (0.5 if table.is_dense else 4)
+        self._factor_cost = n_scores * (width**3 / 2 + 2e6)
+        self.is_factored = width <= _WIDEST_FACTORED and self._factor_cost < 30 * self._pass_cost
+        self.is_factored &= table.n_rows >= width or width <= 200
+        fewest, most = (count * width for count in _ROWS_PER_COLUMN)
+        self.sample_size = max(min(max(self._pass_cost / self._row_cost, fewest), most), _FEWEST_SAMPLED)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the metric is the Hessian."""
+        return self.loss == "binomial" and self.is_factored and 2 * self.sample_size > self.design.table.n_rows
+
+    @property
+    def metric_cost(self) -> float:
+        """In passes."""
+        n_rows = min(self.sample_size, self.design.table.n_rows)
+        return (
+            (n_rows * self._row_cost + self._factor_cost) / self._pass_cost if self.is_factored else 4 + self.n_scores
+        )
+
+    @property
+    def curvatures(self) -> Floats:
+        """By row and score, where the objective was last evaluated."""
+        return self._differentiator.curvatures
+
+    def on_rows(self, rows: NDArray[np.int64]) -> Self:
+        """Return the objective for a sample, at the same origin."""
+        whole, design = self.design, copy.copy(self.design)
+        design.table, design.weights = (
+            whole.table.with_rows(rows),
+            None if whole.weights is None else whole.weights[rows],
+        )
+        design.weight = len(rows) if design.weights is None else float(design.weights.sum())
+        share = design.weight / whole.weight
+        design.squares = whole.squares * share
+        return type(self)(design, self.loss, self.targets[rows], self.n_scores, self.l2 * share)
+
+    def evaluate(self, point: Floats, parameter: float = 0.0, factor: float = 1.0) -> tuple[float, Floats]:
+        """Return the value and the gradient. `factor` multiplies the loss."""
+        coef = point[:, :-1]
+        self._last = found = self._differentiator.at(coef, point[:, -1], parameter)
+        gradient = np.empty_like(point)
+        gradient[:, :-1] = factor * found.by_coef + self.l2 * coef
+        gradient[:, -1] = factor * found.by_intercept * self.design.centres
+        return factor * found.loss + self.l2 * float(np.vdot(coef, coef)) / 2, gradient
+
+    def scale(self, value: float, _point: Floats) -> float:
+        """Return what tolerances are shares of."""
+        return max(value, 1e-4 * self.design.weight)
+
+    def sample(self, curvatures: Floats) -> Sample:
+        """Draw rows evenly, with odds by their curvatures."""
+        design, size, total = self.design, int(self.sample_size), curvatures.sum()
+        if 2 * size > len(curvatures) or not total > 0:
+            return Sample(design.table, slice(None), 1.0, 0.0)
+        marks = (np.arange(size) + np.arange(size) * 0.6180339887498949 % 1) * (total / size)
+        drawn = curvatures.cumsum().searchsorted(marks, "right").clip(max=len(curvatures) - 1)
+        rows, counts = np.unique(drawn[curvatures[drawn] > 0], return_counts=True)
+        table, factors = design.table.with_rows(rows), counts * (total / size) / curvatures[rows]
+        # A rare column may be all but missing from the sample, and would then seem to have no curvature.
+        seen = tally(table, None)
+        seen_variances = (seen.centred_squares if design.centres else seen.squares)[0] / len(rows)
+        missing = np.maximum(design.squares / design.weight - 4 * seen_variances, 0)
+        return Sample(table, rows, factors, missing * total)
+
+    def metric(self, _point: Floats, factor: float = 1.0) -> Metric:
+        """Return one for where the objective was last evaluated. It treats each score by itself."""
+        solvers = [self._solver(np.ascontiguousarray(column), factor) for column in self.curvatures.T]
+
+        def divide(gradient: Floats) -> Floats:
+            step = np.array([solve(row) for solve, row in zip(solvers, gradient, strict=True)])
+            return step - step.mean(axis=0) if self.n_scores > 1 else step  # A softmax ignores what its scores share.
+
+        return divide
+
+    def _solver(self, curvatures: Floats, factor: float) -> Metric:
+        design, centres, l2 = self.design, self.design.centres, self.l2 / factor
+        floor = l2 + _JITTER * design.squares * (curvatures.sum() / design.weight + _JITTER)
+        if self.is_factored:
+            sample = self.sample(curvatures)
+            moments = moments_of(sample.table, curvatures[sample.rows] * sample.factors, centres=centres)
+            weight, means, ridge = moments.weight, moments.means, floor + sample.damping + _JITTER * moments.squares
+            while not (found := cholesky(moments.products, moments.squares, ridge, 0.0)):
+                ridge = 1000 * ridge
+            solve = found.solve
+        else:
+            counts = tally(design.table, curvatures)
+            weight, means = counts.weights[0], counts.means[0] * centres
+            squares = (counts.centred_squares if centres else counts.squares)[0] + floor
+            solve = ((design.squares > 0) / np.where(squares > 0, squares, 1)).__mul__
+        weight = max(weight, _JITTER * design.weight)
+
+        def divide(gradient: Floats) -> Floats:
+            step = np.empty_like(gradient)
+            step[:-1] = solve((gradient[:-1] - means * gradient[-1])[None])[0]
+            step[-1] = gradient[-1] / weight - means @ step[:-1]
+            return step / factor
+
+        return divide
+
+
+class HuberObjective(Objective):
+    """Also fits the residuals' scale (Owen, 2007). Its logarithm ends the point."""
+
+    epsilon = 1.35
+    least_scale = 0.0
+
+    def scale_at(self, point: Floats) -> float:
+        return self.least_scale + math.exp(min(point[0, -1], 700))
+
+    def evaluate(self, point: Floats, parameter: float = 0.0, factor: float = 1.0) -> tuple[float, Floats]:
+        scale, weight = self.scale_at(point), self.design.weight
+        value, gradient = super().evaluate(point[:, :-1], self.epsilon * scale, 2 / scale)
+        by_scale = (weight - self._last.squared_slopes / scale**2) * (scale - self.least_scale)
+        return value + weight * scale, np.append(gradient, [[by_scale]], axis=1)
+
+    def scale(self, _value: float, point: Floats) -> float:
+        """The value itself may be nearly all gross outliers."""
+        return self.design.weight * (self.scale_at(point) + 1e8 * self.least_scale)
+
+    def metric(self, point: Floats, factor: float = 1.0) -> Metric:
+        scale = self.scale_at(point)
+        divide, curvature = (
+            super().metric(point, 2 / scale),
+            self.design.weight * scale + self._last.squared_slopes / scale,
+        )
+        return lambda gradient: np.append(divide(gradient[:, :-1]), gradient[:, -1:] * (2 / curvature), axis=1)

@@ -1,0 +1,203 @@
+"""A sweep's first and last step for linear models: rows times coefficients, and slopes times rows."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastml._core.jit import Kernel, helper, kernel
+from fastml._core.rows import fused, narrow, round_up, store_some
+from fastml._core.simd import LANES, floats, load, padded, store, sum_of
+from fastml._engines.linear.blocks import Block, entries_of, entry_at, fetch
+from fastml._engines.linear.sweeping import LOSS, Sweep, add_shards, new_sweep, run_sweep
+from fastml._engines.linear.table import Floats, Table, check_finite
+from fastml._engines.linear.tile import HEIGHT, new_tile, widths_for
+
+
+def product(table: Table, coef: Floats, intercepts: Any, dtype: Any = np.float64, *, is_single: bool = False) -> Any:
+    """Return `table @ coef.T + intercepts`. `is_single` lets a float32 table be multiplied in float32."""
+    is_single = is_single and table.is_dense and table.X.dtype == np.float32 and len(coef) > LANES
+    sweep = new_sweep(table, len(coef), is_single=is_single)
+    set_coefficients(sweep, table, coef, intercepts, is_single=is_single)
+    return write_scores(sweep, dtype)
+
+
+def write_scores(sweep: Sweep, dtype: Any) -> NDArray[Any]:
+    """Run a sweep that has its `score`, and return the scores, which must be finite."""
+    scores = np.empty((sweep.source.n_rows, sweep.n_scores), dtype)
+    setattr(sweep, "outputs" if scores.itemsize == 8 else "single_outputs", scores)
+    sweep.derive = _write
+    check_finite(run_sweep(sweep)[LOSS])
+    return scores
+
+
+def set_coefficients(sweep: Sweep, table: Table, coef: Floats, intercepts: Any, *, is_single: bool = False) -> None:
+    """`coef` has a row per score. Dense rows meet them in panels as wide as the tile, and sparse ones by column."""
+    (n_scores, n_columns), name = coef.shape, "single_coef" if is_single else "coef"
+    width = widths_for(is_single)[1] if table.is_dense and n_scores > 1 else sweep.pitch
+    n_panels = -(-n_scores // width)
+    if name not in vars(sweep):
+        setattr(sweep, name, padded(n_panels * n_columns * width, np.float32 if is_single else np.float64))
+        many, one = (_MANY_SCORES[is_single], _one_score) if table.is_dense else (_sparse_scores, _sparse_score)
+        sweep.score = one if n_scores == 1 else many
+    for index, panel in enumerate(getattr(sweep, name)[:-LANES].reshape(n_panels, n_columns, width)):
+        panel[:, : n_scores - index * width] = coef[index * width : (index + 1) * width].T
+    sweep.intercepts[:n_scores] = intercepts
+
+
+def new_gradient_sweep(table: Table, n_scores: int) -> Sweep:
+    """Return a sweep that adds up the rows, each times what `derive` leaves in place of its scores."""
+    n_lines, width = 1 if n_scores == 1 else round_up(n_scores), round_up(table.n_columns)
+    sweep = new_sweep(table, n_scores, n_lines * width)
+    many, one = (_add_by_many, _add_by_one) if table.is_dense else (_add_sparse_by_many, _add_sparse_by_one)
+    sweep.add_rows = one if n_scores == 1 else many
+    return sweep
+
+
+def gradient_of(sweep: Sweep, table: Table) -> Floats:
+    """Return the sums of such a sweep, with a row per score."""
+    sums = add_shards(sweep.sums)
+    by_score = sums.reshape(sweep.pitch, -1) if table.is_dense else sums.reshape(-1, sweep.pitch).T
+    return by_score[: sweep.n_scores, : table.n_columns]
+
+
+@kernel
+def _write(sweep: Sweep, block: Block, first: int, count: int) -> None:
+    """The total says whether all were finite. One score per row counts as one long row."""
+    is_flat, total = sweep.pitch == 1, floats(0.0)
+    n_lines, width = (1, count) if is_flat else (count, sweep.n_scores)
+    for line in range(n_lines):
+        for index in range(0, width, LANES):
+            scores, place = load(block.scores, line * sweep.pitch + index), (first + line) * sweep.n_scores + index
+            total += scores * 0.0
+            if len(sweep.outputs):
+                store_some(sweep.outputs, place, scores, width - index)
+            else:
+                store_some(sweep.single_outputs, place, narrow(scores), width - index)
+    block.totals[LOSS] += sum_of(total)
+
+
+@kernel
+def _one_score(sweep: Sweep, block: Block, first: int, count: int) -> None:
+    width, coef = sweep.source.n_columns, sweep.coef
+    fetch(sweep.source, first + count, count, 0, 1)
+    for i in range(0, count, 2):  # Two rows' chains of additions overlap.
+        row, other = block.values[i * block.row_pitch :], block.values[min(i + 1, count - 1) * block.row_pitch :]
+        sums = others = floats(0.0)
+        for column in range(0, width, LANES):
+            factors = load(coef, column)
+            sums, others = fused(load(row, column), factors, sums), fused(load(other, column), factors, others)
+        block.scores[i], block.scores[i + 1] = sum_of(sums) + sweep.intercepts[0], sum_of(others) + sweep.intercepts[0]
+
+
+@kernel
+def _add_by_one(sweep: Sweep, block: Block, _first: int, count: int) -> None:
+    slopes, pitch = block.scores, block.row_pitch
+    for column in range(0, sweep.source.n_columns, LANES):
+        values, even, odd = block.values[column:], floats(0.0), floats(0.0)
+        for i in range(0, count - 1, 2):
+            even = fused(load(values, i * pitch), slopes[i], even)
+            odd = fused(load(values, (i + 1) * pitch), slopes[i + 1], odd)
+        if count & 1:
+            even = fused(load(values, (count - 1) * pitch), slopes[count - 1], even)
+        store(block.sums, column, load(block.sums, column) + (even + odd))
+
+
+@helper
+def start_scores(sweep: Sweep, block: Block, count: int) -> None:
+    for i in range(count):
+        for index in range(0, sweep.pitch, LANES):
+            store(block.scores, i * sweep.pitch + index, load(sweep.intercepts, index))
+
+
+@kernel
+def clear_scores(sweep: Sweep, block: Block, first: int, count: int) -> None:
+    if block.read:
+        fetch(sweep.source, first + count, count, 0, 1)
+    for index in range(0, count * sweep.pitch, LANES):
+        store(block.scores, index, floats(0.0))
+
+
+def _scorer(is_single: bool) -> Kernel:
+    tile, wide = new_tile(is_single), widths_for(is_single)[1]
+
+    @helper
+    def multiply(sweep: Sweep, block: Block, values: Any, coef: Any, first: int, count: int) -> None:
+        depth, n_tiles = sweep.source.n_columns, -(-count // HEIGHT)
+        for index in range(0, sweep.n_scores, wide):
+            for i in range(0, count, HEIGHT):
+                if index == 0:
+                    fetch(sweep.source, first + count, count, i // HEIGHT, n_tiles)
+                out, left = (block.scores[i * sweep.pitch + index :], sweep.pitch), values[i * block.row_pitch :]
+                tile(out, (left, 1, block.row_pitch), (coef[index * depth :], wide), depth, sweep.n_scores - index)
+
+    def many_scores(sweep: Sweep, block: Block, first: int, count: int) -> None:
+        start_scores(sweep, block, round_up(count))
+        if is_single:
+            multiply(sweep, block, block.singles, sweep.single_coef, first, count)
+        else:
+            multiply(sweep, block, block.values, sweep.coef, first, count)
+
+    return Kernel(many_scores, variant=str(is_single))
+
+
+_MANY_SCORES = [_scorer(False), _scorer(True)]
+_tile, _WIDE = new_tile(False), widths_for(False)[1]
+
+
+@kernel
+def _add_by_many(sweep: Sweep, block: Block, _first: int, count: int) -> None:
+    width = round_up(sweep.source.n_columns)
+    for column in range(0, width, _WIDE):
+        for index in range(0, sweep.n_scores, HEIGHT):
+            left, right = (block.scores[index:], sweep.pitch, 1), (block.values[column:], block.row_pitch)
+            _tile((block.sums[index * width + column :], width), left, right, count, width - column)
+
+
+@helper
+def sparse_value(sweep: Sweep, entry: int) -> float:
+    value = entry_at(sweep.source, entry)
+    return (value > sweep.source.threshold) + value * 0.0 if sweep.source.is_binary else value
+
+
+@kernel
+def _sparse_score(sweep: Sweep, block: Block, first: int, count: int) -> None:
+    columns, coef = sweep.source.columns, sweep.coef
+    for i in range(count):
+        (start, stop), even, odd = entries_of(sweep.source, first + i), 0.0, 0.0
+        for entry in range(start, stop - 1, 2):
+            even += sparse_value(sweep, entry) * coef[columns[entry]]
+            odd += sparse_value(sweep, entry + 1) * coef[columns[entry + 1]]
+        if stop - start & 1:
+            even += sparse_value(sweep, stop - 1) * coef[columns[stop - 1]]
+        block.scores[i] = even + odd + sweep.intercepts[0]
+
+
+@kernel
+def _add_sparse_by_one(sweep: Sweep, block: Block, first: int, count: int) -> None:
+    for i in range(count):
+        (start, stop), slope = entries_of(sweep.source, first + i), block.scores[i]
+        for entry in range(start, stop):
+            block.sums[sweep.source.columns[entry]] += entry_at(sweep.source, entry) * slope
+
+
+@kernel
+def _sparse_scores(sweep: Sweep, block: Block, first: int, count: int) -> None:
+    for i in range(count):
+        start, stop = entries_of(sweep.source, first + i)
+        for index in range(0, sweep.pitch, LANES):
+            sums, coef = load(sweep.intercepts, index), sweep.coef[index:]
+            for entry in range(start, stop):
+                sums = fused(load(coef, sweep.source.columns[entry] * sweep.pitch), sparse_value(sweep, entry), sums)
+            store(block.scores, i * sweep.pitch + index, sums)
+
+
+@kernel
+def _add_sparse_by_many(sweep: Sweep, block: Block, first: int, count: int) -> None:
+    for i in range(count):
+        start, stop = entries_of(sweep.source, first + i)
+        for index in range(0, sweep.pitch, LANES):
+            slopes, sums = load(block.scores, i * sweep.pitch + index), block.sums[index:]
+            for entry in range(start, stop):
+                place = sweep.source.columns[entry] * sweep.pitch
+                store(sums, place, fused(slopes, entry_at(sweep.source, entry), load(sums, place)))

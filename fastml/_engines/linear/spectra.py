@@ -1,0 +1,156 @@
+"""A design's squared singular values, largest first, and its singular vectors."""
+
+from collections.abc import Callable
+
+import numpy as np
+import scipy.linalg
+
+from fastml._core.rows import round_up
+from fastml._engines.linear.design import Design
+from fastml._engines.linear.factoring import TRUSTED, root_of
+from fastml._engines.linear.least_squares import reduce_wide
+from fastml._engines.linear.table import Floats
+
+_ROUGH_PASSES, _USUAL_PASSES, _MOST_PASSES = 6, 25, 2000
+_BLOCKS_PER_RESTART = 8
+
+
+def _leading(products: Floats, count: int) -> tuple[Floats, Floats]:
+    """Return eigenvalues, and eigenvectors as rows."""
+    size = len(products)
+    options = {"subset_by_index": (size - count, size - 1)} if 0 < count <= size // 6 else {"driver": "evd"}
+    values, vectors = scipy.linalg.eigh(products, check_finite=False, **options)
+    return np.maximum(values[::-1][:count], 0), vectors.T[::-1][:count]
+
+
+def _is_accurate(least: float, largest: float, squares: Floats, design: Design, error: float) -> bool:
+    """`squares` are those that the products' errors are relative to."""
+    if error > TRUSTED**2:
+        return least >= 1e-2 * squares.max()
+    return least >= max(largest, squares.max()) * (TRUSTED / 1000 if design.is_float32 else TRUSTED)
+
+
+def _svd(matrix: Floats, *, completes: bool) -> tuple[Floats, Floats, Floats]:
+    """Pivoting grades the matrix, and QR iteration then finds even tiny singular values to most digits."""
+    left, triangle, order = scipy.linalg.qr(matrix, mode="economic", pivoting=True)
+    driver = "gesdd" if abs(triangle.diagonal()[-1]) > 1e-6 * abs(triangle[0, 0]) else "gesvd"
+    inner, values, right = scipy.linalg.svd(triangle, completes, lapack_driver=driver)
+    return left @ inner, values**2, right[:, np.argsort(order)]
+
+
+def by_columns(
+    design: Design, count: int, ridge: float = 0.0, *, may_be_single: bool = False
+) -> tuple[Floats, Floats, float]:
+    """Return some values, their right vectors, and the sum of all values. A ridge excuses errors in small ones."""
+    moments, error = design.moments(may_be_single=may_be_single)
+    live, width = np.flatnonzero(moments.squares), len(moments.squares)
+    values, vectors, total = np.zeros(count), np.zeros((count, width)), float(moments.products.trace())
+    n_live = min(count, len(live))
+    if n_live:
+        found, rows = _leading(moments.products if len(live) == width else moments.products[np.ix_(live, live)], n_live)
+        if not _is_accurate(found[-1] + ridge, found[0], moments.squares, design, error):
+            if error > TRUSTED**2:
+                return by_columns(design, count, ridge)
+            _, found, rows = _svd(root_of(design, moments)[:, live], completes=True)
+        values[: min(n_live, len(found))], vectors[:n_live, live] = found[:n_live], rows[:n_live]
+    vectors[np.arange(n_live, count), np.flatnonzero(moments.squares == 0)[: count - n_live]] = 1
+    return values, vectors, total
+
+
+def by_rows(
+    design: Design, count: int, ridge: float = 0.0, *, may_be_single: bool = False
+) -> tuple[Floats, Floats, Floats | None, float]:
+    """Return up to `count` values, their left vectors, any right vectors that come with them, and the sum of all.
+
+    Those that are left out are zero.
+    """
+    products, plain, error = design.row_products(may_be_single=may_be_single)
+    count, total = min(count, len(products) - design.centres), float(products.trace())
+    values, left = _leading(products, count)
+    squares = plain.diagonal() * design.root_weights**2
+    if not count or (values[-1] > 0 and _is_accurate(values[-1] + ridge * TRUSTED, values[0], squares, design, error)):
+        return values, left, None, total
+    if error > TRUSTED**2:
+        return by_rows(design, count, ridge)
+    tall, basis = reduce_wide(design)
+    if not len(basis):
+        return values[:0], left[:0], basis, total
+    outer, values, inner = _svd(tall, completes=False)
+    return values[:count], outer.T[:count], inner[:count] @ basis, total
+
+
+def principal_axes(
+    design: Design, count: int, new_random: Callable[[], np.random.RandomState], *, is_rough: bool
+) -> tuple[Floats, Floats, float]:
+    """Do as `by_columns` for any shape, in the cheapest way, and set the design's means.
+
+    `is_rough` asks only for as much as randomised SVD gives.
+    """
+    table, side = design.table, min(design.table.n_rows, design.table.n_columns)
+    block, n_passes = round_up(count + 8 * is_rough), _ROUGH_PASSES if is_rough else _USUAL_PASSES
+    # In multiply-adds of the tile. LAPACK's reduction to tridiagonal form does a tenth as many per second.
+    product_cost = table.n_cells**2 / max(table.n_rows, table.n_columns) * (0.5 if table.is_dense else 16)
+    pass_cost = table.n_cells * (block + 8) * (2 if table.is_dense else 8) + 50 * table.n_columns * block**2 + 3e7
+    if count and 4 * block < side and n_passes * pass_cost < product_cost + 7 * side**3:
+        design.table = table.canonical()
+        total = float(design.squares.sum())
+        return *_iterate(design, count, block, new_random(), np.empty((0, table.n_columns)), is_rough), total
+    if design.is_tall:
+        return by_columns(design, count, may_be_single=True)
+    values, left, right, total = by_rows(design, count, may_be_single=True)
+    if right is None:
+        design.squares  # noqa: B018  For the means.
+        right = design.add_rows(left.T) if len(left) else np.empty((0, table.n_columns))
+        right /= np.linalg.norm(right, axis=1, keepdims=True)
+    if len(values) < count:
+        right = np.vstack(
+            [right, _orthonormal(new_random().normal(size=(count - len(values), table.n_columns)), right)]
+        )
+    return np.concatenate([values, np.zeros(count - len(values))]), right, total
+
+
+def _orthonormal(rows: Floats, *others: Floats) -> Floats:
+    """Return rows that span what these add to the others. Any that add nothing are left out."""
+    for least in (1e-13, 0.1):
+        rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300)
+        for basis in others:
+            rows -= rows @ basis.T @ basis
+        values, vectors = np.linalg.eigh(rows @ rows.T)
+        rows = (vectors[:, values > least] / np.sqrt(values[values > least])).T @ rows
+    return rows
+
+
+def _iterate(
+    design: Design, count: int, block: int, random: np.random.RandomState, found: Floats, is_rough: bool
+) -> tuple[Floats, Floats]:
+    """Block Lanczos with thick restarts, beside the vectors already `found`."""
+    width = design.table.n_columns
+    capacity = min(_BLOCKS_PER_RESTART * block, width - len(found))
+    (basis, images), projected, size = np.empty((2, capacity + block, width)), np.empty((capacity + block,) * 2), 0
+    fresh, tol = _orthonormal(random.normal(size=(block, width)), found), 1e-6 if design.is_float32 else 1e-9
+    for n_passes in range(1, _MOST_PASSES + 1):
+        new = slice(size, size := size + len(fresh))
+        basis[new], images[new] = fresh, design.gradient(fresh)
+        images[new] -= images[new] @ found.T @ found
+        projected[new, :size] = images[new] @ basis[:size].T
+        values, mixes = _leading(projected[:size, :size], min(size, 3 * block))
+        if is_rough and n_passes >= _ROUGH_PASSES:
+            break
+        residuals = np.vstack([mixes[:block], -values[:block, None] * mixes[:block]])
+        residuals = residuals[:block] @ images[:size] + residuals[block:] @ basis[:size]
+        if (np.linalg.norm(residuals[:count], axis=1) <= tol * values[:count] + 1e-14 * values[0]).all():
+            break
+        fresh = _orthonormal(residuals, found, basis[:size])
+        if not len(fresh):
+            break
+        if size + len(fresh) > capacity:
+            basis[: len(mixes)], images[: len(mixes)] = mixes @ basis[:size], mixes @ images[:size]
+            size, mixes = len(mixes), np.eye(len(mixes))
+            projected[:size, :size] = np.diag(values)
+    values, vectors = values[:count], mixes[:count] @ basis[:size]
+    n_good = int(np.count_nonzero(values >= 10 * TRUSTED * values[0]))
+    if n_good == count or values[0] < 1e-28 * design.squares.max():
+        return values, vectors
+    # The rest drowned in the rounding errors of these, and are found again without them.
+    more = _iterate(design, count - n_good, block, random, np.vstack([found, vectors[:n_good]]), is_rough)
+    return np.concatenate([values[:n_good], more[0]]), np.vstack([vectors[:n_good], more[1]])

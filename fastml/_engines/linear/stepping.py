@@ -1,0 +1,294 @@
+"""An epoch of stochastic or mini-batch gradient descent, for one *learner* per score.
+
+A learner's coefficients are `scale * coef`, so that the L2 penalty costs one product per step. Their sum over the
+averaged steps is `scale_sum * coef + lag`. The L1 penalty is cumulative (Tsuruoka, Tsujii and Ananiadou, 2009).
+A step thus touches only the columns that its rows have.
+"""
+
+import math
+
+from fastml._core.jit import Kernel, helper, kernel
+from fastml._core.losses import LINEAR_LOSSES, Loss
+from fastml._core.memory import Float64s, Int64s, Records, Routine, Struct, invoke
+from fastml._core.random import below, random_bits
+from fastml._core.rows import fused, load_floats
+from fastml._core.simd import (
+    LANES,
+    Vector,
+    absolute,
+    floats,
+    lane_numbers,
+    lane_of,
+    load,
+    maximum,
+    minimum,
+    store,
+    sum_of,
+    to_floats,
+    where,
+)
+from fastml._core.spans import prefetch
+from fastml._core.vector_math import exp, log
+from fastml._engines.linear.blocks import Block, Source, entries_of, entry_at, fetch, or_else
+
+SCHEDULES = ["constant", "adaptive", "optimal", "invscaling", "pa1", "pa2"]
+_ADAPTIVE, _OPTIMAL, _PA1 = (SCHEDULES.index(name) for name in ("adaptive", "optimal", "pa1"))
+ROWS_AT_ONCE = LANES
+_LEAST_SCALE = 1e-4
+_STEPS_BEFORE_DECAY = 100
+
+
+class Learner(Struct):
+    coef: Float64s  # In whole vectors, as are the next two.
+    lag: Float64s
+    paid: Float64s  # The L1 penalty that each has had,
+    owed: float  # and that it would have had without stopping at zero.
+    scale: float
+    scale_sum: float
+    intercept: float
+    intercept_sum: float
+    n_seen: float  # Rows so far, from 1.
+    rate: float  # `eta0`
+    label: float  # For a classifier: the class that it tells from the others,
+    own_weight: float  # and the weights of the two sides.
+    other_weight: float
+    objective: float  # The last epoch's.
+    loss: float  # The last row's, as is the next.
+    slope: float
+
+
+class Epoch(Struct):
+    source: Source  # Its rows are in the order to take them.
+    targets: Float64s  # Per row of X, as is the next.
+    weights: Float64s
+    is_classifier: bool
+    other_target: float  # For rows of other classes. The own class's is 1.
+    derive: Routine
+    epsilon: float
+    l1: float
+    l2: float
+    schedule: int
+    alpha: float
+    head_start: float  # The rows that the optimal schedule counts as seen.
+    power: float
+    batch_size: int
+    spread: float  # If set, a batch's step is held to what the largest eigenvalue of its products allows.
+    curvature: float  # Of a quadratic loss, if single steps are to be kept from overshooting.
+    intercept_share: float  # Of the rate.
+    average_from: float
+    learners: Records[Learner]
+    waiting: Int64s
+    blocks: Records[Block]  # Per part. `scores` are a batch's slopes, and `sums` its rows' rates.
+
+
+def _deriver(loss: Loss) -> Kernel:
+    terms = loss.terms
+
+    def derive(learner: Learner, target: float, score: float, epsilon: float) -> None:
+        value, slope, _ = terms(floats(target), floats(score), epsilon)
+        learner.loss, learner.slope = lane_of(value, 0), lane_of(slope, 0)
+
+    return Kernel(derive, variant=loss.name)
+
+
+DERIVERS = {name: _deriver(loss) for name, loss in LINEAR_LOSSES.items()}
+
+
+@kernel
+def shuffle(rows: Int64s, seed: int) -> None:
+    for i in range(1, len(rows)):
+        other = below(i + 1, random_bits(seed, i))
+        rows[i], rows[other] = rows[other], rows[i]
+
+
+@kernel
+def run_epoch(job: Epoch, part: int) -> None:
+    for index in range(part, len(job.waiting), len(job.blocks)):
+        learner, block, n_rows = job.learners[job.waiting[index]], job.blocks[part], job.source.n_rows
+        first_seen, total, loaded = learner.n_seen, 0.0, -1
+        for first in range(0, n_rows, job.batch_size):
+            count = min(job.batch_size, n_rows - first)
+            losses = squares = rates = 0.0
+            for i in range(first, first + count):
+                if i // ROWS_AT_ONCE != loaded:
+                    loaded = _load(job, block, i)
+                    store(block.sums, 0, _rates(job, learner, first_seen + loaded * ROWS_AT_ONCE))
+                weight = _derive(job, learner, block, i)
+                block.scores[i - first] = weight * learner.slope
+                losses, squares = losses + weight * learner.loss, squares + weight * learner.slope * learner.slope
+                rates += block.sums[i % ROWS_AT_ONCE]
+            total, rate = (
+                total + losses,
+                _batch_rate(job, learner, rates, count, losses / squares if job.spread else 0.0),
+            )
+            learner.scale *= max(1 - job.l2 * rate, 0.0)
+            if learner.scale < _LEAST_SCALE:
+                _fold(learner)
+            learner.owed += job.l1 * rate
+            share = -1.0 if job.schedule >= _PA1 else -rate / count if count > 1 else -rate
+            for i in range(first, first + count):
+                if i // ROWS_AT_ONCE != loaded:
+                    loaded = _load(job, block, i)
+                if block.scores[i - first]:
+                    _add_row(job, learner, block, i, share * block.scores[i - first])
+            for i in range(first if not block.read else first + count - 1, first + count if job.l1 else 0):
+                _pay_l1(job, learner, i, bool(block.read))
+            learner.n_seen += count
+            n_averaged = min(learner.n_seen - job.average_from, count)
+            if n_averaged > 0:
+                learner.scale_sum += learner.scale * n_averaged
+                learner.intercept_sum += learner.intercept * n_averaged
+        _fold(learner)
+        sizes = squared = floats(0.0)
+        for column in range(0, job.source.n_columns, LANES):
+            values = load(learner.coef, column)
+            sizes, squared = sizes + absolute(values), squared + values * values
+        penalty = (job.l1 * sum_of(sizes) + job.l2 * sum_of(squared) / 2) * (job.schedule < _PA1)
+        learner.objective = total / n_rows + penalty
+
+
+@helper
+def _load(job: Epoch, block: Block, i: int) -> int:
+    """Read the rows around the i-th, and start to fetch the next; return their number."""
+    source, first = job.source, i & -ROWS_AT_ONCE
+    if block.read:
+        fetch(source, first + ROWS_AT_ONCE, ROWS_AT_ONCE, 0, 1)
+        invoke(block.read, source, block, first, min(ROWS_AT_ONCE, source.n_rows - first))
+    for coming in range(first + ROWS_AT_ONCE, min(first + 2 * ROWS_AT_ONCE, source.n_rows)):
+        prefetch(job.targets, source.rows[coming])
+        prefetch(job.weights, source.rows[coming] * (len(job.weights) > 0))
+        if not block.read:
+            prefetch(source.row_starts, source.rows[min(coming + ROWS_AT_ONCE, source.n_rows - 1)])
+            start, stop = entries_of(source, coming)
+            for entry in range(start, min(stop + 15, start + 128), 16):
+                prefetch(source.columns, entry)
+                if len(source.float32s):
+                    prefetch(source.float32s, entry)
+                else:
+                    prefetch(source.float64s, entry)
+                    prefetch(source.float64s, entry + 8)
+    return i // ROWS_AT_ONCE
+
+
+@helper
+def _rates(job: Epoch, learner: Learner, n_seen: float) -> Vector:
+    """Return the learning rates of the next rows."""
+    counts = to_floats(lane_numbers()) + n_seen
+    if job.schedule == _OPTIMAL:
+        return 1.0 / ((counts + (job.head_start - 1)) * job.alpha)
+    return exp(log(counts) * -job.power) * learner.rate if job.schedule == _OPTIMAL + 1 else floats(learner.rate)
+
+
+@helper
+def _batch_rate(job: Epoch, learner: Learner, rates: float, count: int, loss_per_square: float) -> float:
+    """Return what the batch's mean gradient is multiplied by.
+
+    A fixed rate is taken as it is. A falling one is the sum of the rows' own, but at most what the loss's curvature
+    allows. As in Polyak's step, that is judged by the losses and the slopes, and so holds for losses with kinks too.
+    """
+    if job.schedule <= _ADAPTIVE:
+        return learner.rate
+    if not 0 < loss_per_square < math.inf:
+        return min(rates, 1 / job.spread) if job.spread else rates
+    decay = math.sqrt(1 + learner.n_seen / (_STEPS_BEFORE_DECAY * job.batch_size))
+    return min(rates, 2 * loss_per_square * count / (job.spread * decay * job.batch_size))
+
+
+@helper
+def _derive(job: Epoch, learner: Learner, block: Block, i: int) -> float:
+    """Leave a row's loss and slope with the learner; return its weight."""
+    source, row = job.source, job.source.rows[i]
+    target, weight = job.targets[row], or_else(job.weights, row, 1.0)
+    if job.is_classifier:
+        is_own = target == learner.label
+        target, weight = (
+            where(is_own, 1.0, job.other_target),
+            weight * where(is_own, learner.own_weight, learner.other_weight),
+        )
+    total = other = square = 0.0
+    needs_square = job.schedule >= _PA1 or job.curvature > 0
+    if block.read:
+        values, even, odd = block.values[i % ROWS_AT_ONCE * block.row_pitch :], floats(0.0), floats(0.0)
+        for column in range(0, source.n_columns, LANES):
+            even, odd = odd, fused(load(values, column), load(learner.coef, column), even)
+        total = sum_of(even + odd)
+        squares = floats(0.0)
+        for column in range(0, source.n_columns if needs_square else 0, LANES):
+            some = load_floats(values, column, source.n_columns - column)
+            squares = fused(some, some, squares)
+        square = sum_of(squares)
+    else:
+        start, stop = entries_of(source, i)
+        for entry in range(start, stop):
+            total, other = other, total + entry_at(source, entry) * learner.coef[source.columns[entry]]
+        for entry in range(start, stop if needs_square else 0):
+            square += entry_at(source, entry) * entry_at(source, entry)
+    score = (total + other) * learner.scale + learner.intercept
+    invoke(job.derive, learner, target, score, job.epsilon)
+    learner.loss += (score + square) * 0.0  # Some losses would hide NaN.
+    reach = job.curvature * weight * block.sums[i % ROWS_AT_ONCE] * (square + job.intercept_share)
+    if reach > 2:  # The step would leave the row worse off than it is, and such steps feed each other.
+        learner.slope /= reach
+    if job.schedule == _PA1:  # Passive-aggressive steps (Crammer et al., 2006) go in place of the slope.
+        learner.slope *= min(learner.rate, learner.loss / square) if square else 0.0
+    elif job.schedule > _PA1:
+        learner.slope *= learner.loss / (square + 0.5 / learner.rate)
+    return weight
+
+
+@helper
+def _add_row(job: Epoch, learner: Learner, block: Block, i: int, step: float) -> None:
+    source, factor = job.source, step * (1 / learner.scale)
+    learner.intercept += step * job.intercept_share
+    if block.read:
+        values = block.values[i % ROWS_AT_ONCE * block.row_pitch :]
+        for column in range(0, source.n_columns, LANES):
+            store(learner.coef, column, fused(load(values, column), factor, load(learner.coef, column)))
+        for column in range(0, source.n_columns if learner.scale_sum else 0, LANES):
+            store(
+                learner.lag, column, fused(load(values, column), -factor * learner.scale_sum, load(learner.lag, column))
+            )
+        return
+    start, stop = entries_of(source, i)
+    for entry in range(start, stop):
+        learner.coef[source.columns[entry]] += factor * entry_at(source, entry)
+    for entry in range(start, stop if learner.scale_sum else 0):
+        learner.lag[source.columns[entry]] -= factor * learner.scale_sum * entry_at(source, entry)
+
+
+@helper
+def _after_l1(values: Vector, paid: Vector, zeros: Vector, owed: float, inverse: float) -> Vector:
+    """Takes scalars too."""
+    lowered, raised = maximum(values - (paid + owed) * inverse, zeros), minimum(values - (paid - owed) * inverse, zeros)
+    return where(values > zeros, lowered, where(values < zeros, raised, zeros))
+
+
+@helper
+def _pay_l1(job: Epoch, learner: Learner, i: int, is_dense: bool) -> None:
+    coef, paid, lag, inverse = learner.coef, learner.paid, learner.lag, 1 / learner.scale
+    for column in range(0, job.source.n_columns if is_dense else 0, LANES):
+        after = _after_l1(load(coef, column), load(paid, column), floats(0.0), learner.owed, inverse)
+        changes = after - load(coef, column)
+        store(coef, column, after)
+        store(paid, column, fused(changes, learner.scale, load(paid, column)))
+        if learner.scale_sum:
+            store(lag, column, fused(changes, -learner.scale_sum, load(lag, column)))
+    start, stop = (0, 0) if is_dense else entries_of(job.source, i)
+    for entry in range(start, stop):
+        column = job.source.columns[entry]
+        value = _after_l1(coef[column], paid[column], 0.0, learner.owed, inverse)
+        coef[column], change = value, value - coef[column]
+        paid[column] += change * learner.scale
+        if learner.scale_sum:
+            lag[column] -= change * learner.scale_sum
+
+
+@helper
+def _fold(learner: Learner) -> None:
+    """Bring the scale back to 1."""
+    for column in range(0, len(learner.coef), LANES):
+        values = load(learner.coef, column)
+        if learner.scale_sum:
+            store(learner.lag, column, fused(values, learner.scale_sum, load(learner.lag, column)))
+        store(learner.coef, column, values * learner.scale)
+    learner.scale, learner.scale_sum = 1.0, 0.0

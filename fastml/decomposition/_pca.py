@@ -1,0 +1,223 @@
+"""Principal component analysis."""
+
+from numbers import Integral, Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from fastml._base.docstrings import documented
+from fastml._base.estimator import Estimator
+from fastml._base.passes import float_type, linear_scores, read_new_rows, solving
+from fastml._base.tables import read_matrix
+from fastml._core.blas import one_blas_thread
+from fastml._engines.linear.design import Design
+from fastml._engines.linear.spectra import principal_axes
+from fastml._engines.linear.table import Floats, check_finite
+from fastml._sklearn_bridge import Interval, RealNotInt, StrOptions, validates_parameters
+from fastml.decomposition._dimension import likeliest_dimension
+
+_CELLS_AT_ONCE = 1 << 20
+_NOISE = 1e-14  # Components whose deviation is a smaller share of the first's are rounding errors.
+
+
+@documented()
+class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
+    """The orthogonal directions in which the rows vary most. Sparse X is centred without being made dense.
+
+    Parameters
+    ----------
+    n_components : int, float, "mle" or None, default=None
+        A count, the share of the variance to exceed, Minka's choice, or as many as X has rows or columns.
+    copy : bool, default=True
+        Has no effect: X is never changed.
+    whiten : bool, default=False
+        Whether `transform` scales each component to variance 1. One without any variance gives 0.
+    svd_solver : {"auto", "full", "covariance_eigh", "arpack", "randomized"}, default="auto"
+        Results are exact, except that "randomized", and "auto" where scikit-learn would choose that, allow an
+        approximation at least as good as its own.
+    tol, iterated_power, n_oversamples, power_iteration_normalizer
+        Have no effect.
+    random_state : int, RandomState or None, default=None
+        For the start of an iteration. None always gives the same.
+
+    Attributes
+    ----------
+    components_ : ndarray of shape (n_components, n_features)
+        Each has its largest entry positive.
+    explained_variance_, explained_variance_ratio_, singular_values_ : ndarray of shape (n_components,)
+    mean_ : ndarray of shape (n_features,)
+    noise_variance_ : float
+        The mean variance of the components that were left out.
+    n_components_, n_samples_ : int
+    {input}
+    """
+
+    _parameter_constraints: ClassVar = {
+        "n_components": [
+            Interval(Integral, 0, None, closed="left"),
+            Interval(RealNotInt, 0, 1, closed="neither"),
+            StrOptions({"mle"}),
+            None,
+        ],
+        "copy": ["boolean"],
+        "whiten": ["boolean"],
+        "svd_solver": [StrOptions({"auto", "full", "covariance_eigh", "arpack", "randomized"})],
+        "tol": [Interval(Real, 0, None, closed="left")],
+        "iterated_power": [StrOptions({"auto"}), Interval(Integral, 0, None, closed="left")],
+        "n_oversamples": [Interval(Integral, 1, None, closed="left")],
+        "power_iteration_normalizer": [StrOptions({"auto", "QR", "LU", "none"})],
+        "random_state": ["random_state"],
+    }
+    n_components: Any
+    whiten: bool
+    svd_solver: str
+    random_state: Any
+    n_features_in_: int
+
+    def __init__(
+        self,
+        n_components: Any = None,
+        *,
+        copy: bool = True,
+        whiten: bool = False,
+        svd_solver: str = "auto",
+        tol: float = 0.0,
+        iterated_power: Any = "auto",
+        n_oversamples: int = 10,
+        power_iteration_normalizer: str = "auto",
+        random_state: Any = None,
+    ) -> None:
+        self._keep_parameters(locals())
+
+    @validates_parameters
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Find the components."""
+        with self._refitting() as draft:
+            rows = read_matrix(draft, X, reset=True)
+            with solving(draft, rows) as table:
+                draft._fit(Design(table, None, True), float_type(X, rows))
+        return self
+
+    def _fit(self, design: Design, dtype: type) -> None:
+        n_rows, width, wanted = design.table.n_rows, design.table.n_columns, self.n_components
+        most = min(n_rows, width)
+        count = int(wanted) if isinstance(wanted, Integral) else most
+        if wanted == "mle" and n_rows < width:
+            raise ValueError("n_components='mle' is only supported if n_samples >= n_features")
+        if count > most:
+            raise ValueError(f"n_components={wanted} must be between 0 and min(n_samples, n_features)={most}")
+        is_large = max(n_rows, width) > 500 and (width > 1000 or n_rows < 10 * width)
+        is_rough = self.svd_solver == "randomized" or (self.svd_solver == "auto" and is_large and design.table.is_dense)
+        squares, axes, total = principal_axes(design, count, self._new_random, is_rough=is_rough)
+        shares, variances = squares / (total or 1), squares / max(n_rows - 1, 1)
+        if wanted == "mle":
+            count = likeliest_dimension(variances, n_rows)
+        elif wanted is not None and not isinstance(wanted, Integral):
+            count = min(int(shares.cumsum().searchsorted(wanted, "right")) + 1, most)
+        rest = squares[count:].sum() if len(squares) == most else max(total - squares.sum(), 0)
+        axes = axes[:count] * np.sign(axes[np.arange(count), np.abs(axes[:count]).argmax(axis=1)])[:, None]
+        self.n_samples_, self.n_components_, self._exact_mean = n_rows, count, design.origin + design.means
+        self.components_, self.mean_ = axes.astype(dtype, order="C"), self._exact_mean.astype(dtype)
+        self.explained_variance_, self.explained_variance_ratio_ = (
+            variances[:count].astype(dtype),
+            shares[:count].astype(dtype),
+        )
+        self.singular_values_ = np.sqrt(squares[:count]).astype(dtype)
+        self.noise_variance_ = dtype(rest / max(n_rows - 1, 1) / max(most - count, 1))
+
+    def _new_random(self) -> np.random.RandomState:
+        return check_random_state(0 if self.random_state is None else self.random_state)
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.components_)
+
+    def _mean(self) -> Floats:
+        """Far from the origin, float32 has too few digits for it."""
+        mean, exact = np.asarray(self.mean_), self._exact_mean
+        return np.where(exact.astype(np.float32) == mean, exact, mean) if mean.dtype == np.float32 else mean
+
+    def _deviations(self) -> Floats:
+        return np.sqrt(self.explained_variance_, dtype=np.float64)
+
+    def transform(self, X: Any) -> NDArray[Any]:
+        """Return the centred rows' coordinates along the components."""
+        rows = read_new_rows(self, X, "components_")
+        axes, dtype = self.components_, np.result_type(float_type(X, rows), self.components_)
+        if not len(axes):
+            return np.empty((rows.shape[0], 0), dtype)
+        deviations = self._deviations()
+        if self.whiten:
+            axes = axes / np.where(deviations > _NOISE * deviations.max(), deviations, np.inf)[:, None]
+        if not isinstance(rows, np.ndarray):
+            return linear_scores(self, rows, axes, -(axes * self._mean()).sum(axis=1), dtype)
+        is_single = dtype == np.float32 and deviations.min() > 1e-2 * deviations.max()
+        return linear_scores(self, rows, axes, 0.0, dtype, shift=self._mean(), is_single=is_single)
+
+    def inverse_transform(self, X: Any) -> NDArray[Any]:
+        """Return the rows that have these coordinates, and none in other directions."""
+        check_is_fitted(self, "components_")
+        X = check_array(
+            X, dtype=[np.float64, np.float32], ensure_min_features=0, ensure_all_finite=False, input_name="X"
+        )
+        axes, dtype = self.components_, np.result_type(X, self.components_)
+        if X.shape[1] == len(axes) == 0:
+            return np.tile(self.mean_, (len(X), 1)).astype(dtype)
+        return linear_scores(
+            self, X, (axes * self._deviations()[:, None] if self.whiten else axes).T, self._mean(), dtype
+        )
+
+    def _model(self) -> tuple[Floats, Floats, float]:
+        """Return the axes of the probabilistic model, its variances along them, and that in all other directions."""
+        check_is_fitted(self, "components_")
+        noise = float(self.noise_variance_)
+        return self.components_.astype(np.float64), np.maximum(self.explained_variance_, noise, dtype=np.float64), noise
+
+    def get_covariance(self) -> NDArray[Any]:
+        """Return the covariance of the probabilistic model: the components' own, and the noise's elsewhere."""
+        axes, variances, noise = self._model()
+        with one_blas_thread():
+            covariance = axes.T * (variances - noise) @ axes + noise * np.eye(axes.shape[1])
+        return covariance.astype(self.components_.dtype)
+
+    def get_precision(self) -> NDArray[Any]:
+        """Return its inverse, or if it has none its pseudo-inverse."""
+        axes, variances, noise = self._model()
+        inverses, rest = _inverses(variances, noise)
+        with one_blas_thread():
+            precision = axes.T * (inverses - rest) @ axes + rest * np.eye(axes.shape[1])
+        return precision.astype(self.components_.dtype)
+
+    def score_samples(self, X: Any) -> NDArray[Any]:
+        """Return each row's log-likelihood under that model (Tipping and Bishop, 1999), in the space that it spans."""
+        rows, (axes, variances, noise) = read_new_rows(self, X, "components_"), self._model()
+        (inverses, rest), squares, mean = _inverses(variances, noise), np.empty(rows.shape[0]), self._mean()
+        step = max(_CELLS_AT_ONCE // rows.shape[1], 1)
+        with solving(self, rows) as table:
+            for start in range(0, table.n_rows, step):
+                some = table.with_rows(np.arange(start, min(start + step, table.n_rows))).dense_copy() - mean
+                check_finite(some)
+                along = some @ axes.T
+                others = rest * np.square(some - along @ axes).sum(axis=1) if rest else 0.0
+                squares[start : start + step] = np.square(along) @ inverses + others
+        logs = np.log(inverses[inverses > 0] / (2 * np.pi)).sum()
+        logs += (rows.shape[1] - len(axes)) * np.log(rest / (2 * np.pi)) if rest else 0.0
+        return ((logs - squares) / 2).astype(np.result_type(float_type(X, rows), self.components_))
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """Return the mean of `score_samples`."""
+        return float(self.score_samples(X).mean(dtype=np.float64))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse, tags.transformer_tags.preserves_dtype = True, ["float64", "float32"]
+        return tags
+
+
+def _inverses(variances: Floats, noise: float) -> tuple[Floats, float]:
+    least = _NOISE**2 * variances.max(initial=0)
+    return 1 / np.where(variances > least, variances, np.inf), 1 / noise if noise > least else 0.0

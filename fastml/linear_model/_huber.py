@@ -1,0 +1,102 @@
+"""Regression that outliers in y cannot drag along."""
+
+import math
+from numbers import Integral, Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from fastml._base.docstrings import documented
+from fastml._base.passes import solving, warn_unless
+from fastml._engines.linear.design import Design, Solution
+from fastml._engines.linear.newton import minimise
+from fastml._engines.linear.objectives import HuberObjective
+from fastml._engines.linear.products import product
+from fastml._engines.linear.table import Floats
+from fastml._sklearn_bridge import Interval, validates_parameters
+from fastml.linear_model._base import NOT_NEGATIVE, LinearRegressor
+
+_SAMPLED_TARGETS = 1000
+
+
+@documented()
+class HuberRegressor(LinearRegressor):
+    """Squared error for small residuals and absolute error for large ones, on a scale that is fitted too.
+
+    Parameters
+    ----------
+    epsilon : float, default=1.35
+        Residuals over this many times the scale count as large.
+    max_iter : int, default=100
+        The most rounds, of several steps each.
+    alpha : float, default=0.0001
+        The factor of the sum of the squared coefficients.
+    warm_start : bool, default=False
+    fit_intercept : bool, default=True
+    tol : float, default=1e-5
+        Stop once a step would gain under the square of this, as a share of the scale per row.
+
+    Attributes
+    ----------
+    coef_ : ndarray of shape (n_features,)
+    intercept_, scale_ : float
+    outliers_ : ndarray of shape (n_samples,)
+        Whether each row's residual is large.
+    n_iter_ : int
+    {input}
+    """
+
+    _parameter_constraints: ClassVar = {
+        "epsilon": [Interval(Real, 1.0, None, closed="left")],
+        "max_iter": [Interval(Integral, 0, None, closed="left")],
+        "alpha": [NOT_NEGATIVE],
+        "warm_start": ["boolean"],
+        "fit_intercept": ["boolean"],
+        "tol": [NOT_NEGATIVE],
+    }
+    _takes_many_targets = False
+    epsilon: float
+    max_iter: int
+    alpha: float
+    warm_start: bool
+    tol: float
+    scale_: float
+
+    def __init__(
+        self,
+        *,
+        epsilon: float = 1.35,
+        max_iter: int = 100,
+        alpha: float = 0.0001,
+        warm_start: bool = False,
+        fit_intercept: bool = True,
+        tol: float = 1e-5,
+    ) -> None:
+        self._keep_parameters(locals())
+
+    @validates_parameters
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the coefficients and the scale together."""
+        with self._refitting() as draft:
+            rows, y, weights = draft._read(X, y, sample_weight)
+            with solving(draft, rows) as table:
+                draft._fit(Design(table, weights, self.fit_intercept), y)
+        return self
+
+    def _fit(self, design: Design, y: Floats) -> None:
+        counted = y if design.weights is None else y[design.weights > 0]
+        sample = counted[:: math.ceil(len(counted) / _SAMPLED_TARGETS)]
+        level = float(np.median(sample)) * self.fit_intercept
+        scale = float(np.median(np.abs(sample - level))) or float(np.abs(counted - level).mean()) or 1.0
+        objective = HuberObjective(design, "huber", y - level, 1, 2 * self.alpha)
+        objective.epsilon, objective.least_scale = self.epsilon, 1e-12 * scale
+        point = np.zeros((1, design.table.n_columns + 2))
+        if self.warm_start and hasattr(self, "coef_"):
+            point[:, :-1], scale = self._start_point(design.origin, 1), max(self.scale_, 1e-9 * scale)
+            point[0, -2] -= level
+        point[0, -1] = math.log(scale)
+        point, self.n_iter_, has_converged = minimise(objective, point, 0.0, self.tol, self.max_iter)
+        warn_unless(has_converged, f"HuberRegressor failed to converge in {self.n_iter_} iterations. Raise max_iter.")
+        self._keep_for(y, Solution(point[:, :-2], point[:, -2] + level, design.origin), np.float64)
+        self.scale_, residuals = objective.scale_at(point), product(design.table, point[:, :-2], point[:, -2])[:, 0]
+        self.outliers_ = np.abs(residuals - objective.targets) > self.scale_ * self.epsilon

@@ -1,0 +1,171 @@
+"""Logistic regression."""
+
+from numbers import Integral, Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastml._base.docstrings import documented
+from fastml._base.passes import float_type, read_usable_weights, solving, warn_unless
+from fastml._base.tables import read_matrix
+from fastml._base.targets import class_weights, read_labels, rows_with_weight
+from fastml._core.losses import LOSSES, probabilities_to_scores
+from fastml._engines.linear import deciding
+from fastml._engines.linear.design import Design, Solution
+from fastml._engines.linear.factoring import shortest_equivalent
+from fastml._engines.linear.newton import minimise, start_from_sample
+from fastml._engines.linear.objectives import Objective
+from fastml._sklearn_bridge import Interval, StrOptions, validates_parameters
+from fastml.linear_model._base import NOT_NEGATIVE, POSITIVE, SHARE, LinearClassifier
+
+_UNSET = "deprecated"  # scikit-learn's default for the older spellings.
+_SOLVERS = {"auto", "lbfgs", "liblinear", "newton-cd", "newton-cd-gram", "newton-cg", "newton-cholesky", "sag", "saga"}
+
+
+@documented()
+class LogisticRegression(LinearClassifier):
+    """The sum of the log-losses, plus ``alpha * (l1_ratio * |w|₁ + (1 - l1_ratio) * |w|₂² / 2)``.
+
+    More than two classes share a softmax. Columns need no scaling for the fit to reach the minimum.
+
+    Parameters
+    ----------
+    penalty : {"l2", "l1", "elasticnet", None}, optional
+        Another way to say ``l1_ratio=0``, ``l1_ratio=1``, the `l1_ratio` given, or ``alpha=0``.
+    alpha : float, default=1.0
+    C : float, optional
+        Another way to say ``alpha=1 / C``.
+    l1_ratio : float, default=0.0
+    tol : float, default=1e-4
+        Stop once a step would gain under the square of this, as a share of the objective.
+    fit_intercept : bool, default=True
+        The intercept is not penalised.
+    class_weight : dict or "balanced", default=None
+    max_iter : int, default=100
+        The most rounds. Each estimates the Hessian anew, and may take several steps.
+    warm_start : bool, default=False
+        Whether to start from the fitted coefficients.
+    n_jobs : int, default=None
+        The most threads to use. None means all cores.
+    solver, dual, intercept_scaling, random_state, verbose
+        Have no effect.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+    coef_ : ndarray of shape (1, n_features) or (n_classes, n_features)
+    intercept_ : ndarray of shape (1,) or (n_classes,)
+    n_iter_ : ndarray of shape (1,)
+    solver_ : str
+        scikit-learn's name for the nearest thing to the method used.
+    {input}
+    """
+
+    _parameter_constraints: ClassVar = {
+        "penalty": [StrOptions({"l1", "l2", "elasticnet", _UNSET}), None],
+        "alpha": [NOT_NEGATIVE],
+        "C": [Interval(Real, 0, None, closed="right"), StrOptions({_UNSET})],
+        "l1_ratio": [SHARE, None],
+        "dual": ["boolean", StrOptions({_UNSET})],
+        "tol": [NOT_NEGATIVE],
+        "fit_intercept": ["boolean"],
+        "intercept_scaling": [POSITIVE, StrOptions({_UNSET})],
+        "class_weight": [dict, StrOptions({"balanced"}), None],
+        "random_state": ["random_state"],
+        "solver": [StrOptions(_SOLVERS)],
+        "max_iter": [Interval(Integral, 0, None, closed="left")],
+        "verbose": ["verbose"],
+        "warm_start": ["boolean"],
+        "n_jobs": [Integral, None],
+    }
+    penalty: str | None
+    alpha: float
+    C: Any
+    l1_ratio: float | None
+    tol: float
+    class_weight: Any
+    max_iter: int
+    warm_start: bool
+
+    def __init__(
+        self,
+        penalty: str | None = _UNSET,
+        *,
+        alpha: float = 1.0,
+        C: Any = _UNSET,
+        l1_ratio: float | None = 0.0,
+        dual: Any = _UNSET,
+        tol: float = 1e-4,
+        fit_intercept: bool = True,
+        intercept_scaling: Any = _UNSET,
+        class_weight: Any = None,
+        random_state: Any = None,
+        solver: str = "auto",
+        max_iter: int = 100,
+        verbose: int = 0,
+        warm_start: bool = False,
+        n_jobs: int | None = None,
+    ) -> None:
+        self._keep_parameters(locals())
+
+    @validates_parameters
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Find the coefficients of the highest penalised likelihood."""
+        with self._refitting() as draft:
+            rows = read_matrix(draft, X, reset=True)
+            labels, weights = read_labels(draft, y, rows.shape[0]), read_usable_weights(sample_weight, rows)
+            if len(draft.classes_) < 2:
+                raise ValueError(
+                    "This solver needs samples of at least 2 classes in the data, "
+                    f"but the data contains only one class: {draft.classes_[0]}"
+                )
+            if self.class_weight is not None:
+                factors = class_weights(self.class_weight, draft.classes_, labels, weights)[labels]
+                rows_with_weight(weights := factors if weights is None else factors * weights)
+            with solving(draft, rows) as table:
+                draft._keep(draft._solve(Design(table, weights, self.fit_intercept), labels), float_type(X, rows))
+        return self
+
+    def _penalties(self) -> tuple[float, float]:
+        if self.C != _UNSET and self.alpha != 1:
+            raise ValueError("You must set either 'alpha' or the deprecated 'C', but not both.")
+        if self.penalty == "elasticnet" and self.l1_ratio is None:
+            raise ValueError("l1_ratio must be specified when penalty is elasticnet.")
+        alpha = 0.0 if self.penalty is None else float(self.alpha if self.C == _UNSET else 1 / self.C)
+        ratio = {"l1": 1.0, "l2": 0.0}.get(str(self.penalty), float(self.l1_ratio or 0))
+        return alpha * ratio, alpha * (1 - ratio)
+
+    def _solve(self, design: Design, labels: NDArray[Any]) -> Solution:
+        (l1, l2), n_classes = self._penalties(), len(self.classes_)
+        loss, n_scores = ("binomial", 1) if n_classes == 2 else ("multinomial", n_classes)
+        objective = Objective(design, loss, labels.astype(np.float64), n_scores, l2)
+        if self.warm_start and hasattr(self, "coef_"):
+            point = self._start_point(design.origin, n_scores)
+            point -= point.mean(axis=0) * (n_scores > 1 and not l1)
+        else:
+            point = np.zeros((n_scores, design.table.n_columns + 1))
+            shares = np.bincount(labels, design.weights, n_classes) / design.weight
+            point[:, -1] = probabilities_to_scores(LOSSES[loss], shares) * self.fit_intercept
+            point = start_from_sample(objective, point, l1) if self.max_iter else point
+        point, n_iter, has_converged = minimise(objective, point, l1, self.tol, self.max_iter)
+        warn_unless(has_converged, f"LogisticRegression failed to converge in {n_iter} iterations. Raise max_iter.")
+        self.n_iter_, self.solver_ = np.array([n_iter], np.int32), "newton-cd" if l1 else "lbfgs"
+        coef, levels = point[:, :-1], point[:, -1]
+        if not l1 + l2 and objective.is_factored:
+            coef = shortest_equivalent(design, point[:, :-1])
+            levels = levels + (point[:, :-1] - coef) @ design.means + point[:, :-1] @ (design.origin - objective.origin)
+        return Solution(coef, levels - (levels - coef @ design.origin).mean() * (n_scores > 1), design.origin)
+
+    def _probabilities(self, X: Any, *, takes_logs: bool) -> NDArray[Any]:
+        scores = self._scores(X)
+        link = deciding.logistic if scores.shape[1] == 1 else deciding.softmax
+        return self._in_own_type(link(scores, self._n_threads(), takes_logs=takes_logs), X)
+
+    def predict_proba(self, X: Any) -> NDArray[Any]:
+        """Return a column for each of `classes_`."""
+        return self._probabilities(X, takes_logs=False)
+
+    def predict_log_proba(self, X: Any) -> NDArray[Any]:
+        """Return the logarithms of `predict_proba`, which stay finite where that is zero."""
+        return self._probabilities(X, takes_logs=True)

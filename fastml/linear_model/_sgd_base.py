@@ -1,0 +1,247 @@
+"""What the two gradient descent estimators share: settings, epochs, and when to stop."""
+
+import math
+import warnings
+from numbers import Integral, Real
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import ShuffleSplit, StratifiedShuffleSplit
+from sklearn.utils import check_random_state
+
+from fastml._engines.linear.descending import FullBatch, Problem, Settings, Stochastic
+from fastml._engines.linear.products import product
+from fastml._engines.linear.stepping import SCHEDULES
+from fastml._engines.linear.table import Floats, NotFiniteError
+from fastml._sklearn_bridge import Interval, StrOptions
+from fastml.linear_model._base import COUNT, NOT_NEGATIVE, POSITIVE, SHARE, LinearModel, SparseCoefficients
+
+REGRESSION_LOSSES = {"squared_error", "absolute_error", "huber", "epsilon_insensitive", "squared_epsilon_insensitive"}
+_STEPS_FOR_FULL_TOL, _LEAST_RATE = 300, 1e-6
+
+PARAMETERS = """penalty : {"l2", "l1", "elasticnet", None}, default="l2"
+    alpha : float, default=0.0001
+        The penalty's factor, beside the mean loss.
+    l1_ratio : float, default=0.15
+        For "elasticnet".
+    fit_intercept : bool, default=True
+    max_iter : int, default=1000
+        The most epochs of `fit`.
+    tol : float or None, default=1e-3
+    n_iter_no_change : int, default=5
+        Stop after so many epochs in a row that don't beat the best by `tol`. Where batches leave an epoch fewer than
+        300 steps, `tol` shrinks in proportion.
+    shuffle : bool, default=True
+    verbose : int, default=0
+        Whether to print each epoch's objective.
+    epsilon : float, default=0.1
+        For "huber" and the two insensitive losses.
+    random_state : int, RandomState or None, default=None
+    eta0 : float, default=0.01
+    early_stopping : bool, default=False
+    validation_fraction : float, default=0.1
+        Whether to judge epochs by the score on this share of the rows, and not by the objective.
+    warm_start : bool, default=False
+    average : bool or int, default=False
+        Whether the result is the mean over all steps, or over those from this many rows on.
+    batch_size : int or None, default=1
+        The rows whose mean gradient makes a step: 1 is stochastic descent, and None takes all. "constant" and
+        "adaptive" multiply that by `eta0`. The falling schedules add up the rows' rates, but keep to what the loss's
+        curvature allows. For a full batch, `fit` searches for each step's size instead."""
+ATTRIBUTES = """n_iter_ : int
+        The epochs run.
+    t_ : float
+        One more than the rows seen.
+    loss_curve_ : list of float
+        Each epoch's mean weighted loss plus the penalty. `partial_fit` adds to it.
+    {input}"""
+
+
+class BaseSGD(SparseCoefficients, LinearModel):
+    """With `average`, the last step's coefficients are kept beside the mean ones."""
+
+    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+        "penalty": [StrOptions({"l2", "l1", "elasticnet"}), None],
+        "l1_ratio": [SHARE, None],
+        "tol": [NOT_NEGATIVE, None],
+        "verbose": ["verbose"],
+        "random_state": ["random_state"],
+        "learning_rate": [StrOptions(set(SCHEDULES))],
+        "eta0": [POSITIVE],
+        "validation_fraction": [Interval(Real, 0, 1, closed="neither")],
+        "average": [Interval(Integral, 0, None, closed="neither"), "boolean"],
+        "batch_size": [COUNT, None],
+        **{name: ["boolean"] for name in ("fit_intercept", "shuffle", "early_stopping", "warm_start")},
+        **{name: [NOT_NEGATIVE] for name in ("alpha", "epsilon", "power_t")},
+        **{name: [COUNT] for name in ("max_iter", "n_iter_no_change")},
+    }
+    _passive_aggressive_loss: ClassVar[str]
+    loss: str
+    penalty: str | None
+    alpha: float
+    l1_ratio: float | None
+    max_iter: int
+    tol: float | None
+    shuffle: bool
+    verbose: int
+    epsilon: float
+    random_state: Any
+    learning_rate: str
+    eta0: float
+    power_t: float
+    early_stopping: bool
+    validation_fraction: float
+    n_iter_no_change: int
+    warm_start: bool
+    average: int
+    batch_size: int | None
+    t_: float
+    loss_curve_: list[float]
+
+    def _settings(self, *, is_partial: bool) -> Settings:
+        if self.early_stopping and is_partial:
+            raise ValueError("early_stopping should be False with partial_fit")
+        if self.learning_rate == "optimal" and self.alpha == 0:
+            raise ValueError("alpha must be > 0 since learning_rate is 'optimal', which is computed from it.")
+        if self.learning_rate in ("pa1", "pa2") and (self.loss, self.batch_size) != (self._passive_aggressive_loss, 1):
+            raise ValueError(
+                f"Learning rate '{self.learning_rate}' only works with loss '{self._passive_aggressive_loss}', "
+                "and with batch_size=1."
+            )
+        if self.penalty == "elasticnet" and self.l1_ratio is None:
+            raise ValueError("l1_ratio must be set when penalty is 'elasticnet'")
+        ratio, strength = (
+            {"l1": 1.0, "elasticnet": self.l1_ratio}.get(str(self.penalty)) or 0.0,
+            self.alpha * bool(self.penalty),
+        )
+        return Settings(
+            loss="binomial" if self.loss == "log_loss" else self.loss,
+            epsilon=self.epsilon,
+            alpha=self.alpha,
+            l1=strength * ratio,
+            l2=strength * (1 - ratio),
+            schedule=self.learning_rate,
+            rate=self.eta0,
+            power=self.power_t,
+            batch_size=self.batch_size,
+            fits_intercept=bool(self.fit_intercept),
+            average_from=float(self.average) or math.inf,
+        )
+
+    def _begin(self, n_scores: int, coef_init: Any = None, intercept_init: Any = None) -> None:
+        """Set the state from which `_descend` starts."""
+        is_warm, shape = self.warm_start and "coef_" in vars(self), (n_scores, self.n_features_in_)
+        if coef_init is None:
+            coef_init = self._dense_coef() if is_warm else np.zeros(shape)
+        if intercept_init is None:
+            intercept_init = self.intercept_ if is_warm else np.zeros(n_scores)
+        coef, intercepts = np.asarray(coef_init, np.float64), np.asarray(intercept_init, np.float64)
+        if coef.shape != shape and (n_scores > 1 or coef.size != shape[1]):
+            raise ValueError("Provided coef_init does not match dataset.")
+        if intercepts.shape != (n_scores,) and (n_scores > 1 or intercepts.ndim):
+            raise ValueError("Provided intercept_init does not match dataset.")
+        self.coef_, self.intercept_, self.t_, self.loss_curve_ = coef.reshape(shape), intercepts.ravel(), 1.0, []
+        self._n_averaged = np.zeros(n_scores)
+
+    def _descend(self, problem: Problem, dtype: type, *, is_partial: bool) -> None:
+        """Leave `coef_` with a row per score."""
+        settings, coef, intercepts = (
+            self._settings(is_partial=is_partial),
+            self._dense_coef(),
+            np.ravel(self.intercept_),
+        )
+        if coef.shape != (len(self._n_averaged), problem.table.n_columns) or len(intercepts) != len(coef):
+            raise ValueError(f"coef_ has shape {coef.shape}, which does not match the data.")
+        start = (self._standard_coef, self._standard_intercept) if self._n_averaged.any() else (coef, intercepts)
+        held_out = self._held_out_rows(problem) if self.early_stopping else None
+        if held_out is not None:
+            problem = problem._replace(rows=np.delete(problem.rows, held_out))
+        is_full = self.batch_size is None and not is_partial and self.loss != "perceptron"
+        descent = (FullBatch if is_full else Stochastic)(problem, settings, *start, self.t_)
+        curve = self._run_epochs(descent, problem, held_out, 1 if is_partial else self.max_iter)
+        n_new = (descent.n_seen - max(settings.average_from, self.t_)).clip(0)
+        self.n_iter_, self.t_ = len(curve), self.t_ + len(curve) * problem.table.n_rows
+        found = descent.coef, descent.intercepts
+        if n_new.any():
+            self._standard_coef, self._standard_intercept = descent.coef.copy(), descent.intercepts.copy()
+            count, old = self._n_averaged + n_new, self._n_averaged
+            means = (coef * old[:, None] + descent.coef_sums) / count.clip(1)[:, None]
+            levels = (intercepts * old + descent.intercept_sums) / count.clip(1)
+            found = np.where(count[:, None] > 0, means, descent.coef), np.where(count > 0, levels, descent.intercepts)
+        self._n_averaged = (self._n_averaged + n_new) * n_new.any()
+        self.coef_, self.intercept_ = (each.astype(dtype, order="C") for each in found)
+        if dtype is np.float32 and not np.isfinite(self.coef_).all():
+            raise _overflow(len(curve))
+        self.loss_curve_.extend(curve)  # In place, so that many small calls stay cheap. Nothing can fail after this.
+
+    def _held_out_rows(self, problem: Problem) -> NDArray[np.int64]:
+        kind = ShuffleSplit if problem.sides is None else StratifiedShuffleSplit
+        splitter = kind(test_size=self.validation_fraction, random_state=self.random_state)
+        rows = np.sort(next(splitter.split(problem.rows, problem.targets))[1])
+        if problem.weights is not None and not problem.weights[rows].any():
+            raise ValueError(
+                "The sample weights for validation set are all zero, consider using a different random state."
+            )
+        return rows
+
+    def _run_epochs(self, descent: Any, problem: Problem, held_out: Any, max_epochs: int) -> list[float]:
+        """Each score stops by itself. Return the sum of their objectives after each epoch."""
+        n_scores, curve, state = len(descent.coef), [], self.random_state
+        waiting, best, n_idle = list(range(n_scores)), [math.inf] * n_scores, [0] * n_scores
+        seed = int(state if isinstance(state, int | np.integer) else check_random_state(state).randint(2**31 - 1))
+        n_steps = len(problem.rows) / min(self.batch_size or math.inf, len(problem.rows))
+        tol = (
+            -math.inf
+            if self.tol is None
+            else self.tol * (1 if self.batch_size == 1 else min(n_steps / _STEPS_FOR_FULL_TOL, 1))
+        )
+        for epoch in range(1, max_epochs + 1):
+            descent.run_epoch(waiting, seed << 31 | epoch if self.shuffle else None)
+            objectives = descent.objectives.tolist()
+            curve.append(sum(objectives))
+            if not math.isfinite(curve[-1]):
+                raise _overflow(epoch)
+            if self.verbose:
+                print(f"-- Epoch {epoch}\nObjective: {curve[-1]:f}")
+            costs = objectives if held_out is None else _held_out_costs(descent, problem, held_out)
+            for index in waiting:
+                n_idle[index] = n_idle[index] + 1 if costs[index] > best[index] - tol else 0
+                best[index] = min(best[index], costs[index])
+                is_stuck = n_idle[index] >= self.n_iter_no_change
+                if is_stuck and self.learning_rate == "adaptive" and descent.rates[index] > _LEAST_RATE:
+                    descent.rates[index], n_idle[index] = descent.rates[index] / 5, 0
+            waiting = [index for index in waiting if n_idle[index] < self.n_iter_no_change]
+            if not waiting:
+                break
+        return curve
+
+    def _warn_if_cut_short(self) -> None:
+        if self.tol is not None and self.n_iter_ == self.max_iter:
+            warnings.warn(
+                "Maximum number of iteration reached before convergence. "
+                "Consider increasing max_iter to improve the fit.",
+                ConvergenceWarning,
+                stacklevel=4,
+            )
+
+
+def _overflow(epoch: int) -> NotFiniteError:
+    return NotFiniteError(
+        f"Floating-point under-/overflow occurred at epoch #{epoch}. "
+        "Scaling input data with StandardScaler or MinMaxScaler might help."
+    )
+
+
+def _held_out_costs(descent: Any, problem: Problem, rows: NDArray[np.int64]) -> list[float]:
+    """Return one less each score's accuracy, or R²."""
+    scores, targets = (
+        product(problem.table.with_rows(rows), descent.coef, descent.intercepts),
+        problem.targets[rows, None],
+    )
+    weights: Floats | None = None if problem.weights is None else problem.weights[rows]
+    if problem.sides is not None:
+        return np.average((scores > 0) != (targets == problem.sides[:, 0]), 0, weights).tolist()
+    variance = np.average(np.square(targets - np.average(targets, 0, weights)), 0, weights)[0]
+    return (np.average(np.square(scores - targets), 0, weights) / (variance or 1)).tolist()
