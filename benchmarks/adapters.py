@@ -90,7 +90,18 @@ class SuperKMeans(Adapter):
         return self.model.assign(np.ascontiguousarray(X, np.float32), self.cluster_centers_)
 
 
+class SkglmLogistic(Adapter):
+    """With an L1 penalty, which it weighs against the mean loss."""
+
+    def fit(self, X: Any, y: Any) -> Self:
+        alpha = 1 / (self.parameters["C"] * len(y))
+        model = importlib.import_module("skglm").SparseLogisticRegression(alpha).fit(X, y)
+        self.coef_, self.intercept_, self.predict = model.coef_, model.intercept_, model.predict
+        return self
+
+
 ADAPTERS = {
+    ("skglm", "LogisticRegression"): SkglmLogistic,
     ("faiss", "neighbors"): FaissNeighbors,
     ("scipy", "neighbors"): SciPyNeighbors,
     ("pykdtree", "neighbors"): PyKdTreeNeighbors,

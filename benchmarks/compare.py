@@ -36,13 +36,15 @@ from benchmarks.cases import (
     clustering,
     search,
 )
-from benchmarks.kinds import AnomalyCase, Case, ClusterCase, Data, FillingCase, SearchCase
+from benchmarks.kinds import AnomalyCase, Case, ClusterCase, Data, FillingCase, LinearCase, SearchCase
+from benchmarks.linear_cases import LINEAR_MODELS, linear
 from benchmarks.peers import PACKAGES, fastest_predictor
 
 _OUT_OF_THE_RUNNING = 2.0  # A peer this many times slower than another sits out the later rounds.
 _SINGLE_ROWS = 100
 _EQUAL_QUALITY = 1.05
-_MODELS = ("forest", "boosting", "id3", "c45", "isolation", "imputer", "neighbours", "kmeans")
+_MODELS = ("forest", "boosting", "id3", "c45", "isolation", "imputer", "neighbours", "kmeans", *LINEAR_MODELS)
+_BesideFastest = SearchCase | ClusterCase | LinearCase
 
 
 class Result(NamedTuple):
@@ -114,7 +116,7 @@ def compare(case: Case, n_rounds: int, skipped: list[str]) -> dict[str, Result]:
 
 def _is_far_behind(case: Case, results: dict[str, Result], library: str) -> bool:
     result, peers = results[library], _rivals(case, results).values()
-    if not isinstance(case, SearchCase | ClusterCase):
+    if not isinstance(case, _BesideFastest):
         return any(result.fit > _OUT_OF_THE_RUNNING * peer.fit and result.predict > peer.predict for peer in peers)
     return any(_work(case, result) > _OUT_OF_THE_RUNNING * _work(case, peer) for peer in peers)
 
@@ -124,13 +126,13 @@ def _work(case: Case, result: Result) -> float:
 
 
 def _rivals(case: Case, results: dict[str, Result]) -> dict[str, Result]:
-    """Return the peers, less those whose clusters are clearly worse."""
-    worst = _EQUAL_QUALITY * results["fastml"].score if isinstance(case, ClusterCase) else np.inf
+    """Return the peers, less those whose clusters or objectives are clearly worse."""
+    worst = _EQUAL_QUALITY * results["fastml"].score + 1e-6 if isinstance(case, ClusterCase | LinearCase) else np.inf
     peers = {library: result for library, result in results.items() if library != "fastml"}
     return {library: result for library, result in peers.items() if result.score <= worst} or peers
 
 
-def _distance_row(name: str, case: Case, results: dict[str, Result]) -> dict[str, Any]:
+def _row_beside_fastest(name: str, case: Case, results: dict[str, Result]) -> dict[str, Any]:
     ours, peers = results["fastml"], _rivals(case, results)
     times = {library: _work(case, result) for library, result in results.items()}
     fastest = min(peers, key=times.__getitem__)
@@ -143,13 +145,13 @@ def _distance_row(name: str, case: Case, results: dict[str, Result]) -> dict[str
         "predict": min(peer.predict for peer in peers.values()) / ours.predict,
         "row": min(peer.one_row for peer in peers.values()) / ours.one_row,
         "memory": f"{ours.peak_bytes / 1e6:.0f} / {peers[fastest].peak_bytes / 1e6:.0f}",
-        "quality": f"{ours.score:.5g} / {peers[fastest].score:.5g}",
+        "quality": f"{ours.score:.6g} / {peers[fastest].score:.6g}",
     }
 
 
 def _row(name: str, case: Case, results: dict[str, Result]) -> dict[str, Any]:
-    if isinstance(case, SearchCase | ClusterCase):
-        return _distance_row(name, case, results)
+    if isinstance(case, _BesideFastest):
+        return _row_beside_fastest(name, case, results)
     ours, peers = results["fastml"], [result for library, result in results.items() if library != "fastml"]
     sklearn = results.get("scikit-learn", Result(*[np.nan] * 6))
     return {
@@ -186,6 +188,9 @@ def _case_from_file(path: Path, target: str, model: str, most_rows: int | None) 
     work = functools.partial(_first_rows, table, most_rows), n_rows, X.shape[1]
     if model == "neighbours":
         return search(*work, len(X[n_rows:most_rows]), 5)
+    if model in LINEAR_MODELS:
+        n_classes = len(set(y)) if model.startswith(("logistic", "sgdc", "gaussian", "multi", "bern", "cat")) else 0
+        return dataclasses.replace(linear(model, *work, n_classes), n_classes=0)
     if model == "kmeans":
         return clustering(*work, 20)
     if model in ("isolation", "imputer"):
@@ -224,7 +229,7 @@ def main() -> None:
 
     print("Ratios are over the fastest peer, or over scikit-learn (/sk). Memory is peak MB, fastml / scikit-learn.")
     print("Pickle is the size relative to scikit-learn's. Quality is for fastml, then for the case's peers in turn.")
-    print("For neighbours, fit includes the queries. There and for K-means, fastml stands beside the fastest peer.\n")
+    print("For neighbours, fit includes the queries. From there on, fastml stands beside the fastest peer.\n")
     rows = []
     for name, case in cases.items():
         rows.append(_row(name, case, compare(case, arguments.rounds, arguments.skip)))

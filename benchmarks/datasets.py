@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy.signal
 import scipy.sparse
+from sklearn.feature_extraction.text import TfidfTransformer
 
 from fastml._demo import make_table
 
@@ -95,6 +97,42 @@ def factors(n_rows: int, n_columns: int) -> Table:
     )
     X[:, 1::3], X[:, 2::3] = np.exp(X[:, 1::3] / 3), X[:, 2::3].round()
     return X, X[:, 0]
+
+
+def correlated(n_rows: int, n_columns: int) -> Table:
+    """Of variance 1, each column correlated 0.6 with the last. The noisy signal is linear in up to fifty of them."""
+    random = np.random.default_rng(9)
+    X = scipy.signal.lfilter([0.8], [1, -0.6], random.normal(size=(n_rows, n_columns)))
+    coef = random.normal(size=n_columns) * (random.permutation(n_columns) < 50)
+    return X, X @ (coef / np.linalg.norm(coef)) + 0.4 * random.standard_t(4, n_rows)
+
+
+def one_hot(n_rows: int, n_columns: int) -> Table:
+    """Groups of ten flags of which one is set, so the columns are collinear. The signal is linear in all."""
+    random = np.random.default_rng(10)
+    codes = (10 * random.random((n_rows, n_columns // 10, 1)) ** 2).astype(int)
+    X = (codes == np.arange(10)).reshape(n_rows, -1).astype(np.float64)
+    return X, X @ random.normal(size=X.shape[1]) + random.normal(size=n_rows)
+
+
+def topics(n_rows: int, n_columns: int) -> Table:
+    """`words`, as TF-IDF rows of length 1. The noisy signal is linear in all columns."""
+    X, random = (
+        TfidfTransformer().fit_transform(words(n_rows, n_columns)[0].astype(np.float64)),
+        np.random.default_rng(11),
+    )
+    return X, X @ (random.normal(size=n_columns) * random.random(n_columns) ** 4 * 3) + random.normal(0, 0.3, n_rows)
+
+
+def codes(n_rows: int, n_columns: int) -> Table:
+    """`correlated`, cut into whole numbers from 0 to 9."""
+    X, signal = correlated(n_rows, n_columns)
+    return (2 * X + 5).clip(0, 9).astype(np.int64), signal
+
+
+def as_frame(table: Any, n_rows: int, n_columns: int) -> Table:
+    X, signal = table(n_rows, n_columns)
+    return pd.DataFrame(X).add_prefix("column "), signal
 
 
 def outliers(n_rows: int, n_columns: int) -> Table:

@@ -52,7 +52,7 @@ class Start:
 
     def timeraw_first_fit(self, estimator: str, cache: str) -> tuple[str, str]:
         module, name = estimator.split(".")
-        method = {"neighbors": "kneighbors", "impute": "transform"}.get(module, "predict")
+        method = {"neighbors": "kneighbors", "impute": "transform", "decomposition": "transform"}.get(module, "predict")
         work = (
             f"from fastml.{module} import {name}; import numpy as np; X = np.random.default_rng(0).random((3000, 5)); "
             f"{name}().fit(X, X[:, 0] > 0.5).{method}(X)"

@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from sklearn.metrics import log_loss, roc_auc_score, root_mean_squared_error
+import scipy.sparse
+from scipy.special import huber, log_softmax
+from sklearn.metrics import accuracy_score, log_loss, roc_auc_score, root_mean_squared_error
+from sklearn.utils.sparsefuncs import mean_variance_axis
 
 from benchmarks import datasets
 from benchmarks.peers import new_model
@@ -104,6 +107,58 @@ class ClusterCase(Case):
         """The root mean squared distance of held-out rows from their centres."""
         X, centres = data.X_test[:20_000].astype(np.float64), model.cluster_centers_.astype(np.float64)
         return float(np.sqrt(np.square(pairwise_distances(X, centres).min(axis=1)).mean()))
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearCase(Case):
+    """A linear model, naive Bayes or PCA. Lower quality figures are better."""
+
+    def data(self, library: str = "fastml") -> Data:
+        return super().data()
+
+    def predict(self, model: Any, X: Any) -> Any:
+        return model.transform(X) if self.estimator.endswith("PCA") else model.predict(X)
+
+    def warm_up(self, data: Data, library: str = "fastml") -> None:
+        some = slice(None if library == "fastml" else 200)
+        model = self.model(data, library).fit(data.X[some], data.y[some])
+        self.predict(model, data.X_test if library == "fastml" else data.X[:10])
+
+    def quality(self, model: Any, data: Data) -> float:
+        """The objective on the training rows. For PCA it is the variance left out; otherwise, a held-out error."""
+        name, (X, y, X_test, y_test) = self.estimator.split(".")[1], data
+        X = (X.to_numpy() if isinstance(X, pd.DataFrame) else X).astype(np.float64)
+        if name == "PCA":
+            total = mean_variance_axis(X, 0)[1].sum() if scipy.sparse.issparse(X) else X.var(axis=0).sum()
+            return round(
+                1 - (X @ np.linalg.qr(model.components_.T.astype(np.float64))[0]).var(axis=0).sum() / total, 12
+            )
+        if name.endswith(("CV", "NB")):
+            return (
+                1 - accuracy_score(y_test, model.predict(X_test))
+                if name.endswith("NB")
+                else root_mean_squared_error(y_test, model.predict(X_test))
+            )
+        coef = np.atleast_2d(model.coef_).astype(np.float64)
+        return _objective(name, self.parameters, X @ coef.T + model.intercept_, y, coef, getattr(model, "scale_", 0))
+
+
+def _objective(name: str, parameters: dict[str, Any], scores: Any, y: Any, coef: Any, scale: float) -> float:
+    """Per row."""
+    ratio = parameters.get("l1_ratio", {"Lasso": 1, "ElasticNet": 0.5}.get(name, 0))
+    penalty, errors = ratio * np.abs(coef).sum() + (1 - ratio) * np.square(coef).sum() / 2, scores[:, 0] - y
+    signs = np.where(y[:, None] == (np.arange(len(coef)) if len(coef) > 1 else 1), 1, -1)
+    if name == "LogisticRegression":
+        losses = np.logaddexp(0, -signs * scores) if len(coef) == 1 else -log_softmax(scores, axis=1)[signs > 0]
+        return losses.mean() + penalty / parameters.get("C", 1) / len(y)
+    if name == "SGDClassifier":
+        is_logistic = parameters.get("loss") == "log_loss"
+        losses = np.logaddexp(0, -signs * scores) if is_logistic else np.maximum(1 - signs * scores, 0)
+        return losses.sum(axis=1).mean() + 1e-4 * penalty
+    if name == "HuberRegressor":
+        return scale + 2 * huber(1.35 * scale, errors).mean() / scale + 2e-4 * penalty / len(y)
+    alpha = parameters.get("alpha", {"LinearRegression": 0, "SGDRegressor": 1e-4}.get(name, 1))
+    return np.square(errors).mean() / 2 + alpha * penalty / (len(y) if name == "Ridge" else 1)
 
 
 @dataclasses.dataclass(frozen=True)

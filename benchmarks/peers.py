@@ -11,6 +11,12 @@ import pandas as pd
 
 from benchmarks.adapters import ADAPTERS
 
+SETTINGS: dict[str, dict[str, Any]] = {  # Under which scikit-learn is often faster than by default.
+    "sklearn-gram": {"precompute": True},
+    "sklearn-newton": {"solver": "newton-cholesky"},
+    "sklearn-liblinear": {"solver": "liblinear"},
+    "sklearn-saga": {"solver": "saga"},
+}
 PACKAGES = {
     "fastml": "fastml",
     "scikit-learn": "sklearn",
@@ -19,7 +25,8 @@ PACKAGES = {
     "lightgbm-quantised": "lightgbm",
     "xgboost": "xgboost",
     "catboost": "catboost",
-    **{name: name for name in ("faiss", "scipy", "pykdtree", "superkmeans")},
+    **{name: name for name in ("faiss", "scipy", "pykdtree", "superkmeans", "celer", "skglm")},
+    **dict.fromkeys(SETTINGS, "sklearn"),
 }
 BOOSTERS = ("lightgbm", "lightgbm-quantised", "xgboost", "catboost")
 
@@ -30,19 +37,25 @@ def new_model(library: str, estimator: str, parameters: dict[str, Any], categori
         task = "Classifier" if estimator.endswith("Classifier") else "Regressor"
         return _new_booster(library, task, parameters.get("max_leaf_nodes", 31), categorical)
     module, name = estimator.split(".")
-    if (library, module) in ADAPTERS:
-        return ADAPTERS[library, module](**parameters)
+    if adapter := ADAPTERS.get((library, module)) or ADAPTERS.get((library, name)):
+        return adapter(**parameters)
     if library != "fastml" and name in ("ID3Classifier", "C45Classifier"):
         name, parameters = "DecisionTreeClassifier", {"criterion": "entropy"}
     if library != "fastml" and name == "ProximityImputer":
         importlib.import_module("sklearn.experimental.enable_iterative_imputer")
         forest = new_model(library, "ensemble.RandomForestRegressor", {"n_estimators": 30}, [])
         name, parameters = "IterativeImputer", {"estimator": forest, "max_iter": 4}
-    kind = getattr(importlib.import_module(f"{PACKAGES[library]}.{module}"), name)
+    if library != "fastml":
+        parameters = {key: value for key, value in parameters.items() if key != "batch_size"} | SETTINGS.get(
+            library, {}
+        )
+    kind = getattr(
+        importlib.import_module(library if library in ("celer", "skglm") else f"{PACKAGES[library]}.{module}"), name
+    )
     usual = {
         name: value
         for name, value in {"n_jobs": -1, "random_state": 0}.items()
-        if name in inspect.signature(kind).parameters
+        if name in inspect.signature(kind).parameters and (name, kind.__name__) != ("n_jobs", "LogisticRegression")
     }
     return kind(**usual, **parameters)
 

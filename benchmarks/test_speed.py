@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import pytest
 
 from benchmarks.cases import CASES
-from benchmarks.kinds import AnomalyCase, Case, ClusterCase, Data, FillingCase, SearchCase
+from benchmarks.kinds import AnomalyCase, Case, ClusterCase, Data, FillingCase, LinearCase, SearchCase
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -25,6 +26,12 @@ def test_fit(benchmark: Any, fitted: tuple[Case, Any, Data]) -> None:
         assert quality == 1
     elif isinstance(case, ClusterCase):
         assert model.score(data.X) == pytest.approx(-model.inertia_)
+    elif isinstance(case, LinearCase):  # Better than a model that has learnt nothing.
+        assert quality < (
+            case.n_classes or 1
+            if case.estimator.endswith(("PCA", "NB", "Classifier"))
+            else max(np.log(case.n_classes or 1), 2 * np.std(data.y), np.var(data.y))
+        )
     elif isinstance(case, AnomalyCase | FillingCase):
         assert quality > 0.6 if isinstance(case, AnomalyCase) else quality < 0.8
     else:  # Well above chance.

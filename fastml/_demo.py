@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import sklearn.cluster
 import sklearn.ensemble
+import sklearn.linear_model
 import sklearn.neighbors
 import sklearn.tree
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from sklearn.base import clone, is_classifier, is_clusterer
 
 import fastml.cluster
 import fastml.ensemble
+import fastml.linear_model
 import fastml.neighbors
 import fastml.tree
 from fastml._core.threads import thread_count
@@ -33,6 +35,8 @@ _CONTESTS: list[tuple[Any, Any, str, dict[str, Any]]] = [
     (fastml.ensemble, sklearn.ensemble, "AdaBoostClassifier", {"n_estimators": 20}),
     (fastml.neighbors, sklearn.neighbors, "KNeighborsClassifier", {"n_jobs": -1}),
     (fastml.cluster, sklearn.cluster, "KMeans", {"n_clusters": 10}),
+    (fastml.linear_model, sklearn.linear_model, "Ridge", {}),
+    (fastml.linear_model, sklearn.linear_model, "LogisticRegression", {"max_iter": 2000}),
 ]
 
 

@@ -37,7 +37,7 @@ def test_after_a_warm_up_the_demo_compiles_nothing():
     assert "kernels are ready" in run_python(command_line("warmup"))
     no_compiler = "from fastml._core.jit import Kernel; del Kernel._compile\n"
     rows = [line.split() for line in run_python(no_compiler + command_line("demo", "--rows", "2000")).splitlines()[3:]]
-    assert len(rows) == 12
+    assert len(rows) == 14
     assert all(abs(float(row[-3]) - float(row[-1])) < 0.1 for row in rows)
 
 

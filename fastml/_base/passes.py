@@ -16,6 +16,7 @@ from fastml._base.targets import Weights, read_weights, rows_with_weight
 from fastml._core.blas import one_blas_thread
 from fastml._core.threads import thread_count
 from fastml._engines.distances.points import is_finite
+from fastml._engines.linear import direct
 from fastml._engines.linear.products import product
 from fastml._engines.linear.table import Floats, NotFiniteError, Table
 
@@ -67,21 +68,30 @@ def linear_scores(
     """Return `X @ coef.T + intercepts`. The options are `Table`'s, and `is_single` for `product`."""
     if coef.ndim != 2 or coef.shape[1] != X.shape[1]:
         raise ValueError(f"X has {X.shape[1]} features, but the coefficients have shape {coef.shape}.")
-    is_dense, shift = type(X) is np.ndarray, options.get("shift")
-    if (X.size if is_dense else X.nnz) * len(coef) <= _FEW_PRODUCTS and options.get("threshold") is None:
-        scores = _few_scores(X, coef, shift) if is_finite(X if is_dense else X.data) else None
-        if scores is not None:
-            scores += intercepts
-            return scores.astype(dtype, copy=False)
-    is_single = options.pop("is_single", False)
+    is_single, shift, is_plain = (
+        bool(options.pop("is_single", False)),
+        options.get("shift"),
+        options.get("threshold") is None,
+    )
+    if is_plain and (scores := _few_scores(X, coef, shift)) is not None:
+        scores += intercepts
+        return scores.astype(dtype, copy=False)
     with naming_bad_values(estimator, X):
+        if is_plain and direct.is_suitable(X, len(coef)):
+            n_threads = thread_count(vars(estimator).get("n_jobs"))
+            return direct.direct_product(X, coef, intercepts, shift, n_threads).astype(dtype, copy=False)
         return product(as_table(estimator, X, **options), coef, intercepts, dtype, is_single=is_single)
 
 
 def _few_scores(X: Any, coef: NDArray[Any], shift: Floats | None) -> Floats | None:
-    if type(X) is np.ndarray:
-        return np.dot(X.astype(np.float64, copy=False) if shift is None else X - shift, coef.T)
-    return np.dot(coef[:, X.indices], X.data.astype(np.float64))[None] if X.shape[0] == 1 else None
+    if type(X) is not np.ndarray:
+        is_few = X.shape[0] == 1 and X.nnz * len(coef) <= _FEW_PRODUCTS and is_finite(X.data)
+        return np.dot(coef[:, X.indices], X.data.astype(np.float64))[None] if is_few else None
+    if X.size * len(coef) > _FEW_PRODUCTS or not is_finite(X):
+        return None
+    return np.dot(
+        np.subtract(X, shift, dtype=np.float64) if shift is not None else X.astype(np.float64, copy=False), coef.T
+    )
 
 
 def warn_unless(has_converged: bool, message: str) -> None:

@@ -59,9 +59,9 @@ def solve_by_coordinates(
     moments: Moments | None = None,
 ) -> tuple[Solution, list[lasso.Path]]:
     """There are penalties for each column of targets. Any `moments` are with the centred targets."""
-    levels, width, paths = design.mean_of(targets), design.table.n_columns, []
-    if moments is None and lasso.suits_one_gram(design, len(l1s)):
-        moments = design.moments(targets - levels)[0]
+    width, paths, uses_gram = design.table.n_columns, [], moments is None and lasso.suits_one_gram(design, len(l1s))
+    levels = design.levels_of(targets) if uses_gram else design.mean_of(targets)
+    moments = design.moments(targets)[0] if uses_gram else moments
     coef = np.zeros((len(l1s), width))
     for index, row in enumerate(coef):
         problem = l1s[index : index + 1], l2s[index : index + 1], rules, None if starts is None else starts[index]

@@ -158,7 +158,7 @@ class Ridge(LinearRegressor):
     n_iter_ : ndarray of shape (n_targets,)
         1 after a direct solution.
     solver_ : str
-        scikit-learn's name for the nearest thing to the method used.
+        The `solver` given, or for "auto" scikit-learn's name for the nearest thing to the method used.
     {input}
     """
 
@@ -173,6 +173,7 @@ class Ridge(LinearRegressor):
         "random_state": ["random_state"],
     }
     alpha: Any
+    solver: str
     max_iter: int | None
     tol: float
     positive: bool
@@ -204,7 +205,8 @@ class Ridge(LinearRegressor):
                 )
                 draft._keep_for(y, solution, float_type(X, rows))
             draft.n_iter_ = np.full(len(ridges), max(solution.n_iter, 1), np.int32)
-            draft.solver_ = "lbfgs" if self.positive else "cholesky" if spectrum else "sparse_cg"
+            nearest = "lbfgs" if self.positive else "cholesky" if spectrum else "sparse_cg"
+            draft.solver_ = nearest if self.solver == "auto" else self.solver
         return self
 
     def _ridges(self, n_targets: int) -> Floats:

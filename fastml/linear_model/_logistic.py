@@ -58,7 +58,7 @@ class LogisticRegression(LinearClassifier):
     intercept_ : ndarray of shape (1,) or (n_classes,)
     n_iter_ : ndarray of shape (1,)
     solver_ : str
-        scikit-learn's name for the nearest thing to the method used.
+        The `solver` given, or for "auto" scikit-learn's name for the nearest thing to the method used.
     {input}
     """
 
@@ -83,6 +83,7 @@ class LogisticRegression(LinearClassifier):
     alpha: float
     C: Any
     l1_ratio: float | None
+    solver: str
     tol: float
     class_weight: Any
     max_iter: int
@@ -140,17 +141,18 @@ class LogisticRegression(LinearClassifier):
         (l1, l2), n_classes = self._penalties(), len(self.classes_)
         loss, n_scores = ("binomial", 1) if n_classes == 2 else ("multinomial", n_classes)
         objective = Objective(design, loss, labels.astype(np.float64), n_scores, l2)
+        point = np.zeros((n_scores, design.table.n_columns + 1))
         if self.warm_start and hasattr(self, "coef_"):
             point = self._start_point(design.origin, n_scores)
             point -= point.mean(axis=0) * (n_scores > 1 and not l1)
-        else:
-            point = np.zeros((n_scores, design.table.n_columns + 1))
+        elif self.max_iter:
             shares = np.bincount(labels, design.weights, n_classes) / design.weight
             point[:, -1] = probabilities_to_scores(LOSSES[loss], shares) * self.fit_intercept
-            point = start_from_sample(objective, point, l1) if self.max_iter else point
+            point = start_from_sample(objective, point, l1)
         point, n_iter, has_converged = minimise(objective, point, l1, self.tol, self.max_iter)
         warn_unless(has_converged, f"LogisticRegression failed to converge in {n_iter} iterations. Raise max_iter.")
-        self.n_iter_, self.solver_ = np.array([n_iter], np.int32), "newton-cd" if l1 else "lbfgs"
+        self.n_iter_ = np.array([n_iter], np.int32)
+        self.solver_ = self.solver if self.solver != "auto" else "newton-cd" if l1 else "lbfgs"
         coef, levels = point[:, :-1], point[:, -1]
         if not l1 + l2 and objective.is_factored:
             coef = shortest_equivalent(design, point[:, :-1])

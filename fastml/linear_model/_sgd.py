@@ -99,6 +99,7 @@ class SGDClassifier(LinearClassifier, BaseSGD):
     @validates_parameters
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Run one epoch on these rows. The first call must name all `classes`."""
+        self._settings(is_partial=True)
         if self.class_weight == "balanced":
             raise ValueError(
                 "class_weight 'balanced' is not supported for partial_fit, which sees only some rows. "

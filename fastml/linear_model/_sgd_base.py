@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import ShuffleSplit, StratifiedShuffleSplit
 from sklearn.utils import check_random_state
 
-from fastml._engines.linear.descending import FullBatch, Problem, Settings, Stochastic
+from fastml._engines.linear.descending import FullBatch, MeanObjective, Problem, Settings, Stochastic
 from fastml._engines.linear.products import product
 from fastml._engines.linear.stepping import SCHEDULES
 from fastml._engines.linear.table import Floats, NotFiniteError
@@ -19,7 +19,7 @@ from fastml._sklearn_bridge import Interval, StrOptions
 from fastml.linear_model._base import COUNT, NOT_NEGATIVE, POSITIVE, SHARE, LinearModel, SparseCoefficients
 
 REGRESSION_LOSSES = {"squared_error", "absolute_error", "huber", "epsilon_insensitive", "squared_epsilon_insensitive"}
-_STEPS_FOR_FULL_TOL, _LEAST_RATE = 300, 1e-6
+_STEPS_FOR_FULL_TOL, _LEAST_TOL_SHARE, _LEAST_RATE = 300, 0.1, 1e-6
 
 PARAMETERS = """penalty : {"l2", "l1", "elasticnet", None}, default="l2"
     alpha : float, default=0.0001
@@ -32,8 +32,9 @@ PARAMETERS = """penalty : {"l2", "l1", "elasticnet", None}, default="l2"
     tol : float or None, default=1e-3
     n_iter_no_change : int, default=5
         Stop after so many epochs in a row that don't beat the best by `tol`. Where batches leave an epoch fewer than
-        300 steps, `tol` shrinks in proportion.
+        300 steps, `tol` shrinks: at most tenfold, or for a full batch 300-fold.
     shuffle : bool, default=True
+        After shuffled epochs without an L1 penalty, `fit` takes the mean of the last ones' results if that is better.
     verbose : int, default=0
         Whether to print each epoch's objective.
     epsilon : float, default=0.1
@@ -158,9 +159,21 @@ class BaseSGD(SparseCoefficients, LinearModel):
         held_out = self._held_out_rows(problem) if self.early_stopping else None
         if held_out is not None:
             problem = problem._replace(rows=np.delete(problem.rows, held_out))
-        is_full = self.batch_size is None and not is_partial and self.loss != "perceptron"
+        is_full = (
+            (self.batch_size or math.inf) >= max(len(problem.rows), 2) and not is_partial and self.loss != "perceptron"
+        )
         descent = (FullBatch if is_full else Stochastic)(problem, settings, *start, self.t_)
-        curve = self._run_epochs(descent, problem, held_out, 1 if is_partial else self.max_iter)
+        # Shuffled steps end up jittering around the minimum, and a mean of the last epochs' ends is nearer to it.
+        settles = self.shuffle and self.tol is not None and not (is_partial or is_full or self.average or settings.l1)
+        settles &= self.loss != "perceptron" and not (self.early_stopping or self.learning_rate.startswith("pa"))
+        curve, tails = self._run_epochs(descent, problem, held_out, 1 if is_partial else self.max_iter, settles)
+        for index, tail in tails.items():
+            function, last = (
+                MeanObjective(problem, settings, index),
+                np.append(descent.coef[index], descent.intercepts[index]),
+            )
+            if function.at(tail)[0] < function.at(last)[0]:
+                descent.coef[index], descent.intercepts[index] = tail[:-1], tail[-1]
         n_new = (descent.n_seen - max(settings.average_from, self.t_)).clip(0)
         self.n_iter_, self.t_ = len(curve), self.t_ + len(curve) * problem.table.n_rows
         found = descent.coef, descent.intercepts
@@ -186,17 +199,24 @@ class BaseSGD(SparseCoefficients, LinearModel):
             )
         return rows
 
-    def _run_epochs(self, descent: Any, problem: Problem, held_out: Any, max_epochs: int) -> list[float]:
-        """Each score stops by itself. Return the sum of their objectives after each epoch."""
+    def _run_epochs(
+        self, descent: Any, problem: Problem, held_out: Any, max_epochs: int, settles: bool
+    ) -> tuple[list[float], dict[int, Floats]]:
+        """Each score stops by itself. Return the sum of their objectives after each epoch.
+
+        If it `settles`, also return the mean point since each score's last real gain.
+        """
         n_scores, curve, state = len(descent.coef), [], self.random_state
         waiting, best, n_idle = list(range(n_scores)), [math.inf] * n_scores, [0] * n_scores
         seed = int(state if isinstance(state, int | np.integer) else check_random_state(state).randint(2**31 - 1))
-        n_steps = len(problem.rows) / min(self.batch_size or math.inf, len(problem.rows))
-        tol = (
-            -math.inf
-            if self.tol is None
-            else self.tol * (1 if self.batch_size == 1 else min(n_steps / _STEPS_FOR_FULL_TOL, 1))
-        )
+        tails: dict[int, Floats] = {}
+        tol = -math.inf if self.tol is None else self.tol
+        if isinstance(descent, FullBatch):
+            tol /= _STEPS_FOR_FULL_TOL
+        elif self.batch_size != 1 and self.loss != "perceptron":
+            tol *= min(max(len(problem.rows) / (self.batch_size or 1) / _STEPS_FOR_FULL_TOL, _LEAST_TOL_SHARE), 1)
+        if problem.weights is not None and held_out is None:
+            tol *= float(problem.weights.mean())  # The objective is in their unit.
         for epoch in range(1, max_epochs + 1):
             descent.run_epoch(waiting, seed << 31 | epoch if self.shuffle else None)
             objectives = descent.objectives.tolist()
@@ -208,6 +228,11 @@ class BaseSGD(SparseCoefficients, LinearModel):
             costs = objectives if held_out is None else _held_out_costs(descent, problem, held_out)
             for index in waiting:
                 n_idle[index] = n_idle[index] + 1 if costs[index] > best[index] - tol else 0
+                if settles and n_idle[index]:
+                    point = np.append(descent.coef[index], descent.intercepts[index])
+                    tails[index] = (
+                        point if n_idle[index] == 1 else tails[index] + (point - tails[index]) / n_idle[index]
+                    )
                 best[index] = min(best[index], costs[index])
                 is_stuck = n_idle[index] >= self.n_iter_no_change
                 if is_stuck and self.learning_rate == "adaptive" and descent.rates[index] > _LEAST_RATE:
@@ -215,7 +240,7 @@ class BaseSGD(SparseCoefficients, LinearModel):
             waiting = [index for index in waiting if n_idle[index] < self.n_iter_no_change]
             if not waiting:
                 break
-        return curve
+        return curve, tails
 
     def _warn_if_cut_short(self) -> None:
         if self.tol is not None and self.n_iter_ == self.max_iter:

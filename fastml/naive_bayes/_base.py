@@ -183,7 +183,7 @@ def log_shares(counts: Floats) -> Floats:
 
 
 def without_infinities(log_probabilities: Floats, totals: Floats) -> Floats:
-    """A probability of 0 is the limit of `alpha / total`. Return rows of finite parts, then of any powers of `alpha`."""
+    """A probability of 0 is the limit of `alpha / total`. Stack the finite parts on any powers of `alpha`."""
     if log_probabilities.min() > -np.inf:
         return log_probabilities
     is_zero = log_probabilities == -np.inf

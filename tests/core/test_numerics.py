@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fastml._core.jit import Kernel
-from fastml._core.losses import LOSSES
+from fastml._core.losses import LINEAR_LOSSES, LOSSES
 from fastml._core.memory import Float64s
 from fastml._core.quantiles import quantile_of, row_medians
 from fastml._core.simd import LANES, load, store
@@ -21,12 +21,19 @@ FORMULAS = {
     "gamma": lambda y, raw: raw + y * np.exp(-raw),
     "binomial": lambda y, raw: np.logaddexp(0, (1 - 2 * y) * raw),
     "exponential": lambda y, raw: np.exp((1 - 2 * y) * raw),
+    "hinge": lambda y, raw: np.maximum(1 + (1 - 2 * y) * raw, 0),
+    "perceptron": lambda y, raw: np.maximum((1 - 2 * y) * raw, 0),
+    "squared_hinge": lambda y, raw: np.maximum(1 + (1 - 2 * y) * raw, 0) ** 2,
+    "modified_huber": lambda y, raw: np.where((z := (2 * y - 1) * raw) < -1, -4 * z, np.maximum(1 - z, 0) ** 2),
+    "epsilon_insensitive": lambda y, raw: np.maximum(abs(raw - y) - 0.3, 0),
+    "squared_epsilon_insensitive": lambda y, raw: np.maximum(abs(raw - y) - 0.3, 0) ** 2,
 }
 
 
 @pytest.mark.parametrize("name", FORMULAS)
 def test_losses_and_their_derivatives(name, monkeypatch):
-    terms, formula = LOSSES[name].terms, FORMULAS[name]
+    loss, formula = (LOSSES | LINEAR_LOSSES)[name], FORMULAS[name]
+    terms = loss.terms
 
     def evaluate(y: Float64s, raw: Float64s, results: Float64s):
         for i in range(0, len(y), LANES):
@@ -41,7 +48,7 @@ def test_losses_and_their_derivatives(name, monkeypatch):
     below, at, above = (formula(y, raw + shift) for shift in (-step, 0, step))
     assert_allclose(results[0], at, rtol=1e-14, atol=1e-15)
     assert_allclose(results[1], (above - below) / (2 * step), rtol=1e-5, atol=1e-9)
-    curvature = (above - 2 * at + below) / step**2 if LOSSES[name].is_smooth else 1
+    curvature = (above - 2 * at + below) / step**2 if loss.is_smooth else 1
     assert_allclose(results[2], curvature, rtol=1e-5, atol=1e-6)
 
 

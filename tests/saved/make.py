@@ -13,6 +13,7 @@ from fastml._base.estimator import STATE_VERSION
 from fastml.tree import export_text
 from tests.support import (
     BOOSTERS,
+    BY_PASSES,
     CLUSTERERS,
     FORESTS,
     META,
@@ -34,6 +35,8 @@ def describe(model, X):
     """Return all that a loaded model must reproduce."""
     if type(model) in UNSUPERVISED_FORESTS:
         return {"output": model.transform(X) if hasattr(model, "transform") else model.decision_function(X)}
+    if type(model) in BY_PASSES:
+        return describe_linear(model, X)
     if not hasattr(model, "feature_importances_"):
         return describe_distances(model, X)
     facts = {"output": output(model, X), "labels": model.predict(X), "importances": model.feature_importances_}
@@ -68,6 +71,19 @@ def describe_distances(model, X):
         facts["distances"], facts["neighbors"] = model.kneighbors(X)
     if hasattr(model, "partial_fit"):
         facts["continued"] = copy.deepcopy(model).partial_fit(X).cluster_centers_
+    return facts
+
+
+def describe_linear(model, X):
+    names = [name for name in dir(model) if name[0] != "_" == name[-1] and hasattr(model, name)]
+    facts = {name: getattr(model, name) for name in names}
+    facts = {name: value.toarray() if scipy.sparse.issparse(value) else value for name, value in facts.items()}
+    facts = {name: np.hstack(value) if isinstance(value, list) else np.asarray(value) for name, value in facts.items()}
+    for name in ("predict", "predict_proba", "decision_function", "transform", "score_samples"):
+        if hasattr(model, name):
+            facts[name] = getattr(model, name)(X)
+    if hasattr(model, "partial_fit"):
+        facts["continued"] = copy.deepcopy(model).partial_fit(X[:9], model.predict(X)[-9:]).predict(X)
     return facts
 
 
@@ -118,7 +134,23 @@ def more_trees():
         yield small(FORESTS[0], voting=voting).fit(X, signal > 0.5), X
 
 
+def linear_models():
+    X, signal = table(60)
+    X = np.abs(X)
+    for kind in BY_PASSES:
+        y = np.array(["lo", "mid", "hi"])[target_for(kind(), signal)] if is_classifier(kind()) else signal
+        options = dict.fromkeys({"random_state"} & kind().get_params().keys(), 0)
+        yield kind(**options).fit(X, y), X
+        if "SGD" in kind.__name__:
+            yield kind(average=True, batch_size=4, **options).fit(X, y).sparsify(), X
+        if kind.__name__ in ("Ridge", "PCA"):
+            yield kind().fit((X + 1e4).astype("f4"), y), X + 1e4
+        if kind.__name__ in ("MultinomialNB", "BernoulliNB", "CategoricalNB"):
+            yield kind(alpha=0).fit(X.round(), y), X
+
+
 FAMILIES = {
+    "_linear": linear_models,
     "_more_trees": more_trees,
     "": trees_and_forests,
     "_boosting": boosting_and_bagging,

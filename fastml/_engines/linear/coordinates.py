@@ -1,7 +1,8 @@
 """Coordinate descent on a quadratic with L1 and L2 penalties, along a path of those.
 
 A *round* visits every coordinate once, and then only those that aren't zero. Every few visits, Anderson's
-extrapolation jumps to where they were heading (Bertrand and Massias, 2021).
+extrapolation jumps to where they were heading (Bertrand and Massias, 2021). Where it costs no more than that, the
+non-zero coordinates are solved for outright, which makes the result exact.
 """
 
 import math
@@ -19,6 +20,7 @@ from fastml._engines.linear.quadratic import Quadratic, move, slope_at, terms_of
 from fastml._engines.linear.table import Floats
 
 _MEMORY, _JUMPS_PER_ROUND = 5, 3
+_MOST_SOLVED = 1024
 _FIRST_CALL_CELLS = 1 << 23
 _NOISE = 1e-13  # Of a slope, as a share of the most that it could be.
 
@@ -51,7 +53,9 @@ class Descent(Struct):
     active: Int32s
     n_active: int
     is_still: bool
+    was_solved: bool  # For this point.
     history: Float64s
+    triangle: Float64s
     work: Float64s
     visit: Routine
 
@@ -65,6 +69,7 @@ def descend(
     job.l1s, job.l2s, job.active = np.array(l1s, np.float64), np.array(l2s, np.float64), np.empty(size, np.int32)
     job.path, job.gaps, job.n_rounds = np.empty((len(l1s), size)), np.zeros(len(l1s)), np.zeros(len(l1s), np.int64)
     job.history, job.work = np.empty((_MEMORY + 1) * len(model.point)), np.empty(_MEMORY * (_MEMORY + 1))
+    job.triangle = np.empty((min(size, _MOST_SOLVED) + 1) ** 2 if "gram" in vars(model) else 0)
     n_cells = vars(model).get("gram", vars(model).get("values")).size * model.n_scores  # type: ignore[union-attr]
     for start, stop in batches(0, len(l1s) * rules.max_rounds, _FIRST_CALL_CELLS // (n_cells + 1) + 1):
         if _run_rounds(job, stop - start):
@@ -88,15 +93,20 @@ def _run_rounds(job: Descent, count: int) -> bool:
         invoke(job.visit, job, True)
         job.n_rounds[at] += 1
         is_last = job.n_rounds[at] == job.max_rounds
-        if job.is_still or is_last:
+        solves = _is_worth_solving(job)
+        if (job.is_still and (job.was_solved or not solves)) or is_last:
             job.gaps[at] = _gap(job) if job.target_squares else 0.0
             is_good = job.gaps[at] <= max(job.tol, 1e-14) * job.target_squares
             if is_good or is_last:
                 copy(model.point, job.path[at * len(model.slopes) :], len(model.slopes))
                 job.n_done, job.n_failed = at + 1, job.n_failed + (not is_good)
+                job.was_solved = False
                 if job.n_done == len(job.l1s):
                     return True
                 continue
+        job.was_solved |= solves
+        if solves and _solve_active(job):
+            continue
         was_still = job.is_still  # Then only the gap is left to close.
         for visit in range(_JUMPS_PER_ROUND * _MEMORY):
             copy(model.point, job.history[visit % _MEMORY * size :], size)
@@ -106,6 +116,52 @@ def _run_rounds(job: Descent, count: int) -> bool:
             if visit % _MEMORY == _MEMORY - 1:
                 _extrapolate(job)
     return False
+
+
+@helper
+def _is_worth_solving(job: Descent) -> bool:
+    """Compare the cycles per coordinate with those of the visits that this point has had, or is about to."""
+    size, visits = job.n_active, job.n_rounds[job.n_done] * _JUMPS_PER_ROUND * _MEMORY
+    has_room = size > 0 and size * (size + 1) <= len(job.triangle)
+    return has_room and size * (size / 40 + 6) <= visits * (job.model.pitch / LANES + 30)
+
+
+@helper
+def _dot(left: Float64s, right: Float64s, size: int) -> float:
+    sums = floats(0.0)
+    for at in range(0, size, LANES):
+        sums = fused(load_floats(left, at, size - at), load_floats(right, at, size - at), sums)
+    return sum_of(sums)
+
+
+@helper
+def _solve_active(job: Descent) -> bool:
+    """Head for the minimum for the present signs, by Cholesky's method; return whether no zero was in the way."""
+    model, size, l1, l2 = job.model, job.n_active, job.l1s[job.n_done], job.l2s[job.n_done]
+    steps = job.triangle[size * size :]
+    for i in range(size):
+        own, row = job.active[i], job.triangle[i * size :]
+        share, value = 1.0 * _is_penalised(job, own), model.point[own]
+        for j in range(i):  # The diagonal holds inverses.
+            other = job.triangle[j * size :]
+            row[j] = (model.gram[own * model.pitch + job.active[j]] - _dot(row, other, j)) * other[j]
+        pivot = model.diagonal[own] * (1 + 1e-12) + model.damping[own] + share * l2 - _dot(row, row, i)
+        if not pivot > 0:
+            return False
+        row[i] = 1 / math.sqrt(pivot)
+        pull = -slope_at(model, own) - share * (math.copysign(l1, value) + l2 * value)
+        steps[i] = (pull - _dot(row, steps, i)) * row[i]
+    length, blocker = 1.0, -1
+    for i in range(size - 1, -1, -1):
+        steps[i] *= job.triangle[i * size + i]
+        for j in range(i):
+            steps[j] -= job.triangle[i * size + j] * steps[i]
+        value, has_kink = model.point[job.active[i]], (l1 > 0 or job.is_positive) and _is_penalised(job, job.active[i])
+        if has_kink and (value + length * steps[i]) * math.copysign(1.0, value) < 0:
+            length, blocker = -value / steps[i], i
+    for i in range(size):
+        move(model, job.active[i], 0.0 if i == blocker else model.point[job.active[i]] + length * steps[i])
+    return blocker < 0
 
 
 @helper

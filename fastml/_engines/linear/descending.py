@@ -1,7 +1,7 @@
 """Gradient descent, epoch by epoch, on batches of any size."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from fastml._engines.linear.table import Floats, Table, Weights
 _MARGIN_LOSSES = {"hinge", "squared_hinge", "perceptron", "binomial", "modified_huber"}  # Their targets are 0 and 1.
 _CURVATURES = {"squared_error": 1.0, "squared_hinge": 2.0, "squared_epsilon_insensitive": 2.0}
 _SPARSE_INTERCEPT_SHARE = 0.01  # Every row moves the intercept, but few move any one coefficient.
+_WIDE = 512
 _SAMPLED_ROWS, _POWER_STEPS, _MOST_HALVINGS = 1024, 4, 30
 
 
@@ -83,6 +84,7 @@ class Stochastic:
 
 def _new_epoch(problem: Problem, table: Table, settings: Settings) -> Epoch:
     job = Epoch(source=table.source, targets=problem.targets, is_classifier=problem.sides is not None)
+    job.is_wide = table.n_columns > _WIDE
     job.other_target, job.derive = _other_target(settings), DERIVERS[settings.loss]
     for name in ("epsilon", "l1", "l2", "alpha", "power", "average_from"):
         setattr(job, name, getattr(settings, name))
@@ -142,31 +144,10 @@ class FullBatch:
             np.full(len(coef), 1.0 if self._searches else settings.rate),
             np.full(len(coef), n_seen),
         )
-        self._differentiators = [self._differentiator_for(problem, index) for index in range(len(coef))]
+        self._functions = [MeanObjective(problem, settings, index) for index in range(len(coef))]
         self.objectives, self._gradients = np.empty(len(coef)), np.empty_like(self._points)
         for index, point in enumerate(self._points):
-            self.objectives[index], self._gradients[index] = self._evaluate(index, point)
-
-    def _differentiator_for(self, problem: Problem, index: int) -> Differentiator:
-        is_all = self._n_rows == problem.table.n_rows
-        table, targets = (
-            problem.table if is_all else problem.table.with_rows(problem.rows),
-            problem.targets[problem.rows],
-        )
-        weights: Any = None if problem.weights is None else problem.weights[problem.rows]
-        if problem.sides is not None:
-            label, own, other = problem.sides[index]
-            if own != 1 or other != 1:
-                weights = np.where(targets == label, own, other) * (1 if weights is None else weights)
-            targets = np.where(targets == label, 1.0, _other_target(self._settings))
-        return Differentiator(table, self._settings.loss, targets, weights)
-
-    def _evaluate(self, index: int, point: Floats) -> tuple[float, Floats]:
-        settings, coef = self._settings, point[:-1]
-        found = self._differentiators[index].at(coef[None], point[-1], settings.epsilon)
-        gradient = np.append(found.by_coef[0] / self._n_rows + settings.l2 * coef, 0.0)
-        gradient[-1] = found.by_intercept[0] / self._n_rows * settings.fits_intercept
-        return found.loss / self._n_rows + settings.l1 * np.abs(coef).sum() + settings.l2 * (coef @ coef) / 2, gradient
+            self.objectives[index], self._gradients[index] = self._functions[index].at(point)
 
     def run_epoch(self, waiting: list[int], _seed: int | None) -> None:
         for index in waiting:
@@ -182,7 +163,7 @@ class FullBatch:
         for _ in range(_MOST_HALVINGS):
             point = before - rate * slopes
             point[:-1] -= point[:-1].clip(-rate * self._settings.l1, rate * self._settings.l1)
-            value, gradient = self._evaluate(index, point)
+            value, gradient = self._functions[index].at(point)
             if value <= self.objectives[index] or not self._searches:
                 break
             rate /= 2 if value < 10 * self.objectives[index] else 16
@@ -196,3 +177,31 @@ class FullBatch:
             )
             self.rates[index] = min(rate, 1e100)
         self._points[index], self.objectives[index], self._gradients[index] = point, value, gradient
+
+
+class MeanObjective:
+    """One score's mean loss plus its penalty."""
+
+    def __init__(self, problem: Problem, settings: Settings, index: int) -> None:
+        self._settings, self._n_rows, rows = (
+            settings,
+            len(problem.rows),
+            np.sort(problem.rows) if len(problem.rows) < problem.table.n_rows else None,
+        )
+        table, targets, weights = problem.table, problem.targets, problem.weights
+        if rows is not None:
+            table, targets, weights = table.with_rows(rows), targets[rows], None if weights is None else weights[rows]
+        if problem.sides is not None:
+            label, own, other = problem.sides[index]
+            if own != 1 or other != 1:
+                weights = np.where(targets == label, own, other) * (1 if weights is None else weights)
+            targets = np.where(targets == label, 1.0, _other_target(settings))
+        self._differentiator = Differentiator(table, settings.loss, targets, weights)
+
+    def at(self, point: Floats) -> tuple[float, Floats]:
+        """Return its value, and its gradient but for the L1 penalty's. The intercept ends the point."""
+        settings, coef = self._settings, point[:-1]
+        found = self._differentiator.at(coef[None], point[-1], settings.epsilon)
+        gradient = np.append(found.by_coef[0], found.by_intercept * settings.fits_intercept) / self._n_rows
+        gradient[:-1] += settings.l2 * coef
+        return found.loss / self._n_rows + settings.l1 * np.abs(coef).sum() + settings.l2 * (coef @ coef) / 2, gradient

@@ -1,15 +1,16 @@
 """The weighted, centred matrix that a model is fitted to. It is never formed."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastml._engines.linear.gradients import Differentiator
 from fastml._engines.linear.moments import Moments, moments_of
-from fastml._engines.linear.table import Floats, NotFiniteError, Table, Weights
+from fastml._engines.linear.table import Floats, NotFiniteError, Table, Weights, rough_median, typical_rows
 from fastml._engines.linear.tallying import tally
 
+_DOUBLE_ERROR, _SINGLE_ERROR = 4e-16, 1e-7
 _MOST_CANCELLED = 1e-3  # If centring leaves less of a sum of squares, the origin was badly chosen.
 _SINGLES_FROM = 96  # Columns. With fewer, float32 products save less than mending their errors costs.
 
@@ -34,32 +35,45 @@ class Design:
         self.weight = float(table.n_rows if weights is None else weights.sum())
         self.is_tall, self.is_float32 = table.n_rows >= table.n_columns, table.X.dtype == np.float32
         self._differentiators: dict[int, Differentiator] = {}
+        self._moments: tuple[Floats | None, Moments] | None = None
+        self._row_products: tuple[Floats, Floats, float] | None = None
 
     def mean_of(self, values: Floats) -> Floats:
         """Return the means of values per row, or zeros if nothing is centred."""
         if not self.centres:
             return np.zeros(values.shape[1:])
-        return (np.ones(len(values)) if self.weights is None else self.weights) @ values / self.weight
+        return values.mean(axis=0) if self.weights is None else self.weights @ values / self.weight
+
+    def levels_of(self, targets: Floats) -> Floats:
+        """Return an origin for columns of targets, without a pass over them."""
+        return rough_median(targets[typical_rows(len(targets), self.weights)]) * self.centres
 
     def moments(self, targets: Floats | None = None, *, may_be_single: bool = False) -> tuple[Moments, float]:
-        """Return those of the columns and of any centred targets, and the size of their rounding errors."""
+        """Return those of the columns and of any targets less their levels, and the size of their rounding errors."""
         table, width = self.table, self.table.n_columns
-        moments, error = _fastest_moments(table, self.weights, targets, self.centres, may_be_single)
+        if self._moments and (targets is None or targets is self._moments[0]):
+            return self._moments[1], _DOUBLE_ERROR
+        extras = (None, 0.0) if targets is None else (targets, self.levels_of(targets))
+        moments, error = _fastest_moments(table, self.weights, extras, self.centres, may_be_single)
         if table.is_dense and (moments.products.diagonal() < _MOST_CANCELLED * moments.squares)[:width].any():
             shift = (self.origin + moments.means[:width]) - self.origin
             self.origin, self.table = self.origin + shift, table.shifted(shift)
-            moments, error = _fastest_moments(self.table, self.weights, targets, self.centres, False)
+            moments, error = _fastest_moments(self.table, self.weights, extras, self.centres, False)
         self.means, self._differentiators = moments.means[:width], {}
+        self._moments = (targets, moments) if error == _DOUBLE_ERROR else None
         return moments, error
 
     def row_products(self, *, may_be_single: bool = False) -> tuple[Floats, Floats, float]:
         """Return the design times its transpose, the table's own such products, and the size of their errors."""
-        moments, error = _fastest_moments(self.table.transposed(), None, None, False, may_be_single)
+        if self._row_products and self._row_products[2] == _DOUBLE_ERROR:
+            return self._row_products
+        moments, error = _fastest_moments(self.table.transposed(), None, (None, 0.0), False, may_be_single)
         means = self.mean_of(moments.products)
         products = moments.products - means - (means - self.mean_of(means))[:, None]
         if self.weights is not None:
             products *= np.outer(self.root_weights, self.root_weights)
-        return products, moments.products, error
+        self._row_products = products, moments.products, error
+        return self._row_products
 
     @functools.cached_property
     def root_weights(self) -> Floats:
@@ -74,7 +88,7 @@ class Design:
         return (counts.centred_squares if self.centres else counts.squares)[0]
 
     def gradient(self, coef: Floats, targets: Floats | None = None) -> Floats:
-        """Return that of half the squared error, for rows of coefficients and a column of centred targets each."""
+        """Return that of half the squared error, for rows of coefficients and a column of targets each."""
         differentiator = self._differentiators.get(len(coef)) if targets is None else None
         if differentiator is None:
             differentiator = Differentiator(self.table, "squared_error", targets, self.weights, len(coef))
@@ -100,15 +114,15 @@ class Design:
 
 
 def _fastest_moments(
-    table: Table, weights: Weights, targets: Floats | None, centres: bool, may_be_single: bool
+    table: Table, weights: Weights, targets: tuple[Any, Any], centres: bool, may_be_single: bool
 ) -> tuple[Moments, float]:
     if may_be_single and table.is_dense and table.X.dtype == np.float32 and table.n_columns >= _SINGLES_FROM:
         try:
-            moments = moments_of(table, weights, targets, centres=centres, is_single=True)
+            moments = moments_of(table, weights, *targets, centres=centres, is_single=True)
         except NotFiniteError:
             pass  # It may be only float32 that overflowed.
         else:
             is_constant = (moments.squares == 0) & (moments.means == 0) & centres
             if (is_constant | (moments.squares > 1e-25 * table.n_rows)).all():
-                return moments, 1e-7
-    return moments_of(table, weights, targets, centres=centres), 4e-16
+                return moments, _SINGLE_ERROR
+    return moments_of(table, weights, *targets, centres=centres), _DOUBLE_ERROR

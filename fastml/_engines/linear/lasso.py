@@ -16,7 +16,7 @@ from fastml._engines.linear.products import product
 from fastml._engines.linear.table import Floats, check_finite
 
 Indices = NDArray[np.int64]
-_FIRST_COLUMNS, _POINTS_PER_CHECK = 128, 8
+_FIRST_COLUMNS, _POINTS_PER_CHECK = 256, 8
 _WIDEST_GRAM = 4096
 
 
@@ -63,7 +63,7 @@ def more_columns(columns: Indices, sizes: Floats, l1: float, lengths: Floats, is
     merits[columns] = -np.inf
     n_wanted = int(np.count_nonzero(merits > 0))
     if is_dense:
-        n_wanted = min(2 * n_wanted, max(len(columns), _FIRST_COLUMNS))
+        n_wanted = min(2 * n_wanted, max(2 * len(columns), _FIRST_COLUMNS))
     n_wanted = max(n_wanted + n_wanted // 4 * (not is_dense), len(columns) // 4, 16)
     if len(columns) + n_wanted > 0.7 * len(sizes):
         return np.arange(len(sizes))
@@ -90,10 +90,9 @@ def path_by_passes(
         found, n_good = job.path[:, : len(columns)], len(job.path)
         n_rounds[points], gaps[points] = n_rounds[points] + job.n_rounds, job.gaps
         if len(columns) < table.n_columns:
-            scores = product(
-                table.with_columns(columns) if table.is_dense else table, *_embedded(design, columns, found)
-            )
-            residuals = design.add_rows((y[:, None] - scores) * design.root_weights[:, None])
+            whole = np.zeros((len(found), table.n_columns))
+            whole[:, columns] = found
+            residuals = -design.gradient(whole, np.broadcast_to(y[:, None], (len(y), len(found))))
             every = (residuals if rules.is_positive else np.abs(residuals)) - 1e-13 * np.sqrt(target_squares) * lengths
             every[:, columns] = 0
             if (is_wrong := every.max(axis=1) > l1s[points]).any():
@@ -107,16 +106,6 @@ def path_by_passes(
     return Path(
         columns, path, -(path @ design.means[columns]), gaps, n_rounds.clip(max=rules.max_rounds), has_converged
     )
-
-
-def _embedded(design: Design, columns: Indices, coef: Floats) -> tuple[Floats, Floats]:
-    """Return coefficients and intercepts for centred scores. Only a dense table is cheap to cut down to the columns."""
-    intercepts = -(coef @ design.means[columns])
-    if design.table.is_dense:
-        return coef, intercepts
-    whole = np.zeros((len(coef), design.table.n_columns))
-    whole[:, columns] = coef
-    return whole, intercepts
 
 
 def _model_for(design: Design, columns: Indices, pulls: Floats, coef: Floats) -> quadratic.Quadratic:

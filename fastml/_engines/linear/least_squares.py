@@ -35,35 +35,41 @@ def is_direct(table: Table) -> bool:
 
 def solve_directly(design: Design, targets: Floats, ridges: Floats) -> tuple[Solution, Spectrum]:
     """There is a ridge for each column of targets."""
-    levels = design.mean_of(targets)
-    coef, means, spectrum = (_solve_tall if design.is_tall else _solve_wide)(design, targets - levels, ridges)
+    coef, levels, spectrum = (_solve_tall if design.is_tall else _solve_wide)(design, targets, ridges)
     check_finite(coef)
-    return Solution(coef, levels - means, design.origin), spectrum
+    return Solution(coef, levels, design.origin), spectrum
 
 
 def _count_corrections(design: Design, factor: Factor) -> int:
     """Each multiplies the error by the factor's."""
-    wanted = 1e-7 if design.is_float32 else 2e-12
-    return next(
-        (count for count in range(_MOST_CORRECTIONS) if factor.error ** (count + 1) < wanted), _MOST_CORRECTIONS
-    )
+    counts = range(_MOST_CORRECTIONS)
+    return next((count for count in counts if factor.error ** (count + 1) < _wanted_error(design)), _MOST_CORRECTIONS)
+
+
+def _wanted_error(design: Design) -> float:
+    return 1e-7 if design.is_float32 else 2e-12
 
 
 def _solve_tall(
     design: Design, targets: Floats, ridges: Floats, may_be_single: bool = True
 ) -> tuple[Floats, Floats, Spectrum]:
     width, (moments, error) = design.table.n_columns, design.moments(targets, may_be_single=may_be_single)
-    coef = np.empty((len(ridges), width))
+    coef, levels = np.empty((len(ridges), width)), design.levels_of(targets) + moments.means[width:]
     for ridge in set(ridges.tolist()):
         factor, chosen = factorise(design, moments, ridge, error), ridges == ridge
         if factor is None:
             return _solve_tall(design, targets, ridges, False)
         some = factor.solve(moments.products[width:, :width][chosen])
         for _ in range(_count_corrections(design, factor)):
-            some -= factor.solve(design.gradient(some, targets[:, chosen]) + ridge * some)
-        coef[chosen], root = some, factor.root
-        spectrum = Spectrum(factor.rank, lambda root=root: _singular_values(root(), width))
-    return coef, coef @ design.means - moments.means[width:], spectrum
+            change = factor.solve(design.gradient(some, targets[:, chosen] - levels[chosen]) + ridge * some)
+            some -= change
+            # The factor's error is a bound. The first correction shows the real one.
+            moved, size = (np.square(each) @ moments.squares[:width] for each in (change, some))
+            if (10 * moved <= _wanted_error(design) * size).all() and error > 1e-12:
+                break
+        coef[chosen] = some
+    root = factor.root  # type: ignore[union-attr]
+    return coef, levels - coef @ design.means, Spectrum(factor.rank, lambda: _singular_values(root(), width))  # type: ignore[union-attr]
 
 
 def _singular_values(root: Floats, count: int) -> Floats:
@@ -74,6 +80,7 @@ def _solve_wide(
     design: Design, targets: Floats, ridges: Floats, may_be_single: bool = True
 ) -> tuple[Floats, Floats, Spectrum]:
     """The coefficients are a combination of the rows."""
+    levels = design.mean_of(targets)
     roots, (products, plain, error) = design.root_weights, design.row_products(may_be_single=may_be_single)
     squares = plain.diagonal() * roots**2 + (roots**2 * design.mean_of(plain.diagonal()) if design.centres else 0)
     # Centring leaves one direction without length. No target has a part in it, so any length will do.
@@ -85,7 +92,7 @@ def _solve_wide(
             return (
                 _solve_wide(design, targets, ridges, False) if error > 1e-12 else _solve_copy(design, targets, ridges)
             )
-        wanted = targets[:, chosen] * roots[:, None]
+        wanted = (targets - levels)[:, chosen] * roots[:, None]
         duals = factor.solve(wanted.T).T
         some = design.add_rows(duals)
         for _ in range(_count_corrections(design, factor)):
@@ -102,7 +109,7 @@ def _solve_wide(
     def singular_values() -> Floats:
         return np.sqrt(np.maximum(scipy.linalg.eigvalsh(products)[::-1], 0)) * (np.arange(len(roots)) < rank)
 
-    return coef, means, Spectrum(rank, singular_values)
+    return coef, levels - means, Spectrum(rank, singular_values)
 
 
 def reduce_wide(design: Design) -> tuple[Floats, Floats]:
@@ -122,20 +129,20 @@ def reduce_wide(design: Design) -> tuple[Floats, Floats]:
 
 
 def _solve_copy(design: Design, targets: Floats, ridges: Floats) -> tuple[Floats, Floats, Spectrum]:
-    tall, basis = reduce_wide(design)
+    levels, (tall, basis) = design.mean_of(targets), reduce_wide(design)
     (n_rows, rank), coef = tall.shape, np.zeros((len(ridges), basis.shape[1]))
     for ridge in set(ridges.tolist()) if rank else ():
         left, triangle = scipy.linalg.qr(np.vstack([tall, np.sqrt(ridge) * np.eye(rank)]), mode="economic")
-        wanted = left[:n_rows].T @ (targets[:, ridges == ridge] * design.root_weights[:, None])
+        wanted = left[:n_rows].T @ ((targets - levels)[:, ridges == ridge] * design.root_weights[:, None])
         coef[ridges == ridge] = scipy.linalg.solve_triangular(triangle, wanted).T @ basis
-    return coef, coef @ design.means, Spectrum(rank, lambda: _singular_values(tall, n_rows))
+    return coef, levels - coef @ design.means, Spectrum(rank, lambda: _singular_values(tall, n_rows))
 
 
 def solve_positive(design: Design, targets: Floats, ridges: Floats) -> Solution:
     """Keep all coefficients at zero or above, by Lawson and Hanson's method on a root of the products."""
     levels, width = design.mean_of(targets), design.table.n_columns
     if design.is_tall:
-        moments, _ = design.moments(targets - levels)
+        moments, _ = design.moments(targets)
         root = root_of(design, moments)
         units = np.sqrt(np.where(moments.squares[:width] > 0, moments.squares[:width], 1))
         wanted = scipy.linalg.lstsq((root / units).T, moments.products[:width, width:] / units[:, None], 1e-12)[0]

@@ -19,14 +19,13 @@ _CELLS_AT_ONCE = 1 << 18
 
 def leave_one_out_errors(design: Design, targets: Floats, ridges: Floats) -> Floats:
     """Return each target less its prediction, by ridge, row and target."""
-    targets = targets - design.mean_of(targets)
     return (_for_tall if design.table.n_rows > design.table.n_columns + 1 else _for_wide)(design, targets, ridges)
 
 
 def _for_wide(design: Design, targets: Floats, ridges: Floats) -> Floats:
     """Rows of weight zero must have been dropped."""
     values, left, _, _ = by_rows(design, len(targets), ridges.min())
-    roots = design.root_weights
+    roots, targets = design.root_weights, targets - design.mean_of(targets)
     spanned = np.vstack([left, roots[None] / np.sqrt(design.weight)]) if design.centres else left
     if len(spanned) < len(roots):  # No ridge shrinks the residuals in the other directions.
         left = np.vstack([left, np.linalg.qr(spanned.T, "complete")[0].T[len(spanned) :]])
@@ -50,10 +49,11 @@ class _Job(Struct):
 
 def _for_tall(design: Design, targets: Floats, ridges: Floats) -> Floats:
     width, (n_rows, n_targets) = design.table.n_columns, targets.shape
+    pulls, targets = design.moments(targets)[0].products[width:, :width], targets - design.mean_of(targets)
     values, axes, _ = by_columns(design, width, ridges.min())
     inverses, coef = np.zeros((len(ridges), round_up(width))), np.zeros((len(ridges), n_targets, round_up(width)))
     inverses[:, :width] = (values > 0) / (values + ridges[:, None])
-    coef[..., :width] = design.add_rows(targets * design.root_weights[:, None]) @ axes.T * inverses[:, None, :width]
+    coef[..., :width] = pulls @ axes.T * inverses[:, None, :width]
     job = _Job(width=width, inverses=inverses, coef=coef, targets=np.ascontiguousarray(targets))
     job.weights, job.mean_share = design.root_weights**2, design.centres / design.weight
     job.errors = errors = np.empty((len(ridges), n_rows, n_targets))

@@ -36,6 +36,7 @@ class Moments(NamedTuple):
 class _Job(Struct):
     source: Source
     targets: Float64s
+    levels: Float64s  # Are subtracted from them.
     n_targets: int
     width: int  # With the targets, and a column of ones that gives the sums.
     pitch: int
@@ -50,7 +51,13 @@ class _Job(Struct):
 
 
 def moments_of(
-    table: Table, weights: Weights, targets: Floats | None = None, *, centres: bool = True, is_single: bool = False
+    table: Table,
+    weights: Weights,
+    targets: Floats | None = None,
+    levels: Any = 0.0,
+    *,
+    centres: bool = True,
+    is_single: bool = False,
 ) -> Moments:
     """`is_single` multiplies a float32 table in float32, within blocks. That is twice as fast, and good to 1e-7."""
     table, n_targets = table.canonical(), 0 if targets is None else targets.shape[1]
@@ -65,7 +72,7 @@ def moments_of(
     job.n_stripes, job.sums = -(-n_parts // n_shards), np.zeros(n_shards * pitch * pitch)
     job.add_block = _ADDERS[is_single] if table.is_dense else _add_sparse_rows
     if targets is not None:
-        job.targets = np.ascontiguousarray(targets)
+        job.targets, job.levels = np.ascontiguousarray(targets), np.zeros(n_targets) + levels
     scales = {} if weights is None else {"row_scales": np.sqrt(weights)}
     job.blocks = table.new_blocks(n_parts, depth, width=pitch, panel=wide, is_single=is_single, **scales)
     n_blocks, block_cost = (
@@ -96,7 +103,7 @@ def _add_shards(job: _Job, part: int) -> None:
 @helper
 def _extra(job: _Job, row: int, index: int) -> float:
     """Return a row's value in a column past the table's own."""
-    return job.targets[row * job.n_targets + index] if index < job.n_targets else 1.0
+    return job.targets[row * job.n_targets + index] - job.levels[index] if index < job.n_targets else 1.0
 
 
 def _adder(is_single: bool) -> Kernel:

@@ -155,12 +155,12 @@ class HuberObjective(Objective):
     least_scale = 0.0
 
     def scale_at(self, point: Floats) -> float:
-        return self.least_scale + math.exp(min(point[0, -1], 700))
+        return self.least_scale + math.exp(min(point[0, -1], 300))
 
     def evaluate(self, point: Floats, parameter: float = 0.0, factor: float = 1.0) -> tuple[float, Floats]:
         scale, weight = self.scale_at(point), self.design.weight
         value, gradient = super().evaluate(point[:, :-1], self.epsilon * scale, 2 / scale)
-        by_scale = (weight - self._last.squared_slopes / scale**2) * (scale - self.least_scale)
+        by_scale = (weight - self._last.squared_slopes / scale / scale) * (scale - self.least_scale)
         return value + weight * scale, np.append(gradient, [[by_scale]], axis=1)
 
     def scale(self, _value: float, point: Floats) -> float:

@@ -5,21 +5,42 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastml._core.blas import one_blas_thread
 from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.rows import fused, narrow, round_up, store_some
 from fastml._core.simd import LANES, floats, load, padded, store, sum_of
+from fastml._core.threads import map_tasks
 from fastml._engines.linear.blocks import Block, entries_of, entry_at, fetch
 from fastml._engines.linear.sweeping import LOSS, Sweep, add_shards, new_sweep, run_sweep
 from fastml._engines.linear.table import Floats, Table, check_finite
 from fastml._engines.linear.tile import HEIGHT, new_tile, widths_for
 
+_MANY, _CACHED_CELLS = 128, 1 << 18
+
 
 def product(table: Table, coef: Floats, intercepts: Any, dtype: Any = np.float64, *, is_single: bool = False) -> Any:
     """Return `table @ coef.T + intercepts`. `is_single` lets a float32 table be multiplied in float32."""
     is_single = is_single and table.is_dense and table.X.dtype == np.float32 and len(coef) > LANES
+    if table.is_dense and table.threshold is None and len(coef) >= _MANY and coef.size >= _CACHED_CELLS:
+        return _product_by_blas(table, coef, intercepts, dtype, np.float32 if is_single else np.float64)
     sweep = new_sweep(table, len(coef), is_single=is_single)
     set_coefficients(sweep, table, coef, intercepts, is_single=is_single)
     return write_scores(sweep, dtype)
+
+
+def _product_by_blas(table: Table, coef: Floats, intercepts: Any, dtype: Any, precision: Any) -> NDArray[Any]:
+    """It cuts large operands to the cache in all three dimensions, which the tile doesn't."""
+    scores, factors = np.empty((table.n_rows, len(coef)), dtype), coef.astype(precision, copy=False).T
+
+    def multiply(rows: NDArray[np.int64]) -> None:
+        with np.errstate(all="ignore"):
+            some = table.with_rows(rows).copy(precision) @ factors
+        check_finite(some)
+        np.add(some, intercepts, out=scores[rows[0] : rows[-1] + 1], casting="same_kind")
+
+    with one_blas_thread():
+        map_tasks(multiply, np.array_split(np.arange(table.n_rows), -(-table.n_rows // _MANY // 2)), table.n_threads)
+    return scores
 
 
 def write_scores(sweep: Sweep, dtype: Any) -> NDArray[Any]:

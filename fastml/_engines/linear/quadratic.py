@@ -63,7 +63,7 @@ def from_columns(
         model.values = _lines(np.broadcast_to(1.0, (model.n_columns, table.n_rows)))
         model.values[: len(columns), : table.n_rows] = table.with_columns(columns).copy().T
     else:
-        model.column_starts, model.rows, model.values = by_columns(table, columns, has_ones)
+        model.column_starts, model.rows, model.values = by_columns(table, columns, int(has_ones))
     if curvatures is not None:
         model.n_scores, model.curvatures = curvatures.shape[1], _lines(curvatures.T)
     if shares is not None:

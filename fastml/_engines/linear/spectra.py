@@ -12,7 +12,7 @@ from fastml._engines.linear.least_squares import reduce_wide
 from fastml._engines.linear.table import Floats
 
 _ROUGH_PASSES, _USUAL_PASSES, _MOST_PASSES = 6, 25, 2000
-_BLOCKS_PER_RESTART = 8
+_BLOCKS_PER_RESTART, _BLOCKS_KEPT = 7, 2
 
 
 def _leading(products: Floats, count: int) -> tuple[Floats, Floats]:
@@ -43,17 +43,19 @@ def by_columns(
 ) -> tuple[Floats, Floats, float]:
     """Return some values, their right vectors, and the sum of all values. A ridge excuses errors in small ones."""
     moments, error = design.moments(may_be_single=may_be_single)
-    live, width = np.flatnonzero(moments.squares), len(moments.squares)
-    values, vectors, total = np.zeros(count), np.zeros((count, width)), float(moments.products.trace())
+    width = design.table.n_columns
+    products, squares = moments.products[:width, :width], moments.squares[:width]
+    live = np.flatnonzero(squares)
+    values, vectors, total = np.zeros(count), np.zeros((count, width)), float(products.trace())
     n_live = min(count, len(live))
     if n_live:
-        found, rows = _leading(moments.products if len(live) == width else moments.products[np.ix_(live, live)], n_live)
-        if not _is_accurate(found[-1] + ridge, found[0], moments.squares, design, error):
+        found, rows = _leading(products if len(live) == width else products[np.ix_(live, live)], n_live)
+        if not _is_accurate(found[-1] + ridge, found[0], squares, design, error):
             if error > TRUSTED**2:
                 return by_columns(design, count, ridge)
             _, found, rows = _svd(root_of(design, moments)[:, live], completes=True)
         values[: min(n_live, len(found))], vectors[:n_live, live] = found[:n_live], rows[:n_live]
-    vectors[np.arange(n_live, count), np.flatnonzero(moments.squares == 0)[: count - n_live]] = 1
+    vectors[np.arange(n_live, count), np.flatnonzero(squares == 0)[: count - n_live]] = 1
     return values, vectors, total
 
 
@@ -104,19 +106,24 @@ def principal_axes(
         right /= np.linalg.norm(right, axis=1, keepdims=True)
     if len(values) < count:
         right = np.vstack(
-            [right, _orthonormal(new_random().normal(size=(count - len(values), table.n_columns)), right)]
+            [right, _orthonormal(new_random().normal(size=(count - len(values), table.n_columns)), right, right)]
         )
     return np.concatenate([values, np.zeros(count - len(values))]), right, total
 
 
 def _orthonormal(rows: Floats, *others: Floats) -> Floats:
-    """Return rows that span what these add to the others. Any that add nothing are left out."""
-    for least in (1e-13, 0.1):
-        rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300)
+    """Return rows that span what these add to the others, to which they are about orthogonal already."""
+    for basis in others:
+        rows = rows - rows @ basis.T @ basis if len(basis) else rows
+    for _ in range(2):
+        gram = rows @ rows.T
+        lengths = np.sqrt(gram.diagonal()).clip(1e-150)
+        values, vectors = np.linalg.eigh(gram / np.outer(lengths, lengths))
+        rows = (vectors[:, values > 1e-13] / np.sqrt(values[values > 1e-13]) / lengths[:, None]).T @ rows
+        if not len(values) or values[0] > 1e-3:
+            break
         for basis in others:
             rows -= rows @ basis.T @ basis
-        values, vectors = np.linalg.eigh(rows @ rows.T)
-        rows = (vectors[:, values > least] / np.sqrt(values[values > least])).T @ rows
     return rows
 
 
@@ -125,26 +132,26 @@ def _iterate(
 ) -> tuple[Floats, Floats]:
     """Block Lanczos with thick restarts, beside the vectors already `found`."""
     width = design.table.n_columns
-    capacity = min(_BLOCKS_PER_RESTART * block, width - len(found))
-    (basis, images), projected, size = np.empty((2, capacity + block, width)), np.empty((capacity + block,) * 2), 0
-    fresh, tol = _orthonormal(random.normal(size=(block, width)), found), 1e-6 if design.is_float32 else 1e-9
+    capacity, size = min(_BLOCKS_PER_RESTART * block, width - len(found)), 0
+    basis, projected = np.empty((capacity + block, width)), np.empty((capacity + block,) * 2)
+    fresh, tol = _orthonormal(random.normal(size=(block, width)), found, found), 1e-6 if design.is_float32 else 1e-9
     for n_passes in range(1, _MOST_PASSES + 1):
         new = slice(size, size := size + len(fresh))
-        basis[new], images[new] = fresh, design.gradient(fresh)
-        images[new] -= images[new] @ found.T @ found
-        projected[new, :size] = images[new] @ basis[:size].T
-        values, mixes = _leading(projected[:size, :size], min(size, 3 * block))
+        basis[new], images = fresh, design.gradient(fresh)
+        projected[new, :size] = images @ basis[:size].T
+        values, mixes = _leading(projected[:size, :size], min(size, _BLOCKS_KEPT * block))
         if is_rough and n_passes >= _ROUGH_PASSES:
             break
-        residuals = np.vstack([mixes[:block], -values[:block, None] * mixes[:block]])
-        residuals = residuals[:block] @ images[:size] + residuals[block:] @ basis[:size]
-        if (np.linalg.norm(residuals[:count], axis=1) <= tol * values[:count] + 1e-14 * values[0]).all():
+        images -= projected[new, :size] @ basis[:size] + (images @ found.T @ found if len(found) else 0)
+        # Only the last block's images leave the basis, so they make up the residuals.
+        residuals = np.vecdot(mixes[:count, new] @ (images @ images.T), mixes[:count, new])
+        if (residuals <= np.square(tol * values[:count] + 1e-14 * values[0])).all():
             break
-        fresh = _orthonormal(residuals, found, basis[:size])
+        fresh = _orthonormal(images, found, basis[:size])[: width - len(found) - size]
         if not len(fresh):
             break
         if size + len(fresh) > capacity:
-            basis[: len(mixes)], images[: len(mixes)] = mixes @ basis[:size], mixes @ images[:size]
+            basis[: len(mixes)] = mixes @ basis[:size]
             size, mixes = len(mixes), np.eye(len(mixes))
             projected[:size, :size] = np.diag(values)
     values, vectors = values[:count], mixes[:count] @ basis[:size]

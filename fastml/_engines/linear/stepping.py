@@ -61,6 +61,7 @@ class Epoch(Struct):
     source: Source  # Its rows are in the order to take them.
     targets: Float64s  # Per row of X, as is the next.
     weights: Float64s
+    is_wide: bool  # Dense rows are then read one at a time.
     is_classifier: bool
     other_target: float  # For rows of other classes. The own class's is 1.
     derive: Routine
@@ -151,7 +152,7 @@ def run_epoch(job: Epoch, part: int) -> None:
 def _load(job: Epoch, block: Block, i: int) -> int:
     """Read the rows around the i-th, and start to fetch the next; return their number."""
     source, first = job.source, i & -ROWS_AT_ONCE
-    if block.read:
+    if block.read and not job.is_wide:
         fetch(source, first + ROWS_AT_ONCE, ROWS_AT_ONCE, 0, 1)
         invoke(block.read, source, block, first, min(ROWS_AT_ONCE, source.n_rows - first))
     for coming in range(first + ROWS_AT_ONCE, min(first + 2 * ROWS_AT_ONCE, source.n_rows)):
@@ -168,6 +169,13 @@ def _load(job: Epoch, block: Block, i: int) -> int:
                     prefetch(source.float64s, entry)
                     prefetch(source.float64s, entry + 8)
     return i // ROWS_AT_ONCE
+
+
+@helper
+def _values_of(job: Epoch, block: Block, i: int, is_at_hand: bool) -> Float64s:
+    if job.is_wide and not is_at_hand:
+        invoke(block.read, job.source, block, i, 1)
+    return block.values[0 if job.is_wide else i % ROWS_AT_ONCE * block.row_pitch :]
 
 
 @helper
@@ -208,7 +216,7 @@ def _derive(job: Epoch, learner: Learner, block: Block, i: int) -> float:
     total = other = square = 0.0
     needs_square = job.schedule >= _PA1 or job.curvature > 0
     if block.read:
-        values, even, odd = block.values[i % ROWS_AT_ONCE * block.row_pitch :], floats(0.0), floats(0.0)
+        values, even, odd = _values_of(job, block, i, False), floats(0.0), floats(0.0)
         for column in range(0, source.n_columns, LANES):
             even, odd = odd, fused(load(values, column), load(learner.coef, column), even)
         total = sum_of(even + odd)
@@ -241,7 +249,7 @@ def _add_row(job: Epoch, learner: Learner, block: Block, i: int, step: float) ->
     source, factor = job.source, step * (1 / learner.scale)
     learner.intercept += step * job.intercept_share
     if block.read:
-        values = block.values[i % ROWS_AT_ONCE * block.row_pitch :]
+        values = _values_of(job, block, i, job.batch_size == 1)
         for column in range(0, source.n_columns, LANES):
             store(learner.coef, column, fused(load(values, column), factor, load(learner.coef, column)))
         for column in range(0, source.n_columns if learner.scale_sum else 0, LANES):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, Self
 
 import numpy as np
@@ -26,7 +27,7 @@ class NotFiniteError(ValueError):
 
 
 def check_finite(values: Any) -> None:
-    if not np.isfinite(values).all():
+    if not (math.isfinite(values) if isinstance(values, float) else np.isfinite(values).all()):
         raise NotFiniteError("X, y or the weights have values too large for their squares to be added up.")
 
 
@@ -95,16 +96,16 @@ class Table:
     def _sparse_rows(self) -> Any:
         return self.X if self.rows is None else self.X[self.rows]
 
-    def copy(self) -> Any:
-        """Return the values as a new float64 array, or as a sparse one."""
+    def copy(self, dtype: Any = np.float64) -> Any:
+        """Return the values as a new array, or as a sparse one."""
         if not self.is_dense:
-            return scipy.sparse.csr_array(self._sparse_rows(), dtype=np.float64, copy=True)
+            return scipy.sparse.csr_array(self._sparse_rows(), dtype=dtype, copy=True)
         X = self.X
         if self.columns is None:
             X = X if self.rows is None else X[self.rows]
         else:
             X = X[:, self.columns] if self.rows is None else X[np.ix_(self.rows, self.columns)]
-        return np.subtract(X, 0.0 if self.shift is None else self.shift, dtype=np.float64)
+        return np.subtract(X, 0.0 if self.shift is None else self.shift, out=np.empty(X.shape, dtype), dtype=np.float64)
 
     def dense_copy(self) -> Floats:
         return self.copy() if self.is_dense else self.copy().toarray()
