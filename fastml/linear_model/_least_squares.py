@@ -107,7 +107,8 @@ class LinearRegression(LinearRegressor):
                 draft._keep_for(y, solution, float_type(X, rows), keeps_one_row=True)
             vars(draft).pop("rank_", None)
             if spectrum:
-                draft.rank_, draft._cache["singular_"] = spectrum
+                (draft.rank_, find_values), size = spectrum, min(rows.shape)
+                draft._cache["singular_"] = lambda: np.append(find_values(), np.zeros(size))[:size]
         return self
 
     @property

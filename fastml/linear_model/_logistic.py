@@ -14,7 +14,7 @@ from fastml._core.losses import LOSSES, probabilities_to_scores
 from fastml._engines.linear import deciding
 from fastml._engines.linear.design import Design, Solution
 from fastml._engines.linear.factoring import shortest_equivalent
-from fastml._engines.linear.newton import minimise, start_from_sample
+from fastml._engines.linear.newton import minimise, minimise_by_rows, start_from_sample
 from fastml._engines.linear.objectives import Objective
 from fastml._sklearn_bridge import Interval, StrOptions, validates_parameters
 from fastml.linear_model._base import NOT_NEGATIVE, POSITIVE, SHARE, LinearClassifier
@@ -141,15 +141,16 @@ class LogisticRegression(LinearClassifier):
         (l1, l2), n_classes = self._penalties(), len(self.classes_)
         loss, n_scores = ("binomial", 1) if n_classes == 2 else ("multinomial", n_classes)
         objective = Objective(design, loss, labels.astype(np.float64), n_scores, l2)
-        point = np.zeros((n_scores, design.table.n_columns + 1))
+        point, found = np.zeros((n_scores, design.table.n_columns + 1)), None
         if self.warm_start and hasattr(self, "coef_"):
             point = self._start_point(design.origin, n_scores)
             point -= point.mean(axis=0) * (n_scores > 1 and not l1)
         elif self.max_iter:
             shares = np.bincount(labels, design.weights, n_classes) / design.weight
             point[:, -1] = probabilities_to_scores(LOSSES[loss], shares) * self.fit_intercept
+            found = None if l1 else minimise_by_rows(objective, point, self.tol, self.max_iter)
             point = start_from_sample(objective, point, l1)
-        point, n_iter, has_converged = minimise(objective, point, l1, self.tol, self.max_iter)
+        point, n_iter, has_converged = found or minimise(objective, point, l1, self.tol, self.max_iter)
         warn_unless(has_converged, f"LogisticRegression failed to converge in {n_iter} iterations. Raise max_iter.")
         self.n_iter_ = np.array([n_iter], np.int32)
         self.solver_ = self.solver if self.solver != "auto" else "newton-cd" if l1 else "lbfgs"

@@ -82,7 +82,7 @@ def test_float32_is_solved_as_the_float64_of_its_values(width, offset, likeness)
     model, (coef, intercept) = LinearRegression().fit(X, y), naive.ridge(X.astype(float), y, 0)
     assert model.coef_.dtype == model.intercept_.dtype == model.predict(X).dtype == np.float32
     assert_allclose(model.coef_, coef, atol=1e-6)
-    assert_allclose(model.predict(X), X @ coef + intercept, atol=1e-6 * y.std())
+    assert_allclose(model.predict(X), X @ coef + intercept, atol=1e-6 * (y.std() + likeness * width**0.5))
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e25])

@@ -159,9 +159,20 @@ def _solve_active(job: Descent) -> bool:
         value, has_kink = model.point[job.active[i]], (l1 > 0 or job.is_positive) and _is_penalised(job, job.active[i])
         if has_kink and (value + length * steps[i]) * math.copysign(1.0, value) < 0:
             length, blocker = -value / steps[i], i
-    for i in range(size):
-        move(model, job.active[i], 0.0 if i == blocker else model.point[job.active[i]] + length * steps[i])
-    return blocker < 0
+    # Going on past the first zero, and leaving all that arrive at theirs, often settles many signs at once.
+    reach, before = 1.0, _objective(job) if blocker >= 0 else 0.0
+    copy(model.point, job.history, len(model.point))
+    while True:
+        reach = reach if reach > 2 * length and reach > 0.01 else length
+        for i in range(size):
+            value = model.point[job.active[i]]
+            stops = (value + reach * steps[i]) * math.copysign(1.0, value) < 0 or i == blocker
+            stops = stops and blocker >= 0 and _is_penalised(job, job.active[i])
+            move(model, job.active[i], 0.0 if stops else value + reach * steps[i])
+        if reach == length or _objective(job) < before:
+            return blocker < 0
+        copy(job.history, model.point, len(model.point))
+        reach /= 4
 
 
 @helper

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.linalg
 from numpy.typing import NDArray
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 
 from fastml._engines.linear.design import Design
 from fastml._engines.linear.moments import Moments
@@ -41,12 +41,14 @@ def cholesky(products: Floats, squares: Floats, ridge: Any, error: float) -> Fac
     scaled /= units[:, None]
     scaled.flat[:: size + 1] += ridge / units**2 + is_dead
     upper, failure = lapack.dpotrf(scaled.T, overwrite_a=True)
-    least = 0.0 if failure else lapack.dpocon(upper, 1.0)[0]
+    least = 0.0 if failure else lapack.dpocon(upper, 1.0)[0] if error else 1.0
     if not least > 0:
         return None
     inverse_units = ~is_dead / units
 
     def solve(rows: Floats) -> Floats:
+        if len(rows) == 1:  # LAPACK would copy the factor for this.
+            return blas.dtrsv(upper, blas.dtrsv(upper, rows[0] * inverse_units, trans=1))[None] * inverse_units
         return lapack.dpotrs(upper, (rows * inverse_units).T, overwrite_b=True)[0].T * inverse_units
 
     return Factor(solve, error / least, size - int(is_dead.sum()), lambda: (upper * units)[~is_dead])

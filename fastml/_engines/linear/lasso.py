@@ -17,7 +17,6 @@ from fastml._engines.linear.table import Floats, check_finite
 
 Indices = NDArray[np.int64]
 _FIRST_COLUMNS, _POINTS_PER_CHECK = 256, 8
-_WIDEST_GRAM = 4096
 
 
 class Path(NamedTuple):
@@ -110,7 +109,7 @@ def path_by_passes(
 
 def _model_for(design: Design, columns: Indices, pulls: Floats, coef: Floats) -> quadratic.Quadratic:
     table, start = design.table, coef[columns]
-    if table.is_dense and len(columns) <= min(2 * table.n_rows, _WIDEST_GRAM):
+    if quadratic.suits_gram(table, len(columns)):
         model = quadratic.from_gram(
             moments_of(table.with_columns(columns), design.weights, centres=design.centres).products
         )

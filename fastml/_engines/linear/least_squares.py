@@ -21,7 +21,7 @@ class Spectrum(NamedTuple):
     """What a direct solver knows of the design without a ridge."""
 
     rank: int
-    singular_values: Callable[[], Floats]
+    singular_values: Callable[[], Floats]  # Zeros may be left out.
 
 
 def is_direct(table: Table) -> bool:
@@ -69,11 +69,7 @@ def _solve_tall(
                 break
         coef[chosen] = some
     root = factor.root  # type: ignore[union-attr]
-    return coef, levels - coef @ design.means, Spectrum(factor.rank, lambda: _singular_values(root(), width))  # type: ignore[union-attr]
-
-
-def _singular_values(root: Floats, count: int) -> Floats:
-    return np.concatenate([scipy.linalg.svdvals(root), np.zeros(count)])[:count]
+    return coef, levels - coef @ design.means, Spectrum(factor.rank, lambda: scipy.linalg.svdvals(root()))  # type: ignore[union-attr]
 
 
 def _solve_wide(
@@ -99,7 +95,7 @@ def _solve_wide(
             scores = product(design.table, some, 0.0)
             change = factor.solve((wanted - (scores - design.mean_of(scores)) * roots[:, None] - ridge * duals).T).T
             duals, some = duals + change, some + design.add_rows(change)
-        coef[chosen], rank = some, factor.rank - design.centres
+        coef[chosen], rank = some, max(factor.rank - design.centres, 0)
         if error > 1e-12:
             means[chosen] = design.mean_of(product(design.table, some, 0.0))
         else:
@@ -135,7 +131,7 @@ def _solve_copy(design: Design, targets: Floats, ridges: Floats) -> tuple[Floats
         left, triangle = scipy.linalg.qr(np.vstack([tall, np.sqrt(ridge) * np.eye(rank)]), mode="economic")
         wanted = left[:n_rows].T @ ((targets - levels)[:, ridges == ridge] * design.root_weights[:, None])
         coef[ridges == ridge] = scipy.linalg.solve_triangular(triangle, wanted).T @ basis
-    return coef, levels - coef @ design.means, Spectrum(rank, lambda: _singular_values(tall, n_rows))
+    return coef, levels - coef @ design.means, Spectrum(rank, lambda: scipy.linalg.svdvals(tall))
 
 
 def solve_positive(design: Design, targets: Floats, ridges: Floats) -> Solution:

@@ -6,26 +6,33 @@ so those of the columns don't matter.
 """
 
 import collections
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 from numpy.typing import NDArray
 from scipy.special import softmax
 
 from fastml._engines.linear import quadratic
 from fastml._engines.linear.coordinates import Rules, descend
+from fastml._engines.linear.design import Design
+from fastml._engines.linear.factoring import cholesky
+from fastml._engines.linear.gradients import Differentiator
 from fastml._engines.linear.lasso import more_columns
 from fastml._engines.linear.moments import moments_of
-from fastml._engines.linear.objectives import Metric, Objective
+from fastml._engines.linear.objectives import Metric, Objective, Sample
 from fastml._engines.linear.products import product
-from fastml._engines.linear.table import Floats
+from fastml._engines.linear.table import Floats, Table
 
 _MEMORY, _MOST_HALVINGS = 10, 40
 _THINNING, _ROWS_PER_PARAMETER = 16, 20
+_LEAST_GAIN = 0.1  # Of what a step's slope promises. With less, it may have run far into where a log-loss is flat.
 _ROUNDING = 1e-14  # Of an objective's value.
-_INNER_RULES = Rules(tol=0.003, max_rounds=20)
+_INNER_RULES = Rules(tol=0.02, max_rounds=20)
+_WIDEST_SOFTMAX_GRAM, _MOST_SPANNING_ROWS = 1024, 1000
 
 
 class Outcome(NamedTuple):
@@ -43,6 +50,27 @@ class _Trial(NamedTuple):
 
 def minimise(objective: Objective, point: Floats, l1: float, tol: float, max_rounds: int) -> Outcome:
     return _proximal(objective, point, l1, tol, max_rounds) if l1 else _quasi_newton(objective, point, tol, max_rounds)
+
+
+def minimise_by_rows(objective: Objective, point: Floats, tol: float, max_rounds: int) -> Outcome | None:
+    """Under a ridge, a wide table's coefficients lie in the span of its rows. Solve there, if that is cheap and sound.
+
+    The point must have no coefficients yet.
+    """
+    design, table = objective.design, objective.design.table
+    if not (table.is_dense and objective.l2 and 2 * table.n_rows <= min(table.n_columns, 2 * _MOST_SPANNING_ROWS)):
+        return None
+    moments = moments_of(table.transposed(), None, centres=False)
+    factor = cholesky(moments.products, moments.squares, 0.0, 1.0)
+    if not (factor and factor.error < 1e7 and factor.rank == table.n_rows):
+        return None
+    root = factor.root()
+    small = Design(Table(np.ascontiguousarray(root.T), table.n_threads), design.weights, design.centres)
+    reduced = Objective(small, objective.loss, objective.targets, objective.n_scores, objective.l2)
+    found = _quasi_newton(reduced, point[:, -1 - table.n_rows :].copy(), tol, max_rounds)
+    mixes = scipy.linalg.solve_triangular(root, found.point[:, :-1].T)
+    coef = Differentiator(table, "squared_error", -mixes, None, len(point)).at_zero().by_coef
+    return found._replace(point=np.column_stack([coef, found.point[:, -1] - found.point[:, :-1] @ small.origin]))
 
 
 def start_from_sample(objective: Objective, point: Floats, l1: float) -> Floats:
@@ -67,26 +95,28 @@ def _goal(objective: Objective, here: _Trial, tol: float) -> float:
 def _search(
     evaluate: Callable[[Floats], tuple[float, Floats]], here: _Trial, step: Floats, gain: float
 ) -> _Trial | None:
-    """Shorten a step until it gains a little of what its slope promises."""
+    """Shorten a step until it gains enough of what its slope promises."""
     length = 1.0
     for _ in range(_MOST_HALVINGS):
         point = here.point + length * step
         value, gradient = evaluate(point)
         rise = value - here.value
-        if rise <= _ROUNDING * abs(here.value) - 1e-4 * length * gain:
+        if rise <= _ROUNDING * abs(here.value) - _LEAST_GAIN * length * gain:
             return _Trial(point, value, gradient, length)
         length *= min(max(length * gain / (2 * (rise + length * gain)), 0.05), 0.5) if math.isfinite(rise) else 0.05
     return None
 
 
-def _corrected(gradient: Floats, metric: Metric, history: collections.deque[tuple[Floats, Floats, float]]) -> Floats:
+def _corrected(
+    gradient: Floats, metric: Metric, history: collections.deque[tuple[Floats, Floats, float]], rescales: bool
+) -> Floats:
     """Return L-BFGS's step."""
     step, shares = -gradient, []
     for move, change, curvature in reversed(history):
         shares.append(np.vdot(move, step) / curvature)
         step -= shares[-1] * change
     step = metric(step)
-    if history:
+    if history and rescales:
         step *= history[-1][2] / np.vdot(history[-1][1], metric(history[-1][1]))
     for move, change, curvature in history:
         step += (shares.pop() - np.vdot(change, step) / curvature) * move
@@ -98,12 +128,12 @@ def _quasi_newton(objective: Objective, point: Floats, tol: float, max_rounds: i
     history: collections.deque[tuple[Floats, Floats, float]] = collections.deque(maxlen=_MEMORY)
     least_gain, n_idle = math.inf, 0
     for n_rounds in range(1, max_rounds + 1):
-        metric = objective.metric(here.point)
-        n_steps = min(max(2 * objective.metric_cost, 0 if objective.is_exact else 4), 2 ** min(n_rounds, 6))
+        metric, was_misled = objective.metric(here.point), False
+        n_steps = min(max(2 * objective.metric_cost, 0 if objective.is_exact else 8), 2 ** min(n_rounds, 6))
         if objective.is_exact:
             history.clear()
         for _ in range(1 if objective.is_exact and n_rounds == 1 else math.ceil(n_steps)):
-            step = _corrected(here.gradient, metric, history)
+            step = _corrected(here.gradient, metric, history, not (objective.is_factored and objective.n_scores > 1))
             gain = -float(np.vdot(step, here.gradient))
             least_gain, n_idle = min(gain, least_gain), 0 if gain < least_gain / 2 else n_idle + 1
             if abs(gain) <= _goal(objective, here, tol) or (n_idle > 10 and gain < _ROUNDING * abs(here.value)):
@@ -118,10 +148,8 @@ def _quasi_newton(objective: Objective, point: Floats, tol: float, max_rounds: i
             move, change, here = trial.point - here.point, trial.gradient - here.gradient, trial
             if (curvature := float(np.vdot(move, change))) > 0:
                 history.append((move, change, curvature))
-            if trial.length < 0.2:
-                objective.sample_size *= 2
-                break
-        objective.sample_size *= 1.5 if n_rounds > 3 and objective.loss == "binomial" else 1
+            was_misled |= trial.length < 0.2
+        objective.sample_size *= 2 if objective.loss == "binomial" and (was_misled or n_rounds > 3) else 1
     return Outcome(here.point, max_rounds, False)
 
 
@@ -153,19 +181,16 @@ def _proximal(objective: Objective, point: Floats, l1: float, tol: float, max_ro
 def _proximal_step(objective: Objective, here: _Trial, columns: NDArray[np.int64], l1: float) -> Floats:
     design, curvatures, width = objective.design, objective.curvatures, len(columns)
     sample = objective.sample(curvatures.mean(axis=1) if objective.n_scores > 1 else curvatures[:, 0])
-    table, chosen = sample.table, np.append(columns, -1) if design.centres else columns
+    chosen = np.append(columns, -1) if design.centres else columns
     if objective.n_scores > 1:
-        shares = softmax(product(table, here.point[:, :-1], here.point[:, -1]), axis=1)
-        weights = sample.factors * (np.ones(table.n_rows) if design.weights is None else design.weights[sample.rows])
-        model = quadratic.from_columns(table, columns, design.centres, shares * weights[:, None], shares)
-    elif table.is_dense and width <= min(2 * table.n_rows, 2048):
-        ones = np.ones((table.n_rows, 1)) if design.centres else None
-        weights = curvatures[sample.rows, 0] * sample.factors
-        model = quadratic.from_gram(moments_of(table.with_columns(columns), weights, ones, centres=False).products)
-    else:
-        model = quadratic.from_columns(
-            table, columns, design.centres, (curvatures[sample.rows, 0] * sample.factors)[:, None]
+        model = _softmax_model(design, sample, here.point, columns)
+    elif quadratic.suits_gram(sample.table, width):
+        model = quadratic.from_gram(
+            _gram(design, sample.table.with_columns(columns), curvatures[sample.rows, 0] * sample.factors)
         )
+    else:
+        weights = (curvatures[sample.rows, 0] * sample.factors)[:, None]
+        model = quadratic.from_columns(sample.table, columns, design.centres, weights)
     # The L2 penalty is in the slopes already, and its curvature goes in with the damping.
     damping = np.append(objective.l2 + sample.damping + 1e-12 * design.squares, 1e-12 * design.weight)
     model.damping[:], model.slopes[:] = np.tile(damping[chosen], objective.n_scores), here.gradient[:, chosen].ravel()
@@ -174,3 +199,23 @@ def _proximal_step(objective: Objective, here: _Trial, columns: NDArray[np.int64
     found = descend(model, width, np.array([l1]), np.zeros(1), _INNER_RULES).path[0]
     step[:, chosen] = (found - model.start).reshape(objective.n_scores, -1)
     return step
+
+
+def _gram(design: Design, table: Table, weights: Floats) -> Floats:
+    """With a column of ones for any intercept."""
+    return moments_of(table, weights, np.ones((table.n_rows, 1)) if design.centres else None, centres=False).products
+
+
+def _softmax_model(design: Design, sample: Sample, point: Floats, columns: NDArray[np.int64]) -> quadratic.Quadratic:
+    table, n_scores, size = sample.table, len(point), len(columns) + design.centres
+    shares = softmax(product(table, point[:, :-1], point[:, -1]), axis=1)
+    weights = sample.factors * (np.ones(table.n_rows) if design.weights is None else design.weights[sample.rows])
+    if n_scores * size > _WIDEST_SOFTMAX_GRAM or not quadratic.suits_gram(table, size):
+        return quadratic.from_columns(table, columns, design.centres, shares * weights[:, None], shares)
+    table, gram = table.with_columns(columns), np.zeros((n_scores, size, n_scores, size))
+    for one, other in itertools.combinations(range(n_scores), 2):
+        block = _gram(design, table, weights * shares[:, one] * shares[:, other])
+        gram[one, :, other] = gram[other, :, one] = -block
+        gram[one, :, one] += block
+        gram[other, :, other] += block
+    return quadratic.from_gram(gram.reshape(n_scores * size, -1), n_scores)

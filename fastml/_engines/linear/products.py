@@ -9,6 +9,7 @@ from fastml._core.blas import one_blas_thread
 from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.rows import fused, narrow, round_up, store_some
 from fastml._core.simd import LANES, floats, load, padded, store, sum_of
+from fastml._core.spans import prefetch
 from fastml._core.threads import map_tasks
 from fastml._engines.linear.blocks import Block, entries_of, entry_at, fetch
 from fastml._engines.linear.sweeping import LOSS, Sweep, add_shards, new_sweep, run_sweep
@@ -100,12 +101,16 @@ def _write(sweep: Sweep, block: Block, first: int, count: int) -> None:
 
 @kernel
 def _one_score(sweep: Sweep, block: Block, first: int, count: int) -> None:
-    width, coef = sweep.source.n_columns, sweep.coef
-    fetch(sweep.source, first + count, count, 0, 1)
+    source, coef, size = sweep.source, sweep.coef, sweep.source.item_size
+    is_stream = not (len(source.rows) or len(source.column_offsets))  # Then the next block is fetched line by line.
+    if not is_stream:
+        fetch(source, first + count, count, 0, 1)
     for i in range(0, count, 2):  # Two rows' chains of additions overlap.
         row, other = block.values[i * block.row_pitch :], block.values[min(i + 1, count - 1) * block.row_pitch :]
-        sums = others = floats(0.0)
-        for column in range(0, width, LANES):
+        sums, others, ahead = floats(0.0), floats(0.0), (first + count + i) * source.row_step * is_stream
+        for column in range(0, source.n_columns, LANES):
+            prefetch(source.memory, (ahead + column) * size * is_stream)
+            prefetch(source.memory, (ahead + source.row_step + column) * size * is_stream)
             factors = load(coef, column)
             sums, others = fused(load(row, column), factors, sums), fused(load(other, column), factors, others)
         block.scores[i], block.scores[i + 1] = sum_of(sums) + sweep.intercepts[0], sum_of(others) + sweep.intercepts[0]

@@ -48,8 +48,15 @@ def _with_point(model: Quadratic, n_lines: int) -> Quadratic:
     return model
 
 
-def from_gram(gram: Floats) -> Quadratic:
-    model = Quadratic(n_columns=len(gram), n_scores=1, pitch=round_up(len(gram)), gram=_lines(gram))
+def suits_gram(table: Table, n_coordinates: int) -> bool:
+    """Whether forming H costs less than the visits that it makes cheap."""
+    if table.is_dense:
+        return n_coordinates <= max(min(2 * table.n_rows, 4096), 256)
+    return n_coordinates <= 1024 and min(n_coordinates, table.n_cells / table.n_rows) <= 256
+
+
+def from_gram(gram: Floats, n_scores: int = 1) -> Quadratic:
+    model = Quadratic(n_columns=len(gram) // n_scores, n_scores=n_scores, pitch=round_up(len(gram)), gram=_lines(gram))
     model.diagonal = np.maximum(gram.diagonal(), 0)
     return _with_point(model, 1)
 
@@ -113,7 +120,7 @@ def _pulls(model: Quadratic, line: int, row: int) -> Vector:
 
 @helper
 def _line_and_column(model: Quadratic, coordinate: int) -> tuple[int, int]:
-    score = coordinate // model.n_columns if model.n_scores > 1 else 0
+    score = coordinate // model.n_columns if model.n_scores > 1 and not len(model.gram) else 0
     return score * model.pitch, coordinate - score * model.n_columns
 
 
