@@ -77,6 +77,10 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     svd_solver: str
     random_state: Any
     n_features_in_: int
+    mean_: NDArray[Any]
+    explained_variance_: NDArray[Any]
+    explained_variance_ratio_: NDArray[Any]
+    singular_values_: NDArray[Any]
 
     def __init__(
         self,

@@ -142,7 +142,8 @@ def enet_path(
         design, width = Design(table, weights, False), table.n_columns
         grid = alpha_grid(design, y, 100 if alphas is None else alphas, np.array([l1_ratio]), eps, positive)[0]
         start = None if coef_init is None else model._start_point(design.origin, 1)[0, :-1]
-        problem = *model._penalties(grid * design.weight), model._rules(), start
+        l1s, l2s = model._penalties(grid * design.weight)
+        problem = l1s, l2s, model._rules(), start
         if lasso.suits_one_gram(design, len(grid)):
             path = lasso.path_from_moments(design.moments(y[:, None])[0], width, width, *problem)
         else:
@@ -164,6 +165,8 @@ class CoordinateModel(LinearRegressor):
     max_iter: int | None
     tol: float
     positive: bool
+    n_iter_: Any
+    dual_gap_: Any
 
     def _rules(self) -> Rules:
         return Rules(self.tol, min(self.max_iter or 1000, 1 << 40), self.positive)
@@ -231,7 +234,7 @@ class ElasticNet(CoordinateModel):
             with solving(draft, rows) as table:
                 design, targets = Design(table, weights, self.fit_intercept), y.reshape(len(y), -1)
                 is_warm = self.warm_start and hasattr(self, "coef_")
-                vars(draft).setdefault("intercept_", 0.0)
+                draft.__dict__.setdefault("intercept_", 0.0)
                 starts = draft._start_point(design.origin, targets.shape[1])[:, :-1] if is_warm else None
                 penalties = self._penalties(np.full(targets.shape[1], self.alpha * design.weight))
                 found = solve_by_coordinates(design, targets, *penalties, self._rules(), starts)

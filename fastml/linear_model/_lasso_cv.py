@@ -91,9 +91,9 @@ class _PathSearch(CoordinateModel):
         self.alphas_ = grid if len(grid) > 1 and isinstance(self.alphas, Integral) else grid[0]
         if "l1_ratio" in vars(self):
             self.l1_ratio_ = float(ratios[best[0]])
-        penalties = (np.array([each[best] * design.weight]) for each in (l1s, l2s))
+        l1, l2 = (np.array([each[best] * design.weight]) for each in (l1s, l2s))
         self._keep_descent(
-            y, design, solve_by_coordinates(design, y[:, None], *penalties, self._rules(), None, moments), dtype
+            y, design, solve_by_coordinates(design, y[:, None], l1, l2, self._rules(), None, moments), dtype
         )
 
     def get_metadata_routing(self) -> MetadataRouter:

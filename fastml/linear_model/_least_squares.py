@@ -105,7 +105,7 @@ class LinearRegression(LinearRegressor):
                 ridges = np.zeros(targets.shape[1])
                 solution, spectrum = solve_ridge(design, targets, ridges, self.tol, None, is_positive=self.positive)
                 draft._keep_for(y, solution, float_type(X, rows), keeps_one_row=True)
-            vars(draft).pop("rank_", None)
+            draft.__dict__.pop("rank_", None)
             if spectrum:
                 (draft.rank_, find_values), size = spectrum, min(rows.shape)
                 draft._cache["singular_"] = lambda: np.append(find_values(), np.zeros(size))[:size]

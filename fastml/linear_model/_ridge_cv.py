@@ -97,7 +97,7 @@ class RidgeCV(LinearRegressor):
         ridges, params = self._ridges(), params if sample_weight is None else params | {"sample_weight": sample_weight}
         with self._refitting() as draft:
             rows, y, weights = draft._read(X, y, sample_weight)
-            vars(draft).pop("cv_results_", None)
+            draft.__dict__.pop("cv_results_", None)
             if self.cv is not None:
                 draft._search(rows, y, ridges, params)
             with solving(draft, rows) as table:

@@ -98,6 +98,8 @@ class BaseSGD(SparseCoefficients, LinearModel):
     warm_start: bool
     average: int
     batch_size: int | None
+    _standard_coef: Floats
+    _standard_intercept: Floats
     t_: float
     loss_curve_: list[float]
 
@@ -162,7 +164,7 @@ class BaseSGD(SparseCoefficients, LinearModel):
         is_full = (
             (self.batch_size or math.inf) >= max(len(problem.rows), 2) and not is_partial and self.loss != "perceptron"
         )
-        descent = (FullBatch if is_full else Stochastic)(problem, settings, *start, self.t_)
+        descent = (FullBatch if is_full else Stochastic)(problem, settings, start[0], start[1], self.t_)
         # Shuffled steps end up jittering around the minimum, and a mean of the last epochs' ends is nearer to it.
         settles = self.shuffle and self.tol is not None and not (is_partial or is_full or self.average or settings.l1)
         settles &= self.loss != "perceptron" and not (self.early_stopping or self.learning_rate.startswith("pa"))

@@ -92,9 +92,10 @@ class CategoricalNB(CountingBayes):
             is_seen = np.hstack(self.category_count_).any(axis=0)
             lines = without_infinities(np.where(is_seen, np.hstack(self.feature_log_prob_), 0), self.class_count_)
             self._cache["lookups"] = bayes.arrange_lookups(np.hsplit(lines, self.n_categories_.cumsum()[:-1]))
+        lines, starts = self._cache["lookups"]
         try:
             with naming_bad_values(self, X):
-                scores = bayes.looked_up_scores(as_table(self, X), *self._cache["lookups"], self._finite_log_priors())
+                scores = bayes.looked_up_scores(as_table(self, X), lines, starts, self._finite_log_priors())
         except bayes.NegativeValuesError:
             self._refuse_negatives()
         return split_powers(scores, len(self.classes_))

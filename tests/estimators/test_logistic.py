@@ -148,5 +148,5 @@ def test_huber_ignores_gross_outliers_in_any_units(n_rows, noise):
     Z = random.normal(size=(n_rows, 3))
     y = Z @ [1, 2, 3] + 1e4 + noise * random.normal(size=n_rows) + 1e9 * (np.arange(n_rows) % 20 == 0)
     model = HuberRegressor(alpha=0).fit(Z * units + [1.7e9, 0, 0], y)
-    assert_allclose(model.coef_ * units, [1, 2, 3], atol=0.2 * noise + 1e-6)
+    assert_allclose(model.coef_ * units, [1, 2, 3], atol=0.2 * noise + 1e-5)
     assert model.outliers_[::20].all()

@@ -94,7 +94,7 @@ def fetch(source: Source, first: int, count: int, share: int, n_shares: int) -> 
     if source.row_bytes:
         for index in range(first + count * share // n_shares, first + count * (share + 1) // n_shares):
             start = row_of(source, index) * step
-            for offset in range(start, start + source.row_bytes, _LINE):
+            for offset in range(start, start + source.row_bytes + (_LINE - 1) * (len(source.rows) > 0), _LINE):
                 prefetch(source.memory, offset)
     elif not len(source.rows):
         for column in range(source.n_columns * share // n_shares, source.n_columns * (share + 1) // n_shares):

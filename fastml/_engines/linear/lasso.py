@@ -16,7 +16,7 @@ from fastml._engines.linear.products import product
 from fastml._engines.linear.table import Floats, check_finite
 
 Indices = NDArray[np.int64]
-_FIRST_COLUMNS, _POINTS_PER_CHECK = 256, 8
+_FIRST_COLUMNS, _POINTS_PER_CHECK, _FRESH_STARTS = 256, 8, 6
 
 
 class Path(NamedTuple):
@@ -61,9 +61,9 @@ def more_columns(columns: Indices, sizes: Floats, l1: float, lengths: Floats, is
     merits = (sizes - l1) / np.where(lengths > 0, lengths, 1e-300).clip(1e-100)
     merits[columns] = -np.inf
     n_wanted = int(np.count_nonzero(merits > 0))
+    n_wanted = max(n_wanted + n_wanted // 4, len(columns) // 4, 16)
     if is_dense:
-        n_wanted = min(2 * n_wanted, max(2 * len(columns), _FIRST_COLUMNS))
-    n_wanted = max(n_wanted + n_wanted // 4 * (not is_dense), len(columns) // 4, 16)
+        n_wanted = min(n_wanted, max(4 * len(columns), _FIRST_COLUMNS))
     if len(columns) + n_wanted > 0.7 * len(sizes):
         return np.arange(len(sizes))
     return np.sort(np.concatenate([columns, np.argpartition(merits, -n_wanted)[-n_wanted:]]))
@@ -83,7 +83,9 @@ def path_by_passes(
     while n_done < len(l1s):
         points = slice(n_done, n_done + _POINTS_PER_CHECK)
         if model is None:
-            columns = more_columns(columns, sizes, l1s[points][-1], lengths, table.is_dense)
+            # A single point has no use for columns that stayed zero, but keeping them rules out going in circles.
+            kept = np.flatnonzero(coef) if len(l1s) == 1 and len(pieces) < _FRESH_STARTS else columns
+            columns = more_columns(kept, sizes, l1s[points][-1], lengths, table.is_dense)
             model = _model_for(design, columns, pulls, coef)
         job = descend(model, len(columns), l1s[points], l2s[points], rules, target_squares)
         found, n_good = job.path[:, : len(columns)], len(job.path)
@@ -93,14 +95,13 @@ def path_by_passes(
             whole[:, columns] = found
             residuals = -design.gradient(whole, np.broadcast_to(y[:, None], (len(y), len(found))))
             every = (residuals if rules.is_positive else np.abs(residuals)) - 1e-13 * np.sqrt(target_squares) * lengths
-            every[:, columns] = 0
-            if (is_wrong := every.max(axis=1) > l1s[points]).any():
+            if (is_wrong := np.delete(every, columns, axis=1).max(axis=1) > l1s[points]).any():
                 n_good, model = int(is_wrong.argmax()), None
                 sizes, coef[columns] = every[n_good], found[n_good]
         pieces.append((columns, found[:n_good]))
         n_done, has_converged = n_done + n_good, has_converged and not (job.n_failed and n_good)
     path, n_done = np.zeros((len(l1s), len(columns))), 0
-    for some, rows in pieces:
+    for some, rows in (piece for piece in pieces if len(piece[1])):
         path[n_done : n_done + len(rows), columns.searchsorted(some)], n_done = rows, n_done + len(rows)
     return Path(
         columns, path, -(path @ design.means[columns]), gaps, n_rounds.clip(max=rules.max_rounds), has_converged
@@ -117,7 +118,7 @@ def _model_for(design: Design, columns: Indices, pulls: Floats, coef: Floats) ->
         curvatures = None if design.weights is None else design.weights[:, None]
         model = quadratic.from_columns(table, columns, design.centres, curvatures)
         start = np.append(start, -(start @ design.means[columns]))[: model.n_columns]
-    model.slopes[: len(columns)] = -pulls[columns]
+    model.slopes[: len(columns)], model.max_rank = -pulls[columns], table.n_rows
     move_to(model, start)
     return model
 

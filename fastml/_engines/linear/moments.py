@@ -73,7 +73,7 @@ def moments_of(
     job.add_block = _ADDERS[is_single] if table.is_dense else _add_sparse_rows
     if targets is not None:
         job.targets, job.levels = np.ascontiguousarray(targets), np.zeros(n_targets) + levels
-    scales = {} if weights is None else {"row_scales": np.sqrt(weights)}
+    scales: dict[str, Any] = {} if weights is None else {"row_scales": np.sqrt(weights)}
     job.blocks = table.new_blocks(n_parts, depth, width=pitch, panel=wide, is_single=is_single, **scales)
     n_blocks, block_cost = (
         -(-table.n_rows // (n_shards * depth)),

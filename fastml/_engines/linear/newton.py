@@ -31,7 +31,7 @@ _MEMORY, _MOST_HALVINGS = 10, 40
 _THINNING, _ROWS_PER_PARAMETER = 16, 20
 _LEAST_GAIN = 0.1  # Of what a step's slope promises. With less, it may have run far into where a log-loss is flat.
 _ROUNDING = 1e-14  # Of an objective's value.
-_INNER_RULES = Rules(tol=0.02, max_rounds=20)
+_INNER_RULES = Rules(tol=0.03, max_rounds=20)
 _WIDEST_SOFTMAX_GRAM, _MOST_SPANNING_ROWS = 1024, 1000
 
 
@@ -195,7 +195,7 @@ def _proximal_step(objective: Objective, here: _Trial, columns: NDArray[np.int64
     damping = np.append(objective.l2 + sample.damping + 1e-12 * design.squares, 1e-12 * design.weight)
     model.damping[:], model.slopes[:] = np.tile(damping[chosen], objective.n_scores), here.gradient[:, chosen].ravel()
     model.start[:] = model.point[: model.start.size] = here.point[:, chosen].ravel()
-    step = np.zeros_like(here.point)
+    step, model.max_rank = np.zeros_like(here.point), sample.table.n_rows * objective.n_scores * (not objective.l2)
     found = descend(model, width, np.array([l1]), np.zeros(1), _INNER_RULES).path[0]
     step[:, chosen] = (found - model.start).reshape(objective.n_scores, -1)
     return step

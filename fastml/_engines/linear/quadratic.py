@@ -19,6 +19,7 @@ from fastml._engines.linear.transposing import by_columns
 class Quadratic(Struct):
     n_columns: int  # Coordinates run by score, and then by column.
     n_scores: int
+    max_rank: int  # Of H without a ridge. Zero if it may be full.
     pitch: int  # Of the dense lines in the next four and the state.
     gram: Float64s
     values: Float64s
@@ -52,7 +53,8 @@ def suits_gram(table: Table, n_coordinates: int) -> bool:
     """Whether forming H costs less than the visits that it makes cheap."""
     if table.is_dense:
         return n_coordinates <= max(min(2 * table.n_rows, 4096), 256)
-    return n_coordinates <= 1024 and min(n_coordinates, table.n_cells / table.n_rows) <= 256
+    is_cheap_to_cut = n_coordinates >= table.n_columns or table.n_cells < 1 << 17
+    return is_cheap_to_cut and n_coordinates <= 512 and min(n_coordinates, table.n_cells / table.n_rows) <= 256
 
 
 def from_gram(gram: Floats, n_scores: int = 1) -> Quadratic:
@@ -126,15 +128,27 @@ def _line_and_column(model: Quadratic, coordinate: int) -> tuple[int, int]:
 
 @helper
 def slope_at(model: Quadratic, coordinate: int) -> float:
-    total = model.slopes[coordinate] + model.damping[coordinate] * (model.point[coordinate] - model.start[coordinate])
+    damping = model.damping[coordinate] * (model.point[coordinate] - model.start[coordinate])
+    return model.slopes[coordinate] + damping + read_state(model, coordinate)
+
+
+@helper
+def move(model: Quadratic, coordinate: int, to: float) -> None:
+    add_to_state(model, coordinate, to - model.point[coordinate])
+    model.point[coordinate] = to
+
+
+@helper
+def read_state(model: Quadratic, coordinate: int) -> float:
+    """Return a coordinate of HΔ, without the damping."""
     if len(model.gram):
-        return total + model.state[coordinate]
-    line, column = _line_and_column(model, coordinate)
+        return model.state[coordinate]
+    (line, column), total = _line_and_column(model, coordinate), 0.0
     if not len(model.column_starts):
         values, even, odd = model.values[column * model.pitch :], floats(0.0), floats(0.0)
         for row in range(0, model.pitch, LANES):
             even, odd = odd, fused(load(values, row), _pulls(model, line, row), even)
-        return total + sum_of(even + odd)
+        return sum_of(even + odd)
     changes, means, other = model.state[line:], model.state[model.n_scores * model.pitch :], 0.0
     for entry in range(model.column_starts[column], model.column_starts[column + 1]):
         row = model.rows[entry]
@@ -145,10 +159,9 @@ def slope_at(model: Quadratic, coordinate: int) -> float:
 
 
 @helper
-def move(model: Quadratic, coordinate: int, to: float) -> None:
-    step, (line, column) = to - model.point[coordinate], _line_and_column(model, coordinate)
+def add_to_state(model: Quadratic, coordinate: int, step: float) -> None:
+    line, column = _line_and_column(model, coordinate)
     changes, means = model.state[line:], model.state[model.n_scores * model.pitch :]
-    model.point[coordinate] = to
     if len(model.column_starts):
         for entry in range(model.column_starts[column], model.column_starts[column + 1]):
             row = model.rows[entry]

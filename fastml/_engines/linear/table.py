@@ -18,7 +18,7 @@ from fastml._engines.linear.blocks import ONE_PANEL, READERS, Block, Source
 Floats = NDArray[np.float64]
 Weights = Floats | None  # None stands for all ones.
 _CELLS_PER_SHARD, _MOST_SHARDS = 1 << 17, 32
-_FAR = 8  # A sparse column is shifted if it lies so many times its range from zero.
+_FAR = 2  # A sparse column is shifted if it lies so many times its range from zero.
 _FIELDS = {dtype: f"{dtype.name}s" for dtype, _ in READERS}
 
 
