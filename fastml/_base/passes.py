@@ -16,7 +16,6 @@ from fastml._base.targets import Weights, read_weights, rows_with_weight
 from fastml._core.blas import one_blas_thread
 from fastml._core.threads import thread_count
 from fastml._engines.distances.points import is_finite
-from fastml._engines.linear import direct
 from fastml._engines.linear.products import product
 from fastml._engines.linear.table import Floats, NotFiniteError, Table
 
@@ -77,9 +76,6 @@ def linear_scores(
         scores += intercepts
         return scores.astype(dtype, copy=False)
     with naming_bad_values(estimator, X):
-        if is_plain and direct.is_suitable(X, len(coef)):
-            n_threads = thread_count(vars(estimator).get("n_jobs"))
-            return direct.direct_product(X, coef, intercepts, shift, n_threads).astype(dtype, copy=False)
         return product(as_table(estimator, X, **options), coef, intercepts, dtype, is_single=is_single)
 
 

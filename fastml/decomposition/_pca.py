@@ -1,5 +1,6 @@
 """Principal component analysis."""
 
+from collections.abc import Iterator
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
@@ -16,12 +17,12 @@ from fastml._base.tables import read_matrix
 from fastml._core.blas import one_blas_thread
 from fastml._engines.linear.design import Design
 from fastml._engines.linear.spectra import principal_axes
-from fastml._engines.linear.table import Floats, check_finite
+from fastml._engines.linear.table import Floats, Table, check_finite
 from fastml._sklearn_bridge import Interval, RealNotInt, StrOptions, validates_parameters
 from fastml.decomposition._dimension import likeliest_dimension
 
-_CELLS_AT_ONCE = 1 << 20
-_NOISE = 1e-14  # Components whose deviation is a smaller share of the first's are rounding errors.
+_CELLS_AT_ONCE, _MOST_REMEASURED = 1 << 20, 1 << 30
+_NOISE = 1e-14  # A component that varies less, as a share of the columns that it is made of, is rounding.
 
 
 @documented()
@@ -123,6 +124,14 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         elif wanted is not None and not isinstance(wanted, Integral):
             count = min(int(shares.cumsum().searchsorted(wanted, "right")) + 1, most)
         rest = squares[count:].sum() if len(squares) == most else max(total - squares.sum(), 0)
+        if (
+            len(squares) < most
+            and rest < (1e-3 if design.is_float32 else 1e-6) * total
+            and n_rows * width <= _MOST_REMEASURED
+        ):
+            rest = sum(
+                off.sum() for _, off in _split_rows(design.table, design.means, axes)
+            )  # The difference cancelled.
         axes = axes[:count] * np.sign(axes[np.arange(count), np.abs(axes[:count]).argmax(axis=1)])[:, None]
         self.n_samples_, self.n_components_, self._exact_mean = n_rows, count, design.origin + design.means
         self.components_, self.mean_ = axes.astype(dtype, order="C"), self._exact_mean.astype(dtype)
@@ -156,7 +165,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
             return np.empty((rows.shape[0], 0), dtype)
         deviations = self._deviations()
         if self.whiten:
-            axes = axes / np.where(deviations > _NOISE * deviations.max(), deviations, np.inf)[:, None]
+            axes = axes / np.where(_has_variance(axes, deviations), deviations, np.inf)[:, None]
         if not isinstance(rows, np.ndarray):
             return linear_scores(self, rows, axes, -(axes * self._mean()).sum(axis=1), dtype)
         is_single = dtype == np.float32 and deviations.min() > 1e-2 * deviations.max()
@@ -191,7 +200,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def get_precision(self) -> NDArray[Any]:
         """Return its inverse, or if it has none its pseudo-inverse."""
         axes, variances, noise = self._model()
-        inverses, rest = _inverses(variances, noise)
+        inverses, rest = _inverses(axes, variances, noise)
         with one_blas_thread():
             precision = axes.T * (inverses - rest) @ axes + rest * np.eye(axes.shape[1])
         return precision.astype(self.components_.dtype)
@@ -199,15 +208,10 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def score_samples(self, X: Any) -> NDArray[Any]:
         """Return each row's log-likelihood under that model (Tipping and Bishop, 1999), in the space that it spans."""
         rows, (axes, variances, noise) = read_new_rows(self, X, "components_"), self._model()
-        (inverses, rest), squares, mean = _inverses(variances, noise), np.empty(rows.shape[0]), self._mean()
-        step = max(_CELLS_AT_ONCE // rows.shape[1], 1)
+        inverses, rest = _inverses(axes, variances, noise)
         with solving(self, rows) as table:
-            for start in range(0, table.n_rows, step):
-                some = table.with_rows(np.arange(start, min(start + step, table.n_rows))).dense_copy() - mean
-                check_finite(some)
-                along = some @ axes.T
-                others = rest * np.square(some - along @ axes).sum(axis=1) if rest else 0.0
-                squares[start : start + step] = np.square(along) @ inverses + others
+            parts = [np.square(along) @ inverses + rest * off for along, off in _split_rows(table, self._mean(), axes)]
+        squares = np.concatenate(parts)
         logs = np.log(inverses[inverses > 0] / (2 * np.pi)).sum()
         logs += (rows.shape[1] - len(axes)) * np.log(rest / (2 * np.pi)) if rest else 0.0
         return ((logs - squares) / 2).astype(np.result_type(float_type(X, rows), self.components_))
@@ -222,6 +226,24 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         return tags
 
 
-def _inverses(variances: Floats, noise: float) -> tuple[Floats, float]:
-    least = _NOISE**2 * variances.max(initial=0)
-    return 1 / np.where(variances > least, variances, np.inf), 1 / noise if noise > least else 0.0
+def _split_rows(table: Table, mean: Floats, axes: Floats) -> Iterator[tuple[Floats, Floats]]:
+    """Yield some rows' coordinates along the axes, and their squared distances from those."""
+    step = max(_CELLS_AT_ONCE // table.n_columns, 1)
+    for start in range(0, table.n_rows, step):
+        some = table.with_rows(np.arange(start, min(start + step, table.n_rows))).dense_copy() - mean
+        check_finite(some)
+        along = some @ axes.T
+        some -= along @ axes
+        yield along, np.vecdot(some, some)
+
+
+def _has_variance(axes: NDArray[Any], deviations: Floats) -> NDArray[np.bool_]:
+    if deviations.min(initial=np.inf) > _NOISE * deviations.max(initial=0):
+        return deviations > 0
+    squares = np.square(axes, dtype=np.float64)
+    return deviations > _NOISE * np.sqrt((squares * (squares * deviations[:, None] ** 2).sum(axis=0)).sum(axis=1))
+
+
+def _inverses(axes: Floats, variances: Floats, noise: float) -> tuple[Floats, float]:
+    inverses = 1 / np.where(_has_variance(axes, np.sqrt(variances)), variances, np.inf)
+    return inverses, 1 / noise if inverses.all() and noise > _NOISE**2 * variances[-1:].sum() else 0.0

@@ -1,6 +1,5 @@
 """Regression that outliers in y cannot drag along."""
 
-import math
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
@@ -9,14 +8,10 @@ import numpy as np
 from fastml._base.docstrings import documented
 from fastml._base.passes import solving, warn_unless
 from fastml._engines.linear.design import Design, Solution
-from fastml._engines.linear.newton import minimise
-from fastml._engines.linear.objectives import HuberObjective
-from fastml._engines.linear.products import product
+from fastml._engines.linear.huber import HuberObjective
 from fastml._engines.linear.table import Floats
 from fastml._sklearn_bridge import Interval, validates_parameters
 from fastml.linear_model._base import NOT_NEGATIVE, LinearRegressor
-
-_SAMPLED_TARGETS = 1000
 
 
 @documented()
@@ -85,18 +80,16 @@ class HuberRegressor(LinearRegressor):
 
     def _fit(self, design: Design, y: Floats) -> None:
         counted = y if design.weights is None else y[design.weights > 0]
-        sample = counted[:: math.ceil(len(counted) / _SAMPLED_TARGETS)]
-        level = float(np.median(sample)) * self.fit_intercept
-        scale = float(np.median(np.abs(sample - level))) or float(np.abs(counted - level).mean()) or 1.0
-        objective = HuberObjective(design, "huber", y - level, 1, 2 * self.alpha)
-        objective.epsilon, objective.least_scale = self.epsilon, 1e-12 * scale
-        point = np.zeros((1, design.table.n_columns + 2))
+        level = float(np.median(counted)) * self.fit_intercept
+        sizes = np.abs(counted - level)
+        scale = float(np.median(sizes)) or float(sizes.mean()) or 1.0
+        objective = HuberObjective(design, y - level, 2 * self.alpha, self.epsilon, scale)
+        point, known_scale = np.zeros((1, design.table.n_columns + 1)), np.inf
         if self.warm_start and hasattr(self, "coef_"):
-            point[:, :-1], scale = self._start_point(design.origin, 1), max(self.scale_, 1e-9 * scale)
-            point[0, -2] -= level
-        point[0, -1] = math.log(scale)
-        point, self.n_iter_, has_converged = minimise(objective, point, 0.0, self.tol, self.max_iter)
+            point, known_scale = self._start_point(design.origin, 1), self.scale_
+            point[0, -1] -= level
+        point, self.n_iter_, has_converged = objective.minimise(point, self.tol, self.max_iter, known_scale)
         warn_unless(has_converged, f"HuberRegressor failed to converge in {self.n_iter_} iterations. Raise max_iter.")
-        self._keep_for(y, Solution(point[:, :-2], point[:, -2] + level, design.origin), np.float64)
-        self.scale_, residuals = objective.scale_at(point), product(design.table, point[:, :-2], point[:, -2])[:, 0]
-        self.outliers_ = np.abs(residuals - objective.targets) > self.scale_ * self.epsilon
+        self._keep_for(y, Solution(point[:, :-1], point[:, -1] + level, design.origin), np.float64)
+        self.scale_ = objective.residuals.scale
+        self.outliers_ = np.abs(objective.residuals.scores[:, 0] - objective.targets) > self.scale_ * self.epsilon

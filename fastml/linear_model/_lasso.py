@@ -83,6 +83,7 @@ def alpha_grid(design: Design, y: Floats, alphas: Any, l1_ratios: Floats, eps: f
         if not (len(alphas) and np.isfinite(alphas).all()):
             raise ValueError("alphas must be finite, and not empty.")
         return np.tile(np.sort(np.asarray(alphas, np.float64))[::-1], (len(l1_ratios), 1))
+    check_scalar(alphas, "alphas", Integral, min_val=1)
     if not l1_ratios.all():
         raise ValueError(
             "Automatic alpha grid generation is not supported for l1_ratio=0. Please supply a grid as `alphas=`."
@@ -116,7 +117,7 @@ def enet_path(
     Parameters
     ----------
     X, y, l1_ratio, positive, **params
-        As for `ElasticNet`. `params` may be `tol`, `max_iter` and `sample_weight`.
+        As for `ElasticNet`. `params` may be `tol`, `max_iter`, `sample_weight`, and `n_alphas` for a count.
     alphas : int or array-like, default=100
     eps : float, default=1e-3
         A count of penalties falls from the least that leaves all coefficients zero, to this share of that.
@@ -133,14 +134,15 @@ def enet_path(
     n_iters : list of int
         Only with `return_n_iter`.
     """
-    sample_weight = params.pop("sample_weight", None)
+    sample_weight, count = params.pop("sample_weight", None), params.pop("n_alphas", 100)
+    alphas = count if alphas is None or (isinstance(alphas, Integral) and alphas == 100) else alphas
     model: Any = ElasticNet(l1_ratio=l1_ratio, positive=positive, fit_intercept=False, **params)
     model._validate_params()
     model._takes_many_targets, model.coef_, model.intercept_ = False, coef_init, 0.0
     rows, y, weights = model._read(X, y, sample_weight)
     with solving(model, rows) as table:
         design, width = Design(table, weights, False), table.n_columns
-        grid = alpha_grid(design, y, 100 if alphas is None else alphas, np.array([l1_ratio]), eps, positive)[0]
+        grid = alpha_grid(design, y, alphas, np.array([l1_ratio]), eps, positive)[0]
         start = None if coef_init is None else model._start_point(design.origin, 1)[0, :-1]
         l1s, l2s = model._penalties(grid * design.weight)
         problem = l1s, l2s, model._rules(), start

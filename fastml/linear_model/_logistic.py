@@ -14,7 +14,7 @@ from fastml._core.losses import LOSSES, probabilities_to_scores
 from fastml._engines.linear import deciding
 from fastml._engines.linear.design import Design, Solution
 from fastml._engines.linear.factoring import shortest_equivalent
-from fastml._engines.linear.newton import minimise, minimise_by_rows, start_from_sample
+from fastml._engines.linear.newton import better_start, minimise, minimise_by_rows, start_from_sample
 from fastml._engines.linear.objectives import Objective
 from fastml._sklearn_bridge import Interval, StrOptions, validates_parameters
 from fastml.linear_model._base import NOT_NEGATIVE, POSITIVE, SHARE, LinearClassifier
@@ -45,7 +45,7 @@ class LogisticRegression(LinearClassifier):
     max_iter : int, default=100
         The most rounds. Each estimates the Hessian anew, and may take several steps.
     warm_start : bool, default=False
-        Whether to start from the fitted coefficients.
+        Whether to start from the fitted coefficients, unless they do worse than none.
     n_jobs : int, default=None
         The most threads to use. None means all cores.
     solver, dual, intercept_scaling, random_state, verbose
@@ -142,12 +142,13 @@ class LogisticRegression(LinearClassifier):
         loss, n_scores = ("binomial", 1) if n_classes == 2 else ("multinomial", n_classes)
         objective = Objective(design, loss, labels.astype(np.float64), n_scores, l2)
         point, found = np.zeros((n_scores, design.table.n_columns + 1)), None
+        shares = np.bincount(labels, design.weights, n_classes) / design.weight
+        point[:, -1] = probabilities_to_scores(LOSSES[loss], shares) * (self.fit_intercept and self.max_iter > 0)
         if self.warm_start and hasattr(self, "coef_"):
-            point = self._start_point(design.origin, n_scores)
-            point -= point.mean(axis=0) * (n_scores > 1 and not l1)
+            warm = self._start_point(design.origin, n_scores)
+            warm -= warm.mean(axis=0) * (n_scores > 1 and not l1)
+            point = better_start(objective, l1, warm, point) if self.max_iter else warm
         elif self.max_iter:
-            shares = np.bincount(labels, design.weights, n_classes) / design.weight
-            point[:, -1] = probabilities_to_scores(LOSSES[loss], shares) * self.fit_intercept
             found = None if l1 else minimise_by_rows(objective, point, self.tol, self.max_iter)
             point = start_from_sample(objective, point, l1)
         point, n_iter, has_converged = found or minimise(objective, point, l1, self.tol, self.max_iter)

@@ -186,7 +186,7 @@ class BaseSGD(SparseCoefficients, LinearModel):
             levels = (intercepts * old + descent.intercept_sums) / count.clip(1)
             found = np.where(count[:, None] > 0, means, descent.coef), np.where(count > 0, levels, descent.intercepts)
         self._n_averaged = (self._n_averaged + n_new) * n_new.any()
-        self.coef_, self.intercept_ = (each.astype(dtype, order="C") for each in found)
+        self.coef_, self.intercept_ = (np.array(each, dtype, order="C") for each in found)
         if dtype is np.float32 and not np.isfinite(self.coef_).all():
             raise _overflow(len(curve))
         self.loss_curve_.extend(curve)  # In place, so that many small calls stay cheap. Nothing can fail after this.
@@ -215,8 +215,10 @@ class BaseSGD(SparseCoefficients, LinearModel):
         tol = -math.inf if self.tol is None else self.tol
         if isinstance(descent, FullBatch):
             tol /= _STEPS_FOR_FULL_TOL
-        elif self.batch_size != 1 and self.loss != "perceptron":
-            tol *= min(max(len(problem.rows) / (self.batch_size or 1) / _STEPS_FOR_FULL_TOL, _LEAST_TOL_SHARE), 1)
+        elif self.batch_size != 1:
+            tol *= min(
+                max(len(problem.rows) / (self.batch_size or math.inf) / _STEPS_FOR_FULL_TOL, _LEAST_TOL_SHARE), 1
+            )
         if problem.weights is not None and held_out is None:
             tol *= float(problem.weights.mean())  # The objective is in their unit.
         for epoch in range(1, max_epochs + 1):

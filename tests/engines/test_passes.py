@@ -56,6 +56,7 @@ def test_products(drawn, n_scores, is_single):
     found = product(table, coef, intercepts, "f4" if is_single else "f8", is_single=is_single)
     assert_allclose(found, X @ coef.T + intercepts, atol=1e-4 if is_single else 1e-12)
     assert_array_equal(table.dense_copy(), X)
+    assert_allclose(product(table.with_rows(np.arange(len(X))), coef, intercepts), found, atol=1e-4)
     rows, shift = X.astype("f4" if is_single else "f8", order="C"), random.normal(size=X.shape[1])
     assert_allclose(direct_product(rows, coef, intercepts, shift, 3), (rows - shift) @ coef.T + intercepts, atol=1e-12)
 

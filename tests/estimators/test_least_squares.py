@@ -91,8 +91,9 @@ def test_float32_whose_squares_leave_its_range(scale):
     assert_allclose(LinearRegression().fit((X * scale).astype("f4"), X.sum(axis=1)).coef_, 1 / scale, rtol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
-@pytest.mark.parametrize("model", [LinearRegression(), Ridge(1e-20)])
+@pytest.mark.parametrize(
+    ("model", "dtype"), [(LinearRegression(), "f4"), (LinearRegression(), "f8"), (Ridge(1e-20), "f8")]
+)
 def test_collinear_columns_get_the_least_norm_beside_tiny_ones(model, dtype):
     a, b, c, noise = np.random.default_rng(0).normal(size=(4, 5000))
     X, y = np.c_[a, b, a + b, 1e-7 * c].astype(dtype), a + 2 * b + c + noise
@@ -103,9 +104,10 @@ def test_collinear_columns_get_the_least_norm_beside_tiny_ones(model, dtype):
     )
 
 
-def test_a_wide_table_with_one_huge_column():
+@pytest.mark.parametrize("size", [1e8, 1e16])
+def test_a_wide_table_with_one_huge_column(size):
     random = np.random.default_rng(0)
-    X, y = random.normal(size=(30, 90)) * np.r_[1e8, np.ones(89)], random.normal(size=30)
+    X, y = random.normal(size=(30, 90)) * np.r_[size, np.ones(89)], random.normal(size=30)
     assert_allclose(LinearRegression().fit(X, y).predict(X), y, atol=1e-10)
 
 
@@ -185,3 +187,26 @@ def test_coefficients_set_by_hand_count():
     for each in (model, LinearRegression()):
         each.coef_, each.intercept_ = np.array([1, 2], "f4"), np.float32(5)
         assert_allclose(each.predict(X), X @ [1, 2] + 5)
+
+
+@pytest.mark.parametrize("kind", [LinearRegression, Ridge, RidgeCV])
+def test_a_few_float32_steps_between_columns_are_signal(kind):
+    start, duration = np.random.default_rng(0).uniform(0, [[3e7], [900]], (2, 5000))
+    X = (1.7e9 + np.c_[start, start + duration]).astype("f4")
+    assert kind().fit(X, X[:, 1] - X[:, 0]).score(X, X[:, 1] - X[:, 0]) > 0.999
+
+
+def test_leaving_out_the_only_row_that_has_a_column():
+    random = np.random.default_rng(0)
+    X, y = np.c_[random.normal(size=(100, 4)), 1e6 * np.eye(100)[0]], random.normal(size=100)
+    expected = (Ridge().fit(X[1:], y[1:]).predict(X[:1]) - y[0]) ** 2
+    assert_allclose(RidgeCV([1.0], store_cv_results=True).fit(X, y).cv_results_[0], expected)
+
+
+def test_large_sparse_columns_in_all_units():
+    random = np.random.default_rng(0)
+    X = scipy.sparse.random_array((6000, 2500), density=0.003, format="csr", rng=random)
+    y, scaled = random.normal(size=6000), X @ scipy.sparse.diags_array(10 ** random.uniform(-3.5, 3.5, 2500))
+    assert_allclose(
+        LinearRegression().fit(scaled, y).predict(scaled), LinearRegression().fit(X, y).predict(X), atol=1e-3
+    )

@@ -150,3 +150,36 @@ def test_huber_ignores_gross_outliers_in_any_units(n_rows, noise):
     model = HuberRegressor(alpha=0).fit(Z * units + [1.7e9, 0, 0], y)
     assert_allclose(model.coef_ * units, [1, 2, 3], atol=0.2 * noise + 1e-5)
     assert model.outliers_[::20].all()
+
+
+@pytest.mark.parametrize("seed", [3, 19])
+def test_the_last_step_does_not_spoil_a_separable_fit(seed):
+    random = np.random.default_rng(seed)
+    X, y = random.normal(size=(600, 250)), random.integers(5, size=600)
+    assert LogisticRegression(penalty=None).fit(X, y).score(X, y) == 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_least_norm_keeps_the_scores_of_a_wide_table_in_mixed_units(seed):
+    random = np.random.default_rng(seed)
+    X = random.normal(size=(40, 150))
+    X, y = X * 10 ** random.uniform(-3, 4, 150), X[:, :2].argmax(axis=1)
+    assert LogisticRegression(penalty=None).fit(X, y).score(X, y) == 1
+
+
+def test_a_harmful_warm_start_is_dropped():
+    X, y = load_breast_cancer(return_X_y=True)
+    warm = LogisticRegression(l1_ratio=1, C=100, warm_start=True).fit(X / X.std(axis=0), y).fit(X, y)
+    assert_allclose(warm.coef_, LogisticRegression(l1_ratio=1, C=100).fit(X, y).coef_)
+
+
+@pytest.mark.parametrize("noise", [0, 1e-6])
+def test_hubers_scale_waits_for_rare_columns(noise):
+    random, n_rows = np.random.default_rng(1), 12_000
+    X = random.normal(size=(n_rows, 8))
+    X[:, :4] *= random.random((n_rows, 4)) < 5 / n_rows
+    coef = random.normal(size=8) / X.std(axis=0)
+    y = X @ coef + 100 * (random.random(n_rows) < 0.1) + noise * random.normal(size=n_rows)
+    model = HuberRegressor().fit(X, y)
+    assert_allclose(model.coef_[2], coef[2], rtol=1e-4)
+    assert noise / 2 < model.scale_ < noise + 1e-7

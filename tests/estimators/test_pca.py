@@ -101,3 +101,25 @@ def test_impossible_requests_are_refused():
     with pytest.raises(ValueError, match="at most"):
         PCA().fit(scipy.sparse.eye_array(40_000))
     assert PCA(0).fit_transform(np.eye(3)).shape == (3, 0)
+
+
+@pytest.mark.parametrize("unit", [1e-90, 1, 1e80])
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_an_iteration_for_more_components_than_there_are(is_sparse, unit):
+    X = np.eye(4, 1500)[np.arange(2000) % 4] if is_sparse else with_deviations(1200, [5, 3, 2], 1100)
+    model = PCA(6).fit(scipy.sparse.csr_array(X * unit) if is_sparse else X * unit)
+    assert_allclose(model.components_ @ model.components_.T, np.eye(6), atol=1e-9)
+    assert_allclose(
+        model.explained_variance_ratio_,
+        [1 / 3] * 3 + [0] * 3 if is_sparse else np.r_[25, 9, 4, 0, 0, 0] / 38,
+        atol=1e-12,
+    )
+
+
+@pytest.mark.parametrize("shape", [(300, 8), (20, 50)])
+def test_a_column_of_nanoseconds_hides_no_other(shape):
+    X = np.random.default_rng(0).normal(size=shape)
+    ordinary, huge = (PCA(3, whiten=True).fit(X * np.r_[size, np.ones(shape[1] - 1)]) for size in (1e4, 1e16))
+    assert_allclose(huge.explained_variance_[1:], ordinary.explained_variance_[1:], rtol=1e-6)
+    assert_allclose(huge.transform(X * np.r_[1e16, np.ones(shape[1] - 1)]).std(axis=0, ddof=1), 1, rtol=0.1)
+    assert PCA(3).fit(X * np.r_[1e8, np.ones(shape[1] - 1)]).noise_variance_ == pytest.approx(ordinary.noise_variance_)

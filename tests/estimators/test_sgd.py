@@ -154,3 +154,32 @@ def test_starts_seeds_and_classes():
     ):
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@every_batch
+@pytest.mark.parametrize("trouble", ["rare columns", "heavy tails", "heavy rows"])
+def test_single_rows_cannot_throw_a_batch(batch_size, trouble):
+    random = np.random.default_rng(8)
+    X, weights = random.normal(size=(4000, 10)), np.ones(4000)
+    if trouble == "rare columns":
+        X[:, :5] *= random.random((4000, 5)) < 1e-3
+    X, weights[1::400] = scale(np.exp(3 * X) if trouble == "heavy tails" else X), 1000 if trouble == "heavy rows" else 1
+    y = scale(X @ random.normal(size=10)) + 0.1 * random.normal(size=4000)
+    assert SGDRegressor(batch_size=batch_size, random_state=0).fit(X, y, sample_weight=weights).score(X, y) > 0.95
+
+
+@every_batch
+def test_the_perceptron_settles_where_classes_overlap(batch_size):
+    random = np.random.default_rng(0)
+    X = random.normal(size=(5000, 20))
+    y = (X[:, :3] + 0.1 * random.normal(size=(5000, 3))).argmax(axis=1)
+    model = SGDClassifier("perceptron", batch_size=batch_size, random_state=0).fit(X, y)
+    assert model.score(X, y) > 0.75
+    assert type(model.intercept_) is np.ndarray
+
+
+@every_batch
+def test_absolute_error_on_small_targets(batch_size):
+    X = np.random.default_rng(0).normal(size=(2000, 5))
+    y = 1e-3 * X.sum(axis=1)
+    assert SGDRegressor("absolute_error", batch_size=batch_size, random_state=0).fit(X, y).score(X, y) > 0.95

@@ -10,7 +10,7 @@ from fastml._core.rows import fused, round_up
 from fastml._core.simd import LANES, floats, load, maximum, minimum, smallest, store, sum_of
 from fastml._engines.linear.blocks import Block, fetch, or_else
 from fastml._engines.linear.products import write_scores
-from fastml._engines.linear.sweeping import LOSS, SQUARES, Sweep, add_shards, new_sweep, run_sweep
+from fastml._engines.linear.sweeping import LOSS, N_NEGATIVE, Sweep, add_shards, new_sweep, run_sweep
 from fastml._engines.linear.table import Floats, Table, Weights, check_finite
 from fastml._engines.linear.tallying import tally
 
@@ -79,7 +79,7 @@ def highest_codes(table: Table) -> Floats:
 
 def _check_codes(totals: Floats) -> None:
     check_finite(totals[LOSS])
-    if totals[SQUARES] <= -1:
+    if totals[N_NEGATIVE]:
         raise NegativeValuesError
 
 
@@ -92,7 +92,7 @@ def _note_bad_codes(sweep: Sweep, block: Block, count: int) -> None:
             values = load(block.values, i * block.row_pitch + column)
             zeros, lowest = zeros + values * 0.0, minimum(lowest, values)
     block.totals[LOSS] += sum_of(zeros)
-    block.totals[SQUARES] -= smallest(lowest) <= -1
+    block.totals[N_NEGATIVE] += smallest(lowest) <= -1
 
 
 @kernel

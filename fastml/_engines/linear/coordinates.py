@@ -62,7 +62,10 @@ def _run_rounds(job: Descent, count: int) -> bool:
         is_last = job.n_rounds[at] == job.max_rounds
         # Small steps alone prove little. It takes the gap too, or a jump: where H is at hand, one with the final signs.
         has_proof = job.target_squares > 0 and (job.n_rounds[at] > _PATIENCE or not is_worth_factoring(job))
-        if (job.is_still and (has_proof or job.was_solved or not job.n_active)) or is_last:
+        is_calm = job.is_still or (
+            has_proof and job.n_rounds[at] > 4 * _PATIENCE
+        )  # Steps may wander along a flat floor.
+        if (is_calm and (has_proof or job.was_solved or not job.n_active)) or is_last:
             job.gaps[at] = _gap(job) if job.target_squares else 0.0
             is_good = job.gaps[at] <= max(job.tol, 1e-14) * job.target_squares
             if is_good or is_last:

@@ -15,7 +15,7 @@ from fastml._engines.linear.stepping import DERIVERS, ROWS_AT_ONCE, SCHEDULES, E
 from fastml._engines.linear.table import Floats, Table, Weights
 
 _MARGIN_LOSSES = {"hinge", "squared_hinge", "perceptron", "binomial", "modified_huber"}  # Their targets are 0 and 1.
-_CURVATURES = {"squared_error": 1.0, "squared_hinge": 2.0, "squared_epsilon_insensitive": 2.0}
+_CURVATURES = {"squared_error": 1.0, "absolute_error": 1.0, "squared_hinge": 2.0, "squared_epsilon_insensitive": 2.0}
 _SPARSE_INTERCEPT_SHARE = 0.01  # Every row moves the intercept, but few move any one coefficient.
 _WIDE = 512
 _SAMPLED_ROWS, _POWER_STEPS, _MOST_HALVINGS = 1024, 4, 30
@@ -65,13 +65,14 @@ class Stochastic:
             if problem.sides is not None:
                 learner.label, learner.own_weight, learner.other_weight = problem.sides[index]
             learners.append(learner)
-        job.learners = records = as_records(learners)
+        job.learners = as_records(learners)
+        records = np.asarray(job.learners)
         self.intercepts, self.intercept_sums = records["intercept"], records["intercept_sum"]
         self.rates, self.objectives, self.n_seen = records["rate"], records["objective"], records["n_seen"]
         self.rates[:] = settings.rate
         job.blocks = table.new_blocks(min(table.n_threads, n_scores) if table.n_cells > 1 << 12 else 1, ROWS_AT_ONCE)
         for block in job.blocks.originals:
-            block.scores, block.sums = padded(job.batch_size + 16, np.float64), padded(16, np.float64)
+            block.scores, block.sums = padded(2 * job.batch_size + 16, np.float64), padded(16, np.float64)
         job.blocks = as_records(job.blocks.originals)
 
     def run_epoch(self, waiting: list[int], seed: int | None) -> None:
@@ -99,10 +100,9 @@ def _new_epoch(problem: Problem, table: Table, settings: Settings) -> Epoch:
     )
     if settings.schedule == "optimal":  # The first step is then as long as the coefficients are expected to be.
         job.head_start = settings.alpha**-0.75
-    if settings.batch_size == 1 and settings.schedule in ("optimal", "invscaling"):
-        job.curvature = _CURVATURES.get(settings.loss, 0.0)
-    if settings.batch_size != 1 and settings.loss != "perceptron" and settings.schedule in ("optimal", "invscaling"):
-        job.spread = _spread_of(problem, settings, job.batch_size)
+    if settings.schedule in ("optimal", "invscaling"):
+        job.curvature, job.is_absolute = _CURVATURES.get(settings.loss, 0.0), settings.loss == "absolute_error"
+        job.spread = 0.0 if settings.batch_size == 1 else _spread_of(problem, settings, job.batch_size)
     return job
 
 

@@ -60,17 +60,23 @@ def factorise(design: Design, moments: Moments, ridge: float, error: float) -> F
     factor = cholesky(moments.products[:width, :width], moments.squares[:width], ridge, error)
     if error > TRUSTED**2:
         return factor if factor and factor.error < 1e-2 else None
-    noise = _noise_of(design, moments)
+    noise = _noise_of(design, moments, ridge)
     if factor and error / factor.error > max(1e-10, 10 * noise.max() ** 2):
         return factor
     return _factorise_by_rank(root_of(design, moments), noise, ridge)
 
 
-def _noise_of(design: Design, moments: Moments) -> Floats:
-    """Return the share of each column's length that the rounding of its values can make up."""
-    squares, rounding = moments.squares[: len(design.origin)], 1e-6 if design.is_float32 else 2e-15
+def _noise_of(design: Design, moments: Moments, ridge: float = 0.0) -> Floats:
+    """Return the share of each column's length that the rounding of its values can make up.
+
+    Under a ridge the answer is unique, and even float32's rounding is data.
+    """
+    squares, (of_sums, of_values) = (
+        moments.squares[: len(design.origin)],
+        (1e-6, 6e-8) if design.is_float32 and not ridge else (2e-15, 1e-15),
+    )
     sizes = np.abs(design.origin) * np.sqrt(design.weight) / np.where(squares > 0, np.sqrt(squares), np.inf)
-    return (rounding * (1 + sizes)).clip(*_NOISE_RANGE)
+    return (of_sums + of_values * sizes).clip(*_NOISE_RANGE)
 
 
 def root_of(design: Design, moments: Moments) -> Floats:
@@ -152,10 +158,12 @@ def _factorise_by_rank(root: Floats, noise: Floats, ridge: float) -> Factor:
 
 
 def shortest_equivalent(design: Design, coef: Floats) -> Floats:
-    """Return the coefficients of least norm that give a tall design the same centred scores."""
+    """Return the coefficients of least norm that give the same centred scores, if those can be told."""
     moments, _ = design.moments()
     root = root_of(design, moments)
     basic, _, spread = find_dependence(root, _noise_of(design, moments))
     if len(basic) in (0, np.count_nonzero(moments.squares)):
         return coef
-    return scipy.linalg.lstsq(spread.T, coef.T)[0].T @ spread
+    scores, lengths = root @ coef.T, np.linalg.norm(root[:, basic], axis=0)
+    shortest = scipy.linalg.lstsq(root[:, basic] / lengths, scores)[0].T / lengths @ spread
+    return shortest if np.linalg.norm(root @ shortest.T - scores) <= 1e-6 * np.linalg.norm(scores) else coef

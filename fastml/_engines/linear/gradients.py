@@ -12,7 +12,7 @@ from fastml._core.simd import LANES, Vector, floats, lane_numbers, lane_of, larg
 from fastml._core.vector_math import exp, log
 from fastml._engines.linear.blocks import Block, or_else
 from fastml._engines.linear.products import clear_scores, gradient_of, new_gradient_sweep, set_coefficients
-from fastml._engines.linear.sweeping import LOSS, SLOPES, SQUARES, Sweep, run_sweep
+from fastml._engines.linear.sweeping import LOSS, SLOPES, Sweep, run_sweep
 from fastml._engines.linear.table import Floats, Table, Weights
 
 
@@ -22,7 +22,6 @@ class Gradient(NamedTuple):
     loss: float
     by_coef: Floats  # A row per score.
     by_intercept: Floats
-    squared_slopes: float  # For one score.
 
 
 class Differentiator:
@@ -64,16 +63,14 @@ class Differentiator:
 
     def _run(self) -> Gradient:
         sweep, totals = self._sweep, run_sweep(self._sweep)
-        return Gradient(
-            totals[LOSS], gradient_of(sweep, self.table), totals[SLOPES:][: sweep.n_scores], totals[SQUARES]
-        )
+        return Gradient(totals[LOSS], gradient_of(sweep, self.table), totals[SLOPES:][: sweep.n_scores])
 
 
 def _deriver(loss: Loss) -> Kernel:
     terms, is_smooth = loss.terms, loss.is_smooth
 
     def derive(sweep: Sweep, block: Block, first: int, count: int) -> None:
-        losses = squares = sums = floats(0.0)
+        losses = sums = floats(0.0)
         for i in range(0, count, LANES):
             is_row = lane_numbers() < count - i
             scores = where(is_row, load(block.scores, i), 0.0)
@@ -81,16 +78,11 @@ def _deriver(loss: Loss) -> Kernel:
             weights = load_floats(sweep.weights, first + i, count - i) if len(sweep.weights) else floats(1.0)
             weights, (values, slopes, curvatures) = where(is_row, weights, 0.0), terms(targets, scores, sweep.parameter)
             store(block.scores, i, slopes * weights)
-            losses, sums, squares = (
-                losses + values * weights,
-                sums + slopes * weights,
-                squares + slopes * slopes * weights,
-            )
+            losses, sums = losses + values * weights, sums + slopes * weights
             if len(sweep.curvatures):
                 curvatures = curvatures if is_smooth else where(scores != targets, slopes / (scores - targets), 1.0)
                 store_some(sweep.curvatures, first + i, curvatures * weights, count - i)
         block.totals[LOSS] += sum_of(losses)
-        block.totals[SQUARES] += sum_of(squares)
         block.totals[SLOPES] += sum_of(sums)
 
     return Kernel(derive, variant=loss.name)

@@ -130,7 +130,7 @@ def _by_conjugate_gradients(job: Descent, steps: Float64s, pulls: Float64s, extr
     model, size, state = job.model, len(steps), job.model.state
     directions, images, model.state = job.vectors[3 * size :], job.vectors[4 * size :], job.saved[: len(state)]
     first = earlier = math.inf
-    for _ in range(_STEPS_PER_ROUND * (job.n_rounds[job.n_done] + 1)):
+    for _ in range(_STEPS_PER_ROUND * min(job.n_rounds[job.n_done] + 1, 3)):
         square = curvature = 0.0
         for i in range(size):
             images[i] = pulls[i] / (model.diagonal[job.active[i]] + extras[i])

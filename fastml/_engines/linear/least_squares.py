@@ -13,7 +13,7 @@ from fastml._engines.linear.moments import MAX_SIDE
 from fastml._engines.linear.products import product
 from fastml._engines.linear.table import Floats, Table, check_finite
 
-_MOST_CORRECTIONS = 4
+_MOST_CORRECTIONS, _GENTLE_STEPS = 4, 1500
 _SCALE_BAND = 300  # Without a ridge, only columns whose length is so many times off the usual one are rescaled.
 
 
@@ -120,8 +120,11 @@ def reduce_wide(design: Design) -> tuple[Floats, Floats]:
     usual_size = np.median(np.hypot(lengths, design.origin * np.sqrt(design.weight)))
     noise = usual_size * np.sqrt(len(lengths) / len(matrix)) * (2e-7 if design.is_float32 else 1e-15)
     noise = min(noise, 1e-4 * np.median(lengths))
-    rank = np.count_nonzero(np.abs(triangle.diagonal()) > max(noise, 1e-14 * abs(triangle[0, 0])))
-    return triangle[:rank, np.argsort(pivots)].T, basis[np.argsort(order), :rank].T
+    used = np.linalg.norm(
+        basis * lengths[order, None], axis=0
+    )  # The lengths of the columns that a direction is made of.
+    kept = np.abs(triangle.diagonal()) > np.maximum(noise, 1e-14 * used)
+    return triangle[kept][:, np.argsort(pivots)].T, basis[np.argsort(order)][:, kept].T
 
 
 def _solve_copy(design: Design, targets: Floats, ridges: Floats) -> tuple[Floats, Floats, Spectrum]:
@@ -167,7 +170,7 @@ def solve_iteratively(design: Design, targets: Floats, ridges: Floats, tol: floa
     inverses = (squares > 0) / np.where(squares > 0, squares + ridges, 1)
     usual = np.median(squares[squares > 0])
     gentle = inverses * (squares + ridges).clip(usual / _SCALE_BAND**2, (usual + ridges) * _SCALE_BAND**2)
-    scales = np.where((ridges > 0) & design.is_tall, inverses, gentle)
+    scales = inverses if design.is_tall and ridges.all() else gentle
     slopes = design.add_rows((targets - levels) * design.root_weights[:, None])
     coef, directions, n_iter = np.zeros_like(slopes), slopes * scales, 0
     sizes, goals = _dots(slopes, directions), max(tol, 1e-14) ** 2 * _dots(slopes, slopes * inverses)
@@ -178,7 +181,10 @@ def solve_iteratively(design: Design, targets: Floats, ridges: Floats, tol: floa
         steps = is_open * sizes / np.where(is_open, _dots(directions, images), 1)
         coef += steps * directions
         slopes -= steps * images
-        scaled, earlier, n_iter = slopes * scales, sizes, n_iter + 1
+        n_iter += 1
+        if n_iter == _GENTLE_STEPS and scales is not inverses:  # Any solution is better than none.
+            scales, directions = inverses, 0 * directions
+        scaled, earlier = slopes * scales, sizes
         sizes = _dots(slopes, scaled)
         directions = scaled + is_open * sizes / np.where(is_open, earlier, 1) * directions
     return Solution(coef, levels - coef @ design.means, design.origin, n_iter, not is_open.any())

@@ -1,5 +1,6 @@
 """Ridge regression's leave-one-out errors, in closed form: a row's residual over one less its leverage."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,13 @@ from fastml._core.rows import fused, load_floats, round_up
 from fastml._core.simd import LANES, floats, load, sum_of
 from fastml._core.threads import run_parallel
 from fastml._engines.linear.design import Design
+from fastml._engines.linear.least_squares import solve_directly
 from fastml._engines.linear.products import product
 from fastml._engines.linear.spectra import by_columns, by_rows
 from fastml._engines.linear.table import Floats
 
 _CELLS_AT_ONCE = 1 << 18
+_MOST_LEVERAGE = 1 - 1e-7  # Above it too few digits are left, and the row is really left out.
 
 
 def leave_one_out_errors(design: Design, targets: Floats, ridges: Floats) -> Floats:
@@ -63,6 +66,11 @@ def _for_tall(design: Design, targets: Floats, ridges: Floats) -> Floats:
         rows: Any = np.arange(job.first_row, min(job.first_row + step, n_rows))
         job.scores = product(design.table.with_rows(rows), axes, offsets)
         run_parallel(_find_errors, job, job.n_parts)
+    for index, row in np.argwhere(np.isnan(errors[..., 0])).tolist():
+        others = Design(design.table, job.weights * (np.arange(n_rows) != row), design.centres)
+        found, _ = solve_directly(others, targets, np.full(n_targets, ridges[index]))
+        own = design.table.with_rows([row]).dense_copy()[0]
+        errors[index, row] = targets[row] - found.coef @ (own - found.origin) - found.levels
     return errors
 
 
@@ -84,4 +92,6 @@ def _find_errors(job: _Job, part: int) -> None:
                     )
                 leverage = job.weights[row] * (sum_of(squares) + job.mean_share)
                 residual = job.targets[row * n_targets + target] - sum_of(sums)
-                job.errors[(ridge * n_rows + row) * n_targets + target] = residual / (1 - leverage)
+                job.errors[(ridge * n_rows + row) * n_targets + target] = (
+                    residual / (1 - leverage) if leverage < _MOST_LEVERAGE else math.nan
+                )

@@ -52,6 +52,10 @@ def minimise(objective: Objective, point: Floats, l1: float, tol: float, max_rou
     return _proximal(objective, point, l1, tol, max_rounds) if l1 else _quasi_newton(objective, point, tol, max_rounds)
 
 
+def better_start(objective: Objective, l1: float, *points: Floats) -> Floats:
+    return min(points, key=lambda point: objective.evaluate(point)[0] + l1 * np.abs(point[:, :-1]).sum())
+
+
 def minimise_by_rows(objective: Objective, point: Floats, tol: float, max_rounds: int) -> Outcome | None:
     """Under a ridge, a wide table's coefficients lie in the span of its rows. Solve there, if that is cheap and sound.
 
@@ -89,7 +93,7 @@ def start_from_sample(objective: Objective, point: Floats, l1: float) -> Floats:
 
 def _goal(objective: Objective, here: _Trial, tol: float) -> float:
     """Return the gain that is not worth another step. It allows for more parameters, as a limit on each would."""
-    return max(tol, 1e-13) ** 2 * max(1, here.point.size / 100) * objective.scale(here.value, here.point)
+    return max(tol, 1e-13) ** 2 * max(1, here.point.size / 100) * objective.scale(here.value)
 
 
 def _search(
@@ -105,6 +109,12 @@ def _search(
             return _Trial(point, value, gradient, length)
         length *= min(max(length * gain / (2 * (rise + length * gain)), 0.05), 0.5) if math.isfinite(rise) else 0.05
     return None
+
+
+def _last_step(evaluate: Callable[[Floats], tuple[float, Floats]], here: _Trial, step: Floats) -> Floats:
+    """It promises little, but where the loss is flat it can be long, and run into a wall."""
+    is_safe = evaluate(here.point + step)[0] <= here.value + _ROUNDING * abs(here.value)
+    return here.point + step if is_safe else here.point
 
 
 def _corrected(
@@ -128,7 +138,7 @@ def _quasi_newton(objective: Objective, point: Floats, tol: float, max_rounds: i
     history: collections.deque[tuple[Floats, Floats, float]] = collections.deque(maxlen=_MEMORY)
     least_gain, n_idle = math.inf, 0
     for n_rounds in range(1, max_rounds + 1):
-        metric, was_misled = objective.metric(here.point), False
+        metric, was_misled = objective.metric(), False
         n_steps = min(max(2 * objective.metric_cost, 0 if objective.is_exact else 8), 2 ** min(n_rounds, 6))
         if objective.is_exact:
             history.clear()
@@ -136,8 +146,8 @@ def _quasi_newton(objective: Objective, point: Floats, tol: float, max_rounds: i
             step = _corrected(here.gradient, metric, history, not (objective.is_factored and objective.n_scores > 1))
             gain = -float(np.vdot(step, here.gradient))
             least_gain, n_idle = min(gain, least_gain), 0 if gain < least_gain / 2 else n_idle + 1
-            if abs(gain) <= _goal(objective, here, tol) or (n_idle > 10 and gain < _ROUNDING * abs(here.value)):
-                return Outcome(here.point + step, n_rounds, True)
+            if 0 <= gain <= _goal(objective, here, tol) or (n_idle > 10 and abs(gain) < _ROUNDING * abs(here.value)):
+                return Outcome(_last_step(objective.evaluate, here, step), n_rounds, True)
             trial = _search(objective.evaluate, here, step, gain) if gain > 0 else None
             if trial is None:
                 if not history:
@@ -168,7 +178,7 @@ def _proximal(objective: Objective, point: Floats, l1: float, tol: float, max_ro
         sizes[columns], coef = 0, here.point[:, :-1]
         gain = l1 * (np.abs(coef) - np.abs(coef + step[:, :-1])).sum() - float(np.vdot(step, here.gradient))
         if gain <= max(_goal(objective, here, tol), _ROUNDING**2 * here.value) and sizes.max() <= l1:
-            return Outcome(here.point + step, n_rounds, True)
+            return Outcome(_last_step(evaluate, here, step), n_rounds, True)
         trial = _search(evaluate, here, step, gain)
         if trial is None or earlier_gain <= gain < _ROUNDING * here.value:
             return Outcome(here.point, n_rounds, gain < 1e-9 * here.value)

@@ -1,10 +1,9 @@
-"""The smooth objectives of logistic and Huber regression, and estimates of their curvature.
+"""The smooth objective of logistic regression, and estimates of its curvature.
 
 A *point* has a row per score: the coefficients, and then the score at the design's origin.
 """
 
 import copy
-import math
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
@@ -87,13 +86,13 @@ class Objective:
     def evaluate(self, point: Floats, parameter: float = 0.0, factor: float = 1.0) -> tuple[float, Floats]:
         """Return the value and the gradient. `factor` multiplies the loss."""
         coef = point[:, :-1]
-        self._last = found = self._differentiator.at(coef, point[:, -1], parameter)
+        found = self._differentiator.at(coef, point[:, -1], parameter)
         gradient = np.empty_like(point)
         gradient[:, :-1] = factor * found.by_coef + self.l2 * coef
         gradient[:, -1] = factor * found.by_intercept * self.design.centres
         return factor * found.loss + self.l2 * float(np.vdot(coef, coef)) / 2, gradient
 
-    def scale(self, value: float, _point: Floats) -> float:
+    def scale(self, value: float) -> float:
         """Return what tolerances are shares of."""
         return max(value, 1e-4 * self.design.weight)
 
@@ -112,7 +111,7 @@ class Objective:
         missing = np.maximum(design.squares / design.weight - 4 * seen_variances, 0)
         return Sample(table, rows, factors, missing * total)
 
-    def metric(self, _point: Floats, factor: float = 1.0) -> Metric:
+    def metric(self, factor: float = 1.0) -> Metric:
         """Return one for where the objective was last evaluated. It treats each score by itself."""
         solvers = [self._solver(np.ascontiguousarray(column), factor) for column in self.curvatures.T]
 
@@ -146,31 +145,3 @@ class Objective:
             return step / factor
 
         return divide
-
-
-class HuberObjective(Objective):
-    """Also fits the residuals' scale (Owen, 2007). Its logarithm ends the point."""
-
-    epsilon = 1.35
-    least_scale = 0.0
-
-    def scale_at(self, point: Floats) -> float:
-        return self.least_scale + math.exp(min(point[0, -1], 300))
-
-    def evaluate(self, point: Floats, parameter: float = 0.0, factor: float = 1.0) -> tuple[float, Floats]:
-        scale, weight = self.scale_at(point), self.design.weight
-        value, gradient = super().evaluate(point[:, :-1], self.epsilon * scale, 2 / scale)
-        by_scale = (weight - self._last.squared_slopes / scale / scale) * (scale - self.least_scale)
-        return value + weight * scale, np.append(gradient, [[by_scale]], axis=1)
-
-    def scale(self, _value: float, point: Floats) -> float:
-        """The value itself may be nearly all gross outliers."""
-        return self.design.weight * (self.scale_at(point) + 1e8 * self.least_scale)
-
-    def metric(self, point: Floats, factor: float = 1.0) -> Metric:
-        scale = self.scale_at(point)
-        divide, curvature = (
-            super().metric(point, 2 / scale),
-            self.design.weight * scale + self._last.squared_slopes / scale,
-        )
-        return lambda gradient: np.append(divide(gradient[:, :-1]), gradient[:, -1:] * (2 / curvature), axis=1)

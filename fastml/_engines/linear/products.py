@@ -11,6 +11,7 @@ from fastml._core.rows import fused, narrow, round_up, store_some
 from fastml._core.simd import LANES, floats, load, padded, store, sum_of
 from fastml._core.spans import prefetch
 from fastml._core.threads import map_tasks
+from fastml._engines.linear import direct
 from fastml._engines.linear.blocks import Block, entries_of, entry_at, fetch
 from fastml._engines.linear.sweeping import LOSS, Sweep, add_shards, new_sweep, run_sweep
 from fastml._engines.linear.table import Floats, Table, check_finite
@@ -22,6 +23,9 @@ _MANY, _CACHED_CELLS = 128, 1 << 18
 def product(table: Table, coef: Floats, intercepts: Any, dtype: Any = np.float64, *, is_single: bool = False) -> Any:
     """Return `table @ coef.T + intercepts`. `is_single` lets a float32 table be multiplied in float32."""
     is_single = is_single and table.is_dense and table.X.dtype == np.float32 and len(coef) > LANES
+    is_whole = table.rows is None and table.columns is None and table.row_shifts is None and table.threshold is None
+    if is_whole and direct.is_suitable(table.X, len(coef)):
+        return direct.direct_product(table.X, coef, intercepts, table.shift, table.n_threads).astype(dtype, copy=False)
     if table.is_dense and table.threshold is None and len(coef) >= _MANY and coef.size >= _CACHED_CELLS:
         return _product_by_blas(table, coef, intercepts, dtype, np.float32 if is_single else np.float64)
     sweep = new_sweep(table, len(coef), is_single=is_single)

@@ -161,7 +161,7 @@ def read_state(model: Quadratic, coordinate: int) -> float:
 @helper
 def add_to_state(model: Quadratic, coordinate: int, step: float) -> None:
     line, column = _line_and_column(model, coordinate)
-    changes, means = model.state[line:], model.state[model.n_scores * model.pitch :]
+    changes, means = model.state[line:], model.state[len(model.shares) :]
     if len(model.column_starts):
         for entry in range(model.column_starts[column], model.column_starts[column + 1]):
             row = model.rows[entry]

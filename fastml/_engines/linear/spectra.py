@@ -68,9 +68,12 @@ def by_rows(
     """
     products, plain, error = design.row_products(may_be_single=may_be_single)
     count, total = min(count, len(products) - design.centres), float(products.trace())
-    values, left = _leading(products, count)
-    squares = plain.diagonal() * design.root_weights**2
-    if not count or (values[-1] > 0 and _is_accurate(values[-1] + ridge * TRUSTED, values[0], squares, design, error)):
+    roots, squares = design.root_weights, plain.diagonal() * design.root_weights**2
+    # The direction that centring removes is pushed below all others, so that it mixes with none.
+    values, left = _leading(
+        products - np.outer(roots, roots * (design.centres * squares.mean() / design.weight)), count
+    )
+    if not count or (values[0] > 0 and _is_accurate(values[-1] + ridge, values[0], squares, design, error)):
         return values, left, None, total
     if error > TRUSTED**2:
         return by_rows(design, count, ridge)
@@ -112,19 +115,22 @@ def principal_axes(
 
 
 def _orthonormal(rows: Floats, *others: Floats) -> Floats:
-    """Return rows that span what these add to the others, to which they are about orthogonal already."""
-    for basis in others:
-        rows = rows - rows @ basis.T @ basis if len(basis) else rows
-    for _ in range(2):
-        gram = rows @ rows.T
-        lengths = np.sqrt(gram.diagonal()).clip(1e-150)
-        values, vectors = np.linalg.eigh(gram / np.outer(lengths, lengths))
-        rows = (vectors[:, values > 1e-13] / np.sqrt(values[values > 1e-13]) / lengths[:, None]).T @ rows
-        if not len(values) or values[0] > 1e-3:
-            break
+    """Return rows that span what these add to the others. Projecting is repeated until it cancels little."""
+    rows = _whitened(rows / np.abs(rows).max(axis=1, keepdims=True).clip(1e-300))[0]
+    for _ in range(4):
         for basis in others:
-            rows -= rows @ basis.T @ basis
+            rows = rows - rows @ basis.T @ basis if len(basis) else rows
+        rows, least = _whitened(rows)
+        if least > 0.5:
+            break
     return rows
+
+
+def _whitened(rows: Floats) -> tuple[Floats, float]:
+    """For rows of about length 1. Also return the least squared length of a direction that was kept."""
+    values, vectors = np.linalg.eigh(rows @ rows.T)
+    kept = values > 1e-13 * values.max(initial=1)
+    return (vectors[:, kept] / np.sqrt(values[kept])).T @ rows, values[kept].min(initial=1)
 
 
 def _iterate(
@@ -132,12 +138,13 @@ def _iterate(
 ) -> tuple[Floats, Floats]:
     """Block Lanczos with thick restarts, beside the vectors already `found`."""
     width = design.table.n_columns
+    unit = design.squares.max() or 1.0  # Residuals are squared once more.
     capacity, size = min(_BLOCKS_PER_RESTART * block, width - len(found)), 0
     basis, projected = np.empty((capacity + block, width)), np.empty((capacity + block,) * 2)
-    fresh, tol = _orthonormal(random.normal(size=(block, width)), found, found), 1e-6 if design.is_float32 else 1e-9
+    fresh, tol = _orthonormal(random.normal(size=(block, width)), found), 1e-6 if design.is_float32 else 1e-9
     for n_passes in range(1, _MOST_PASSES + 1):
         new = slice(size, size := size + len(fresh))
-        basis[new], images = fresh, design.gradient(fresh)
+        basis[new], images = fresh, design.gradient(fresh) / unit
         projected[new, :size] = images @ basis[:size].T
         values, mixes = _leading(projected[:size, :size], min(size, _BLOCKS_KEPT * block))
         if is_rough and n_passes >= _ROUGH_PASSES:
@@ -154,9 +161,9 @@ def _iterate(
             basis[: len(mixes)] = mixes @ basis[:size]
             size, mixes = len(mixes), np.eye(len(mixes))
             projected[:size, :size] = np.diag(values)
-    values, vectors = values[:count], mixes[:count] @ basis[:size]
+    values, vectors = values[:count] * unit, mixes[:count] @ basis[:size]
     n_good = int(np.count_nonzero(values >= 10 * TRUSTED * values[0]))
-    if n_good == count or values[0] < 1e-28 * design.squares.max():
+    if n_good == count or values[0] < 1e-40 * unit:
         return values, vectors
     # The rest drowned in the rounding errors of these, and are found again without them.
     more = _iterate(design, count - n_good, block, random, np.vstack([found, vectors[:n_good]]), is_rough)

@@ -53,8 +53,9 @@ class Learner(Struct):
     own_weight: float  # and the weights of the two sides.
     other_weight: float
     objective: float  # The last epoch's.
-    loss: float  # The last row's, as is the next.
+    loss: float  # The last row's, as are the next two.
     slope: float
+    reach: float  # How much of its error a step at rate 1 would take away.
 
 
 class Epoch(Struct):
@@ -74,12 +75,13 @@ class Epoch(Struct):
     power: float
     batch_size: int
     spread: float  # If set, a batch's step is held to what the largest eigenvalue of its products allows.
-    curvature: float  # Of a quadratic loss, if single steps are to be kept from overshooting.
+    curvature: float  # Of a quadratic loss, if rows are to be kept from overshooting.
+    is_absolute: bool  # Then that is divided by the error.
     intercept_share: float  # Of the rate.
     average_from: float
     learners: Records[Learner]
     waiting: Int64s
-    blocks: Records[Block]  # Per part. `scores` are a batch's slopes, and `sums` its rows' rates.
+    blocks: Records[Block]  # Per part. `scores` are a batch's slopes and reaches, and `sums` its rows' rates.
 
 
 def _deriver(loss: Loss) -> Kernel:
@@ -115,7 +117,7 @@ def run_epoch(job: Epoch, part: int) -> None:
                     loaded = _load(job, block, i)
                     store(block.sums, 0, _rates(job, learner, first_seen + loaded * ROWS_AT_ONCE))
                 weight = _derive(job, learner, block, i)
-                block.scores[i - first] = weight * learner.slope
+                block.scores[2 * (i - first)], block.scores[2 * (i - first) + 1] = weight * learner.slope, learner.reach
                 losses, squares = losses + weight * learner.loss, squares + weight * learner.slope * learner.slope
                 rates += block.sums[i % ROWS_AT_ONCE]
             total, rate = (
@@ -130,8 +132,11 @@ def run_epoch(job: Epoch, part: int) -> None:
             for i in range(first, first + count):
                 if i // ROWS_AT_ONCE != loaded:
                     loaded = _load(job, block, i)
-                if block.scores[i - first]:
-                    _add_row(job, learner, block, i, share * block.scores[i - first])
+                slope, reach = block.scores[2 * (i - first)], -share * block.scores[2 * (i - first) + 1]
+                if reach > 2 - (count > 1):  # The row would end up worse off, and such steps feed each other.
+                    slope /= reach
+                if slope:
+                    _add_row(job, learner, block, i, share * slope)
             for i in range(first if not block.read else first + count - 1, first + count if job.l1 else 0):
                 _pay_l1(job, learner, i, bool(block.read))
             learner.n_seen += count
@@ -234,9 +239,9 @@ def _derive(job: Epoch, learner: Learner, block: Block, i: int) -> float:
     score = (total + other) * learner.scale + learner.intercept
     invoke(job.derive, learner, target, score, job.epsilon)
     learner.loss += (score + square) * 0.0  # Some losses would hide NaN.
-    reach = job.curvature * weight * block.sums[i % ROWS_AT_ONCE] * (square + job.intercept_share)
-    if reach > 2:  # The step would leave the row worse off than it is, and such steps feed each other.
-        learner.slope /= reach
+    learner.reach = job.curvature * weight * (square + job.intercept_share)
+    if job.is_absolute:
+        learner.reach /= learner.loss
     if job.schedule == _PA1:  # Passive-aggressive steps (Crammer et al., 2006) go in place of the slope.
         learner.slope *= min(learner.rate, learner.loss / square) if square else 0.0
     elif job.schedule > _PA1:

@@ -16,7 +16,7 @@ from fastml._core.threads import run_parallel
 from fastml._engines.linear.blocks import Block, Source
 from fastml._engines.linear.table import Table
 
-LOSS, SQUARES, SLOPES = 0, 1, LANES  # Places in a shard's totals.
+LOSS, N_NEGATIVE, SLOPES = 0, 1, LANES  # Places in a shard's totals.
 _BLOCK_CELLS, _SPARSE_ROWS = 1 << 10, 64
 
 
