@@ -100,7 +100,31 @@ class SkglmLogistic(Adapter):
         return self
 
 
+class OpenTSNE(Adapter):
+    def fit(self, X: Any, _y: Any = None) -> Self:
+        self.embedding_ = np.array(importlib.import_module("openTSNE").TSNE(n_jobs=-1, random_state=0).fit(X))
+        return self
+
+
+class FastCluster(Adapter):
+    """Only the tree, without cutting it."""
+
+    function = "linkage"
+
+    def fit(self, X: Any, _y: Any = None) -> Self:
+        link = getattr(importlib.import_module("fastcluster"), self.function)
+        self.distances_ = link(X, self.parameters["linkage"])[:, 2]
+        return self
+
+
+class FastClusterOnRows(FastCluster):
+    function = "linkage_vector"
+
+
 ADAPTERS = {
+    ("opentsne", "manifold"): OpenTSNE,
+    ("fastcluster", "cluster"): FastCluster,
+    ("fastcluster-rows", "cluster"): FastClusterOnRows,
     ("skglm", "LogisticRegression"): SkglmLogistic,
     ("faiss", "neighbors"): FaissNeighbors,
     ("scipy", "neighbors"): SciPyNeighbors,

@@ -6,6 +6,7 @@ from typing import Any
 from benchmarks import datasets
 from benchmarks.kinds import AnomalyCase, Case, ClusterCase, FillingCase, SearchCase
 from benchmarks.linear_cases import LINEAR_CASES
+from benchmarks.pairwise_cases import PAIRWISE_CASES
 from benchmarks.peers import BOOSTERS
 
 FOREST_CLASSIFIER, FOREST_REGRESSOR = "ensemble.RandomForestClassifier", "ensemble.RandomForestRegressor"
@@ -172,5 +173,6 @@ CASES = {
         "cluster.MiniBatchKMeans", datasets.clumps, 200_000, 32, 0, {"n_clusters": 100}, SKLEARN
     ),
     **LINEAR_CASES,
+    **PAIRWISE_CASES,
 }
 QUICK_CASES = [name for name, case in CASES.items() if case.n_rows <= 10_000]

@@ -36,15 +36,18 @@ from benchmarks.cases import (
     clustering,
     search,
 )
+from benchmarks.datasets import standardised
 from benchmarks.kinds import AnomalyCase, Case, ClusterCase, Data, FillingCase, LinearCase, SearchCase
 from benchmarks.linear_cases import LINEAR_MODELS, linear
+from benchmarks.pairwise_cases import EmbeddingCase, PairwiseCase, embedding, linear_machine, linkage, machine
 from benchmarks.peers import PACKAGES, fastest_predictor
 
 _OUT_OF_THE_RUNNING = 2.0  # A peer this many times slower than another sits out the later rounds.
 _SINGLE_ROWS = 100
 _EQUAL_QUALITY = 1.05
 _MODELS = ("forest", "boosting", "id3", "c45", "isolation", "imputer", "neighbours", "kmeans", *LINEAR_MODELS)
-_BesideFastest = SearchCase | ClusterCase | LinearCase
+_MODELS += "svm", "linearsvc", "tsne", "ward", "single", "complete", "average"
+_BesideFastest = SearchCase | ClusterCase | LinearCase | PairwiseCase
 
 
 class Result(NamedTuple):
@@ -54,6 +57,7 @@ class Result(NamedTuple):
     score: float
     peak_bytes: float
     pickle_bytes: float
+    agreement: float = np.nan
 
 
 _data: Data
@@ -74,6 +78,9 @@ def _run_round(case: Case, library: str) -> Result:
     fit, peak = time.perf_counter() - started, _memory("VmHWM") - resident
     if fit < 0.2:
         fit = _best_time(lambda: model.fit(_data.X, _data.y))
+    if not case.predicts:
+        agreement = case.agreement(model, _data) if isinstance(case, EmbeddingCase) else np.nan
+        return Result(fit, np.nan, np.nan, case.quality(model, _data), peak, np.nan, agreement)
     predictor = fastest_predictor(library, model, _data.X_test)
     predict = _best_time(lambda: case.predict(predictor, _data.X_test))
     if "n_jobs" in model.get_params() and library != "fastml":  # Threads only slow their single rows down.
@@ -133,9 +140,13 @@ def _rivals(case: Case, results: dict[str, Result]) -> dict[str, Result]:
 
 
 def _row_beside_fastest(name: str, case: Case, results: dict[str, Result]) -> dict[str, Any]:
-    ours, peers = results["fastml"], _rivals(case, results)
+    ours, peers = results["fastml"], _rivals(case, results) or {"none": Result(*[np.nan] * 6)}
+    results = results | peers
     times = {library: _work(case, result) for library, result in results.items()}
     fastest = min(peers, key=times.__getitem__)
+    quality = f"{ours.score:.6g} / {peers[fastest].score:.6g}"
+    if isinstance(case, EmbeddingCase):
+        quality = " / ".join(f"{result.score:.3f}, {result.agreement:.3f}" for result in results.values())
     return {
         "case": name,
         "s": f"{times['fastml']:.3g}",
@@ -145,7 +156,7 @@ def _row_beside_fastest(name: str, case: Case, results: dict[str, Result]) -> di
         "predict": min(peer.predict for peer in peers.values()) / ours.predict,
         "row": min(peer.one_row for peer in peers.values()) / ours.one_row,
         "memory": f"{ours.peak_bytes / 1e6:.0f} / {peers[fastest].peak_bytes / 1e6:.0f}",
-        "quality": f"{ours.score:.6g} / {peers[fastest].score:.6g}",
+        "quality": quality,
     }
 
 
@@ -191,6 +202,13 @@ def _case_from_file(path: Path, target: str, model: str, most_rows: int | None) 
     if model in LINEAR_MODELS:
         n_classes = len(set(y)) if model.startswith(("logistic", "sgdc", "gaussian", "multi", "bern", "cat")) else 0
         return dataclasses.replace(linear(model, *work, n_classes), n_classes=0)
+    if model in ("svm", "linearsvc"):
+        scaled, n_classes = functools.partial(_standardised, work[0]), len(set(y)) * has_classes
+        return dataclasses.replace(
+            (machine if model == "svm" else linear_machine)(scaled, *work[1:], n_classes), n_classes=0
+        )
+    if model in _MODELS[-5:]:
+        return embedding(*work) if model == "tsne" else linkage(*work, model)
     if model == "kmeans":
         return clustering(*work, 20)
     if model in ("isolation", "imputer"):
@@ -209,6 +227,11 @@ def _case_from_file(path: Path, target: str, model: str, most_rows: int | None) 
 def _first_rows(table: Callable[[], tuple[Any, Any]], count: int | None, *_shape: int) -> tuple[Any, Any]:
     X, y = table()
     return X[:count], y[:count]
+
+
+def _standardised(table: Callable[..., tuple[Any, Any]], *shape: int) -> tuple[Any, Any]:
+    X, y = standardised(table, *shape)
+    return X, y / y.std() if y.dtype.kind == "f" else y
 
 
 def main() -> None:
@@ -237,7 +260,7 @@ def main() -> None:
             print("| " + " | ".join(rows[-1]) + " |\n" + "|---" * len(rows[-1]) + "|")
         cells = (f"{value:.1f}" if isinstance(value, float) else value for value in rows[-1].values())
         print("| " + " | ".join(cells) + " |", flush=True)
-    means = {column: np.exp(np.log([row[column] for row in rows]).mean()) for column in ("fit", "predict")}
+    means = {column: np.exp(pd.Series(np.log([row[column] for row in rows])).mean()) for column in ("fit", "predict")}
     print(f"\nGeometric means: fit {means['fit']:.1f}, predict {means['predict']:.1f}")
 
 

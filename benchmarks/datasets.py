@@ -7,6 +7,7 @@ import pandas as pd
 import scipy.signal
 import scipy.sparse
 from sklearn.feature_extraction.text import TfidfTransformer
+from sklearn.preprocessing import scale
 
 from fastml._demo import make_table
 
@@ -159,6 +160,11 @@ def drifting(n_rows: int, n_columns: int) -> Table:
     X, signal = gaussian(n_rows, n_columns)
     X[:, 0] = 10 * np.sort(X[:, 0])
     return X, signal
+
+
+def standardised(table: Any, n_rows: int, n_columns: int) -> Table:
+    X, signal = table(n_rows, n_columns)
+    return scale(X.astype(np.float64)), signal
 
 
 def as_float32(table: Any, n_rows: int, n_columns: int) -> Table:

@@ -2,7 +2,11 @@
 
 from typing import ClassVar
 
+from asv_runner.benchmarks.mark import skip_for_params
+
 from benchmarks.cases import CASES, QUICK_CASES
+
+_WITHOUT_PREDICTIONS = [(name,) for name, case in CASES.items() if not case.predicts]
 
 
 class _OnEachCase:
@@ -33,9 +37,11 @@ class Fitted(_OnEachCase):
             self.model.fit(self.data.X, self.data.y)
             self.row = self.data.X_test[:1]
 
+    @skip_for_params(_WITHOUT_PREDICTIONS)
     def time_predict(self, name: str) -> None:
         CASES[name].predict(self.model, self.data.X_test)
 
+    @skip_for_params(_WITHOUT_PREDICTIONS)
     def time_predict_one_row(self, name: str) -> None:
         CASES[name].predict(self.model, self.row)
 
@@ -52,10 +58,11 @@ class Start:
 
     def timeraw_first_fit(self, estimator: str, cache: str) -> tuple[str, str]:
         module, name = estimator.split(".")
-        method = {"neighbors": "kneighbors", "impute": "transform", "decomposition": "transform"}.get(module, "predict")
+        uses = {"neighbors": "kneighbors(X)"} | dict.fromkeys(["impute", "decomposition", "manifold"], "transform(X)")
+        use = "labels_" if name.startswith("Agglomerative") else uses.get(module, "predict(X)")
         work = (
             f"from fastml.{module} import {name}; import numpy as np; X = np.random.default_rng(0).random((3000, 5)); "
-            f"{name}().fit(X, X[:, 0] > 0.5).{method}(X)"
+            f"{name}().fit(X, X[:, 0] > 0.5).{use}"
         )
         setup = "import os, subprocess, sys, tempfile; folder = tempfile.TemporaryDirectory()\n"
         if cache == "cold":

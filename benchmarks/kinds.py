@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -37,6 +37,7 @@ class Case:
     parameters: dict[str, Any] = dataclasses.field(default_factory=dict)
     peers: tuple[str, ...] = ("scikit-learn", "intelex")
     n_test_rows: int = 0  # 0 means as many as there are training rows, up to a limit.
+    predicts: ClassVar[bool] = True
 
     def data(self, library: str = "fastml") -> Data:
         """Peers that need categories as codes get them so, with that conversion left out of their time."""
@@ -139,12 +140,17 @@ class LinearCase(Case):
                 if name.endswith("NB")
                 else root_mean_squared_error(y_test, model.predict(X_test))
             )
-        coef = np.atleast_2d(model.coef_).astype(np.float64)
-        return _objective(name, self.parameters, X @ coef.T + model.intercept_, y, coef, getattr(model, "scale_", 0))
+        return _objective(name, self.parameters, model, X, y)
 
 
-def _objective(name: str, parameters: dict[str, Any], scores: Any, y: Any, coef: Any, scale: float) -> float:
+def _objective(name: str, parameters: dict[str, Any], model: Any, X: Any, y: Any) -> float:
     """Per row."""
+    coef, intercepts, scale = (
+        np.atleast_2d(model.coef_).astype(np.float64),
+        model.intercept_,
+        getattr(model, "scale_", 0),
+    )
+    scores = X @ coef.T + intercepts
     ratio = parameters.get("l1_ratio", {"Lasso": 1, "ElasticNet": 0.5}.get(name, 0))
     penalty, errors = ratio * np.abs(coef).sum() + (1 - ratio) * np.square(coef).sum() / 2, scores[:, 0] - y
     signs = np.where(y[:, None] == (np.arange(len(coef)) if len(coef) > 1 else 1), 1, -1)
@@ -155,6 +161,10 @@ def _objective(name: str, parameters: dict[str, Any], scores: Any, y: Any, coef:
         is_logistic = parameters.get("loss") == "log_loss"
         losses = np.logaddexp(0, -signs * scores) if is_logistic else np.maximum(1 - signs * scores, 0)
         return losses.sum(axis=1).mean() + 1e-4 * penalty
+    if name == "LinearSVC":
+        losses, weights = np.maximum(1 - signs * scores, 0), np.column_stack([coef, intercepts])
+        penalty = np.abs(weights).sum() if parameters.get("penalty") == "l1" else np.square(weights).sum() / 2
+        return ((losses ** (1 + ("loss" not in parameters))).sum() + penalty / parameters.get("C", 1)) / len(y)
     if name == "HuberRegressor":
         return scale + 2 * huber(1.35 * scale, errors).mean() / scale + 2e-4 * penalty / len(y)
     alpha = parameters.get("alpha", {"LinearRegression": 0, "SGDRegressor": 1e-4}.get(name, 1))

@@ -25,7 +25,9 @@ PACKAGES = {
     "lightgbm-quantised": "lightgbm",
     "xgboost": "xgboost",
     "catboost": "catboost",
-    **{name: name for name in ("faiss", "scipy", "pykdtree", "superkmeans", "celer", "skglm")},
+    **{name: name for name in ("faiss", "scipy", "pykdtree", "superkmeans", "celer", "skglm", "fastcluster")},
+    "fastcluster-rows": "fastcluster",
+    "opentsne": "openTSNE",
     **dict.fromkeys(SETTINGS, "sklearn"),
 }
 BOOSTERS = ("lightgbm", "lightgbm-quantised", "xgboost", "catboost")

@@ -10,9 +10,11 @@ __all__ = [
     "ensemble",
     "impute",
     "linear_model",
+    "manifold",
     "metrics",
     "naive_bayes",
     "neighbors",
+    "svm",
     "tree",
 ]
 

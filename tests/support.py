@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import is_classifier
 
 import fastml
-from fastml import cluster, decomposition, ensemble, impute, linear_model, naive_bayes, neighbors, tree
+from fastml import cluster, decomposition, ensemble, impute, linear_model, manifold, naive_bayes, neighbors, svm, tree
 from fastml.ensemble import ExtraTreesClassifier, ExtraTreesRegressor, RandomForestClassifier, RandomForestRegressor
 from fastml.tree import DecisionTreeClassifier, DecisionTreeRegressor, ExtraTreeClassifier, ExtraTreeRegressor
 
@@ -28,6 +28,7 @@ CLUSTERERS = [cluster.KMeans, cluster.MiniBatchKMeans]
 LINEAR = [getattr(linear_model, name) for name in linear_model.__all__ if name[0].isupper()]
 BAYES = [getattr(naive_bayes, name) for name in naive_bayes.__all__]
 BY_PASSES = [*LINEAR, *BAYES, decomposition.PCA]
+BY_PAIRS = [svm.SVC, svm.SVR, svm.LinearSVC, manifold.TSNE, cluster.AgglomerativeClustering]
 every_tree_and_forest = pytest.mark.parametrize("kind", TREES + FORESTS)
 every_estimator = pytest.mark.parametrize("kind", ESTIMATORS)
 

@@ -5,10 +5,13 @@ import functools
 from abc import ABCMeta
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
+import scipy.sparse
 from sklearn.base import BaseEstimator
+
+from fastml._sklearn_bridge import as_configured_sparse
 
 STATE_VERSION = 2
 _IMMUTABLE = {type(None), bool, int, float, str}
@@ -27,6 +30,7 @@ class Estimator(BaseEstimator, metaclass=ABCMeta):
     """
 
     _cache: Cache
+    _sparse_state: ClassVar[tuple[str, ...]] = ()  # Attributes that may be sparse, and are then saved as dicts.
 
     @classmethod
     @functools.cache
@@ -60,9 +64,18 @@ class Estimator(BaseEstimator, metaclass=ABCMeta):
         self.__dict__ = draft.__dict__ | narrow
 
     def _plain_state(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_cache"}
+        state = {name: value for name, value in vars(self).items() if name != "_cache"}
+        for name in self._sparse_state:
+            if scipy.sparse.issparse(state.get(name)):
+                matrix = scipy.sparse.csr_array(state[name])
+                state[name] = {part: getattr(matrix, part) for part in ("data", "indices", "indptr", "shape")}
+        return state
 
     def _restore(self, state: dict[str, Any]) -> None:
+        for name in self._sparse_state:
+            if isinstance(parts := state.get(name), dict):
+                matrix = scipy.sparse.csr_array((parts["data"], parts["indices"], parts["indptr"]), parts["shape"])
+                state[name] = matrix if name.startswith("_") else as_configured_sparse(matrix)
         self.__dict__.update(state, _cache=Cache())
 
     def _migrate(self, state: dict[str, Any], version: int) -> dict[str, Any]:

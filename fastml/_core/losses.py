@@ -99,7 +99,7 @@ def _perceptron(y: Vector, raw: Vector, _: float) -> Terms:
 
 @helper
 def _squared(terms: Terms) -> Terms:
-    return terms[0] * terms[0], 2.0 * terms[0] * terms[1], floats(1.0)
+    return terms[0] * terms[0], 2.0 * terms[0] * terms[1], where(terms[0] > 0.0, floats(2.0), 0.0)
 
 
 @helper
@@ -166,7 +166,7 @@ LOSSES = {
     )
 }
 LINEAR_LOSSES = {name: LOSSES[name] for name in ("squared_error", "absolute_error", "huber", "binomial")} | {
-    terms.__name__[1:]: Loss(terms.__name__[1:], terms, is_smooth=False)
+    terms.__name__[1:]: Loss(terms.__name__[1:], terms, is_smooth=terms.__name__.startswith("_squared"))
     for terms in (
         _hinge,
         _perceptron,

@@ -90,6 +90,36 @@ def narrow(typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def filled_like(typing: Any, model: Any, value: Any) -> Any:
+    """Return a vector of the model's type, with the value in each lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return broadcast(context, builder, values[1], value, model)
+
+    return model(model, value), emit
+
+
+@intrinsic
+def gather_pairs(typing: Any, span: Any, indices: Any, stride: Any) -> Any:
+    """Return `span[index * stride]` for sixteen indices, and the values after those. One load fetches both float32."""
+    kind = VectorType(types.float32, 2 * LANES)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        halves = [ir.VectorType(ir.DoubleType(), LANES)(None)] * 2
+        for lane in range(2 * LANES):
+            index = element_address(context, builder, indices, values[1], INT64(lane))
+            index = builder.zext(builder.load(builder.bitcast(index, _INT32.as_pointer())), INT64)
+            pair = element_address(context, builder, span, values[0], builder.mul(index, values[2]), 2)
+            pair = builder.load(builder.bitcast(pair, ir.DoubleType().as_pointer()), align=4)
+            halves[lane // LANES] = builder.insert_element(halves[lane // LANES], pair, _INT32(lane % LANES))
+        halves = [builder.bitcast(half, context.get_value_type(kind)) for half in halves]
+        parts = [builder.shuffle_vector(*halves, constant_lanes(range(odd, 4 * LANES, 2))) for odd in (0, 1)]
+        return context.make_tuple(builder, signature.return_type, parts)
+
+    return types.UniTuple(kind, 2)(span, indices, types.int64), emit
+
+
+@intrinsic
 def _load_like(typing: Any, span: Any, index: Any, model: Any) -> Any:
     return emit_load(span, model.n_lanes, model)
 

@@ -248,7 +248,7 @@ to_ints = _converter(types.int32, "fptosi")
 @intrinsic
 def square_root(typing: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return call_llvm(builder, f"llvm.sqrt.v{LANES}f{vector.element.bitwidth}", values[0].type, *values)
+        return call_llvm(builder, f"llvm.sqrt.v{vector.n_lanes}f{vector.element.bitwidth}", values[0].type, *values)
 
     return vector(vector), emit
 
@@ -421,3 +421,4 @@ def _reinterpreter(element: types.Type) -> Any:
 
 
 float_to_bits, bits_to_float = _reinterpreter(types.int64), _reinterpreter(types.float64)
+single_to_bits, bits_to_single = _reinterpreter(types.int32), _reinterpreter(types.float32)

@@ -1,11 +1,22 @@
 """Functions of vectors for which LLVM would call a scalar library lane by lane."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from fastml._core.jit import helper
-from fastml._core.simd import Vector, bits_to_float, float_to_bits, floats, maximum, minimum
+from fastml._core.rows import filled_like, fused
+from fastml._core.simd import (
+    Vector,
+    bits_to_float,
+    bits_to_single,
+    float_to_bits,
+    floats,
+    maximum,
+    minimum,
+    single_to_bits,
+)
 
 _SQRT_HALF_BITS = int(np.sqrt(0.5).view(np.int64))
 _ONE_BITS = int(np.float64(1).view(np.int64))
@@ -36,6 +47,27 @@ def exp(values: Vector) -> Vector:
         even = even * (rest * rest) + _INVERSE_FACTORIALS[power]
         odd = odd * (rest * rest) + _INVERSE_FACTORIALS[power + 1]
     return bits_to_float(float_to_bits(even + odd * rest) + (float_to_bits(rounded) << 52))
+
+
+def new_decay(is_single: bool) -> Any:
+    """Return a helper for 2 to the power of any number of lanes, clipped to between -100 and 0. NaN counts as -100."""
+    degree, n_bits = (6, 23) if is_single else (11, 52)
+    to_bits, from_bits = (single_to_bits, bits_to_single) if is_single else (float_to_bits, bits_to_float)
+    # Dropping Chebyshev's terms from a longer Taylor series spreads the error evenly. The constant stays 1.
+    series = np.polynomial.Polynomial([math.log(2) ** power / math.factorial(power) for power in range(1, 18)])
+    short = series.convert(domain=[-0.5, 0.5], kind=np.polynomial.Chebyshev).truncate(degree)
+    terms, rounder = (1.0, *short.convert(kind=np.polynomial.Polynomial).coef.tolist()), 1.5 * 2**n_bits
+
+    @helper
+    def decay(values: Vector) -> Vector:
+        values = minimum(maximum(values, -100.0), 0.0)
+        rounded = values + rounder
+        rest, power = values - (rounded - rounder), filled_like(values, terms[degree])
+        for term in range(degree - 1, -1, -1):
+            power = fused(power, rest, filled_like(values, terms[term]))
+        return from_bits(to_bits(power) + (to_bits(rounded) << n_bits))
+
+    return decay
 
 
 @helper

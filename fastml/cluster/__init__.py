@@ -3,9 +3,10 @@
 import sklearn.cluster
 
 from fastml._base.estimator import publish
+from fastml.cluster._agglomerative import AgglomerativeClustering
 from fastml.cluster._kmeans import KMeans
 from fastml.cluster._mini_batch import MiniBatchKMeans
 
-__all__ = ["KMeans", "MiniBatchKMeans"]
+__all__ = ["AgglomerativeClustering", "KMeans", "MiniBatchKMeans"]
 
-publish(__name__, sklearn.cluster, [KMeans, MiniBatchKMeans])
+publish(__name__, sklearn.cluster, [AgglomerativeClustering, KMeans, MiniBatchKMeans])

@@ -28,6 +28,7 @@ COUNT = Interval(Integral, 1, None, closed="left")
 class LinearModel(Estimator):
     """Users may read and set `coef_` and `intercept_`."""
 
+    _sparse_state = ("coef_",)
     fit_intercept: bool
     coef_: Any
     intercept_: Any
@@ -70,19 +71,6 @@ class LinearModel(Estimator):
                 f"A warm start needs finite coefficients of shape {(n_scores, len(origin))}, not {coef.shape}."
             )
         return np.column_stack([coef, (coef @ origin + self._intercepts()) * self.fit_intercept])
-
-    def _plain_state(self) -> dict[str, Any]:
-        state = super()._plain_state()
-        if scipy.sparse.issparse(state.get("coef_")):
-            coef = scipy.sparse.csr_array(state["coef_"])
-            state["coef_"] = {"data": coef.data, "indices": coef.indices, "indptr": coef.indptr, "shape": coef.shape}
-        return state
-
-    def _restore(self, state: dict[str, Any]) -> None:
-        if isinstance(coef := state.get("coef_"), dict):
-            parts = coef["data"], coef["indices"], coef["indptr"]
-            state["coef_"] = as_configured_sparse(scipy.sparse.csr_array(parts, coef["shape"]))
-        super()._restore(state)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -76,6 +76,7 @@ class BaseNeighbors(MultiOutputMixin, Estimator):
     """An index over the fitted rows."""
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]]
+    _sparse_state = ("_fit_X",)
     algorithm: str
     metric: Any
     metric_params: dict[str, Any] | None
@@ -159,17 +160,6 @@ class BaseNeighbors(MultiOutputMixin, Estimator):
         values = found.distances if mode == "distance" else np.ones(len(found.rows))
         shape = len(found.starts) - 1, self.n_samples_fit_
         return as_configured_sparse(scipy.sparse.csr_array((values, found.rows, found.starts), shape))
-
-    def _plain_state(self) -> dict[str, Any]:
-        state = super()._plain_state()
-        if scipy.sparse.issparse(X := state.get("_fit_X")):
-            state["_fit_X"] = {"data": X.data, "indices": X.indices, "indptr": X.indptr, "shape": X.shape}  # type: ignore[union-attr]
-        return state
-
-    def _restore(self, state: dict[str, Any]) -> None:
-        if isinstance(X := state.get("_fit_X"), dict):
-            state["_fit_X"] = scipy.sparse.csr_array((X["data"], X["indices"], X["indptr"]), X["shape"])
-        super()._restore(state)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

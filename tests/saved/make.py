@@ -13,6 +13,7 @@ from fastml._base.estimator import STATE_VERSION
 from fastml.tree import export_text
 from tests.support import (
     BOOSTERS,
+    BY_PAIRS,
     BY_PASSES,
     CLUSTERERS,
     FORESTS,
@@ -35,7 +36,7 @@ def describe(model, X):
     """Return all that a loaded model must reproduce."""
     if type(model) in UNSUPERVISED_FORESTS:
         return {"output": model.transform(X) if hasattr(model, "transform") else model.decision_function(X)}
-    if type(model) in BY_PASSES:
+    if type(model) in BY_PASSES + BY_PAIRS:
         return describe_linear(model, X)
     if not hasattr(model, "feature_importances_"):
         return describe_distances(model, X)
@@ -149,7 +150,26 @@ def linear_models():
             yield kind(alpha=0).fit(X.round(), y), X
 
 
+def pairwise_models():
+    X, signal = table(60)
+    labels, (classifier, regressor, linear, embedder, clusterer) = (
+        np.array(["lo", "mid", "hi"])[np.digitize(signal, [0, 1])],
+        BY_PAIRS,
+    )
+    for kernel in ("rbf", "linear", "poly", "precomputed"):
+        rows = X @ X.T if kernel == "precomputed" else X
+        yield classifier(kernel=kernel, probability=True, random_state=0).fit(rows, labels), rows[:9]
+        yield (
+            regressor(kernel=kernel).fit(rows if kernel == "precomputed" else scipy.sparse.csr_array(X), signal),
+            rows[:9],
+        )
+    yield linear().fit(X, labels), X
+    yield embedder(perplexity=5, random_state=0).fit(X), X[:5]
+    yield clusterer(3, compute_distances=True).fit(X), X
+
+
 FAMILIES = {
+    "_pairwise": pairwise_models,
     "_linear": linear_models,
     "_more_trees": more_trees,
     "": trees_and_forests,

@@ -156,18 +156,18 @@ def _merged_distance(metric: Metric, queries: Points, query: int, points: Points
     if metric.kind == COSINE and (queries.factors[query] == 0 or points.factors[row] == 0):
         return 1.0
     kind = MINKOWSKI if metric.kind == MINKOWSKI else metric.norm
-    total = _merged_total(queries, query, points, row, kind, metric.p, 1.0)
+    total = merged_total(queries, query, points, row, kind, metric.p, 1.0)
     if kind != MINKOWSKI:
         return math.sqrt(total) if metric.kind == EUCLIDEAN else min(total / 2, 2.0) if metric.kind == COSINE else total
     unit = 1.0
     if not is_safe_total(total):
-        unit = _merged_total(queries, query, points, row, CHEBYSHEV, 0.0, 1.0)
-        total = _merged_total(queries, query, points, row, MINKOWSKI, metric.p, unit)
+        unit = merged_total(queries, query, points, row, CHEBYSHEV, 0.0, 1.0)
+        total = merged_total(queries, query, points, row, MINKOWSKI, metric.p, unit)
     return unit * total ** (1 / metric.p) if 0 < unit < math.inf else unit
 
 
 @helper
-def _merged_total(queries: Points, query: int, points: Points, row: int, kind: int, p: float, unit: float) -> float:
+def merged_total(queries: Points, query: int, points: Points, row: int, kind: int, p: float, unit: float) -> float:
     (left, left_stop), (right, right_stop), total = extent_of(queries, query), extent_of(points, row), 0.0
     while left < left_stop or right < right_stop:
         column = queries.columns[left] if left < left_stop else points.n_columns

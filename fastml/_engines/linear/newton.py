@@ -159,7 +159,7 @@ def _quasi_newton(objective: Objective, point: Floats, tol: float, max_rounds: i
             if (curvature := float(np.vdot(move, change))) > 0:
                 history.append((move, change, curvature))
             was_misled |= trial.length < 0.2
-        objective.sample_size *= 2 if objective.loss == "binomial" and (was_misled or n_rounds > 3) else 1
+        objective.sample_size *= 2 if objective.is_binary and (was_misled or n_rounds > 3) else 1
     return Outcome(here.point, max_rounds, False)
 
 

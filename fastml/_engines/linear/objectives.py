@@ -1,4 +1,4 @@
-"""The smooth objective of logistic regression, and estimates of its curvature.
+"""The smooth objectives of logistic regression and the squared hinge, and estimates of their curvature.
 
 A *point* has a row per score: the coefficients, and then the score at the design's origin.
 """
@@ -40,7 +40,7 @@ class Objective:
     def __init__(self, design: Design, loss: str, targets: Floats, n_scores: int, l2: float) -> None:
         self.design, self.loss, self.targets, self.n_scores, self.l2 = design, loss, targets, n_scores, l2
         table, width = design.table, design.table.n_columns
-        self.origin = design.origin
+        self.origin, self.is_binary = design.origin, loss in ("binomial", "squared_hinge")
         check_finite(design.squares)
         self._differentiator = Differentiator(table, loss, targets, design.weights, n_scores, keeps_curvatures=True)
         cells_per_row = table.n_cells / table.n_rows
@@ -56,7 +56,7 @@ class Objective:
     @property
     def is_exact(self) -> bool:
         """Whether the metric is the Hessian."""
-        return self.loss == "binomial" and self.is_factored and 2 * self.sample_size > self.design.table.n_rows
+        return self.is_binary and self.is_factored and 2 * self.sample_size > self.design.table.n_rows
 
     @property
     def metric_cost(self) -> float:

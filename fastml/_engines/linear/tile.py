@@ -8,7 +8,7 @@ from typing import Any
 from fastml._core import cpu
 from fastml._core.jit import helper
 from fastml._core.memory import Float64s
-from fastml._core.rows import add_to, fused
+from fastml._core.rows import add_to, filled_like, fused
 from fastml._core.simd import LANES, Vector, loader
 
 _HAS_32_REGISTERS = cpu.REGISTER_BYTES == 64
@@ -21,41 +21,43 @@ def widths_for(is_single: bool) -> tuple[int, int]:
     return narrow, 2 * narrow if _HAS_32_REGISTERS else narrow
 
 
-@helper
-def _first_four(left: Any, stride: int, right: Vector) -> Any:
-    return right * left[0], right * left[stride], right * left[2 * stride], right * left[3 * stride]
+def register_tile(width: int, add: Any, keep: Any) -> Any:
+    """Return a helper that meets `HEIGHT` rows with `width` lanes. It takes `out` and the last three of `new_tile`'s.
 
-
-@helper
-def _add_four(sums: Any, left: Any, stride: int, right: Vector) -> Any:
-    return (
-        fused(right, left[0], sums[0]),
-        fused(right, left[stride], sums[1]),
-        fused(right, left[2 * stride], sums[2]),
-        fused(right, left[3 * stride], sums[3]),
-    )
-
-
-def _new_tile(width: int) -> Any:
+    `add(lanes, value, sums)` makes one step for one row, and `keep(out, row, sums)` gets each row's outcome.
+    """
     load_right, half = loader(width), HEIGHT - 4
 
     @helper
-    def add_product(out: Any, left: Any, right: Any, depth: int) -> None:
-        (sums, sum_pitch), (lefts, step, stride), (rights, pitch) = out, left, right
-        upper = _first_four(lefts, stride, load_right(rights, 0))
-        lower = _first_four(lefts[half * stride :], stride, load_right(rights, 0))
-        at, place = step, pitch
+    def add_four(sums: Any, left: Any, stride: int, right: Vector) -> Any:
+        return (
+            add(right, left[0], sums[0]),
+            add(right, left[stride], sums[1]),
+            add(right, left[2 * stride], sums[2]),
+            add(right, left[3 * stride], sums[3]),
+        )
+
+    @helper
+    def tile(out: Any, left: Any, right: Any, depth: int) -> None:
+        (lefts, step, stride), (rights, pitch) = left, right
+        zeros, at, place = filled_like(load_right(rights, 0), 0.0), 0, 0
+        upper = lower = zeros, zeros, zeros, zeros
         while place < depth * pitch:  # LLVM would unroll a plain count, and then run out of registers.
-            upper = _add_four(upper, lefts[at:], stride, load_right(rights, place))
+            upper = add_four(upper, lefts[at:], stride, load_right(rights, place))
             if half:
-                lower = _add_four(lower, lefts[at + half * stride :], stride, load_right(rights, place))
+                lower = add_four(lower, lefts[at + half * stride :], stride, load_right(rights, place))
             at, place = at + step, place + pitch
         for i in range(4):
-            add_to(sums, i * sum_pitch, upper[i])
+            keep(out, i, upper[i])
             if half:
-                add_to(sums, (i + half) * sum_pitch, lower[i])
+                keep(out, i + half, lower[i])
 
-    return add_product
+    return tile
+
+
+@helper
+def _add_row(out: tuple[Float64s, int], row: int, sums: Vector) -> None:
+    add_to(out[0], row * out[1], sums)
 
 
 def new_tile(is_single: bool) -> Any:
@@ -65,7 +67,7 @@ def new_tile(is_single: bool) -> Any:
     that are wanted. It does `HEIGHT` rows, and one of the two widths. The sums are float64 in any case.
     """
     narrow, wide = widths_for(is_single)
-    narrow_tile, wide_tile = _new_tile(narrow), _new_tile(wide)
+    narrow_tile, wide_tile = register_tile(narrow, fused, _add_row), register_tile(wide, fused, _add_row)
 
     @helper
     def tile(out: tuple[Float64s, int], left: Any, right: Any, depth: int, n_columns: int) -> None:

@@ -1,0 +1,125 @@
+"""Single linkage, which is a minimum spanning tree, in linear memory."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+from scipy.sparse.csgraph import connected_components
+
+from fastml._core.bits import lowest_bit
+from fastml._core.jit import helper, kernel
+from fastml._core.memory import Float64s, Int64s, Struct
+from fastml._core.rows import load_floats, round_up
+from fastml._core.simd import LANES, floats, load, mask_bits, maximum, minimum, smallest, store
+from fastml._engines.distances.metrics import CHEBYSHEV, COSINE, EUCLIDEAN, SQUARED
+from fastml._engines.distances.points import Matrix, as_points
+from fastml._engines.distances.searching import Searcher
+from fastml._engines.linkage.cloud import Finder, draw_boxes, new_cloud
+from fastml._engines.linkage.dendrogram import Edges, new_edges
+
+_KNOWN_NEIGHBOURS = 8
+_WAVES = 1 / 256, 1 / 16, 1 / 4  # The likeliest rows search first, and the others need only beat what they found.
+
+
+def edges_between_points(X: Matrix, kind: int, n_threads: int) -> Edges:
+    """Borůvka's method, for any native metric but Minkowski's: each round, each cluster takes its shortest edge out."""
+    if kind == COSINE:
+        X = X * as_points(X, normalises=True).factors[:, None]
+    norm, n_rows = kind if kind <= CHEBYSHEV else EUCLIDEAN, len(X)
+    cloud, rows = new_cloud(X, 0.5, n_threads)
+    searcher = Searcher(X, norm if norm != EUCLIDEAN else SQUARED, 2.0, n_threads)
+    gaps, neighbours = (each[rows] for each in searcher.nearest(None, min(_KNOWN_NEIGHBOURS, n_rows - 1), n_threads))
+    del searcher
+    labels, finder, parts, n_clusters = np.arange(n_rows), Finder(cloud, norm, n_threads), [], n_rows
+    neighbours, places = rows.argsort()[neighbours], np.arange(n_rows)
+    partners, bounds = neighbours[:, 0].copy(), gaps[:, 0].copy()
+    while n_clusters > 1:
+        cloud.labels[:n_rows], shortest = labels, np.full(n_clusters, math.inf)
+        draw_boxes(cloud)
+        _renew_partners(neighbours, gaps, labels, partners, bounds, shortest)
+        shortest[np.bincount(labels).argmax()] = -1.0  # The largest costs the most, and others will find it.
+        lonely = np.flatnonzero((partners < 0) & (bounds < shortest[labels]))
+        lonely = lonely[(bounds[lonely] / np.minimum(shortest[labels[lonely]], 1e300) + lonely * 0.618 % 1).argsort()]
+        for wave in np.split(lonely, [math.ceil(share * len(lonely)) for share in _WAVES]):
+            wave = np.sort(wave[bounds[wave] < shortest[labels[wave]]])
+            costs, found = shortest[labels[wave]], partners[wave]
+            finder.find(wave, costs, found)
+            bounds[wave], partners[wave] = costs, found
+            np.minimum.at(shortest, labels[wave], costs)
+        chosen, is_best = np.full(n_clusters, -1), (partners >= 0) & (bounds == shortest[labels])
+        chosen[labels[is_best]] = places[is_best]
+        chosen = chosen[chosen >= 0]
+        parts.append((rows[chosen], rows[partners[chosen]], bounds[chosen]))
+        links = np.ones(len(chosen), bool), (labels[chosen], labels[partners[chosen]])
+        n_clusters, merged = connected_components(scipy.sparse.coo_array(links, (n_clusters,) * 2), directed=False)
+        labels = merged.astype(np.int64)[labels]
+    firsts, seconds, totals = map(np.concatenate, zip(*parts, strict=True))
+    heights = np.sqrt(totals) if kind == EUCLIDEAN else totals / 2 if kind == COSINE else totals
+    return Edges(firsts.astype(np.int64), seconds.astype(np.int64), heights).by_height()
+
+
+@kernel
+def _renew_partners(
+    neighbours: Int64s, gaps: Float64s, labels: Int64s, partners: Int64s, bounds: Float64s, shortest: Float64s
+) -> None:
+    """A row's partner is its nearest of another label, or -1 if only a bound on that distance is known."""
+    count = len(neighbours) // len(labels)
+    for row in range(len(labels)):
+        if partners[row] >= 0 and labels[partners[row]] == labels[row]:
+            partners[row] = -1
+            for i in range(row * count, (row + 1) * count):
+                bounds[row] = max(bounds[row], gaps[i])
+                if labels[neighbours[i]] != labels[row]:
+                    partners[row] = neighbours[i]
+                    break
+        if partners[row] >= 0:
+            shortest[labels[row]] = min(shortest[labels[row]], bounds[row])
+
+
+class _Tree(Struct):
+    """Prim's method. Its order settles ties as SciPy's does."""
+
+    gaps: Float64s  # From the tree to each row.
+    barriers: Float64s  # Infinite for its own rows and past the last, and otherwise minus infinity.
+    last: int
+    firsts: Int64s
+    seconds: Int64s
+    heights: Float64s
+
+
+def edges_by_rows(distances: NDArray[np.float64] | Callable[[int], NDArray[np.float64]], n_rows: int) -> Edges:
+    """Take a matrix of finite distances, or a function that gives one row of it."""
+    edges, size = new_edges(n_rows - 1), round_up(n_rows)
+    tree = _Tree(gaps=np.full(size, math.inf), barriers=np.full(size, math.inf), **edges._asdict())
+    tree.barriers[1:n_rows] = -math.inf
+    if callable(distances):
+        for step in range(n_rows - 1):
+            _grow(tree, distances(tree.last), 0, step, step + 1)
+    else:
+        _grow(tree, distances, n_rows, 0, n_rows - 1)
+    return edges.by_height()
+
+
+@kernel
+def _grow(tree: _Tree, distances: Float64s, pitch: int, start: int, stop: int) -> None:
+    n_rows = len(tree.heights) + 1
+    for step in range(start, stop):
+        row, least = distances[tree.last * pitch :], floats(math.inf)
+        for i in range(0, n_rows, LANES):
+            gaps = maximum(minimum(load_floats(row, i, n_rows - i), load(tree.gaps, i)), load(tree.barriers, i))
+            store(tree.gaps, i, gaps)
+            least = minimum(gaps, least)
+        tree.firsts[step], tree.heights[step] = tree.last, smallest(least)
+        tree.seconds[step] = tree.last = first_equal(tree.gaps, tree.heights[step])
+        tree.barriers[tree.last] = math.inf
+
+
+@helper
+def first_equal(values: Float64s, value: float) -> int:
+    """There must be one, in whole vectors."""
+    i = 0
+    while not mask_bits(load(values, i) == value):
+        i += LANES
+    return i + lowest_bit(mask_bits(load(values, i) == value))

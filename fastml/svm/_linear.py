@@ -1,0 +1,185 @@
+"""Linear support vector classification."""
+
+from numbers import Integral
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+
+from fastml._base.docstrings import documented
+from fastml._base.passes import read_usable_weights, solving, warn_unless
+from fastml._base.tables import read_matrix
+from fastml._base.targets import class_weights, read_labels, rows_with_weight
+from fastml._core.threads import Cancellation, map_tasks
+from fastml._engines.linear.design import Design, Solution
+from fastml._engines.linear.newton import minimise, start_from_sample
+from fastml._engines.linear.objectives import Objective
+from fastml._engines.linear.table import Floats, Table
+from fastml._engines.linear.tallying import tally
+from fastml._engines.svm.ascending import Outcome, ascend
+from fastml._sklearn_bridge import Interval, StrOptions, validates_parameters
+from fastml.linear_model._base import POSITIVE, LinearClassifier
+
+_FAR = 20  # Standard deviations.
+_EASY_ASCENT, _TRIED_EPOCHS = 10, 60  # C times a row's mean square, up to which few epochs are needed.
+_CELLS_WORTH_THREADS = 1 << 15
+
+
+@documented()
+class LinearSVC(LinearClassifier):
+    """`C` times the sum of the losses, plus ``|w|₂² / 2`` or ``|w|₁``. Each class stands against the rest.
+
+    Parameters
+    ----------
+    penalty : {"l2", "l1"}, default="l2"
+        "l1" needs the squared hinge.
+    loss : {"squared_hinge", "hinge"}, default="squared_hinge"
+    tol : float, default=1e-4
+    C : float, default=1.0
+    multi_class : {"ovr", "crammer_singer"}, default="ovr"
+        "crammer_singer" has one hinge for all classes, and ignores `penalty` and `loss`.
+    fit_intercept : bool, default=True
+    intercept_scaling : float, default=1
+        The intercept is penalised as the coefficient of a column of this value. Columns that lie over 20 standard
+        deviations from zero are centred first, or that penalty would ruin the fit.
+    class_weight : dict or "balanced", default=None
+    max_iter : int, default=1000
+    dual, verbose, random_state
+        Have no effect.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+    coef_ : ndarray of shape (1, n_features) or (n_classes, n_features)
+    intercept_ : ndarray of shape (1,) or (n_classes,)
+    n_iter_ : int
+    {input}
+    """
+
+    _parameter_constraints: ClassVar = {
+        "penalty": [StrOptions({"l1", "l2"})],
+        "loss": [StrOptions({"hinge", "squared_hinge"})],
+        "dual": ["boolean", StrOptions({"auto"})],
+        "tol": [POSITIVE],
+        "C": [POSITIVE],
+        "multi_class": [StrOptions({"ovr", "crammer_singer"})],
+        "fit_intercept": ["boolean"],
+        "intercept_scaling": [POSITIVE],
+        "class_weight": [dict, StrOptions({"balanced"}), None],
+        "verbose": ["verbose"],
+        "random_state": ["random_state"],
+        "max_iter": [Interval(Integral, 0, None, closed="left")],
+    }
+    penalty: str
+    loss: str
+    tol: float
+    C: float
+    multi_class: str
+    intercept_scaling: float
+    class_weight: Any
+    max_iter: int
+
+    def __init__(
+        self,
+        penalty: str = "l2",
+        loss: str = "squared_hinge",
+        *,
+        dual: Any = "auto",
+        tol: float = 1e-4,
+        C: float = 1.0,
+        multi_class: str = "ovr",
+        fit_intercept: bool = True,
+        intercept_scaling: float = 1,
+        class_weight: Any = None,
+        verbose: int = 0,
+        random_state: Any = None,
+        max_iter: int = 1000,
+    ) -> None:
+        self._keep_parameters(locals())
+
+    @validates_parameters
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Find the coefficients."""
+        if (self.penalty, self.loss, self.multi_class) == ("l1", "hinge", "ovr"):
+            raise ValueError("Unsupported set of arguments: penalty='l1' needs loss='squared_hinge', not loss='hinge'.")
+        with self._refitting() as draft:
+            rows = read_matrix(draft, X, reset=True)
+            labels, weights = read_labels(draft, y, rows.shape[0]), read_usable_weights(sample_weight, rows)
+            if len(draft.classes_) < 2:
+                raise ValueError(
+                    f"This solver needs samples of at least 2 classes, but got one class: {draft.classes_[0]}"
+                )
+            with solving(draft, rows) as table:
+                draft._fit(table.canonical(), labels, weights)
+        return self
+
+    def _fit(self, table: Table, labels: NDArray[Any], weights: Floats | None) -> None:
+        n_classes, factors = len(self.classes_), class_weights(self.class_weight, self.classes_, labels, weights)
+        weights, (X, origin) = np.ones(len(labels)) if weights is None else weights, self._with_constant(table, weights)
+        rows_with_weight(weights * factors[labels])
+        if self.multi_class == "crammer_singer":
+            limits = self.C * weights * factors[labels]
+            found = [
+                ascend(
+                    X, labels.astype(np.int32), limits, "crammer_singer", self.tol, 100 * self.max_iter, Cancellation()
+                )
+            ]
+        else:
+            found = self._against_the_rest(Table(X, table.n_threads), labels, weights, factors)
+        coef = np.vstack([each.coef for each in found])
+        coef = coef[1:] - coef[:1] if len(coef) == n_classes == 2 else coef
+        levels = coef[:, -1] * self.intercept_scaling if self.fit_intercept else np.zeros(len(coef))
+        self._keep(Solution(coef[:, : table.n_columns], levels, origin), np.float64)
+        self.intercept_, self.n_iter_ = (
+            self.intercept_ if self.fit_intercept else 0.0,
+            max(each.n_epochs for each in found),
+        )
+        warn_unless(
+            all(each.has_converged for each in found), "LinearSVC failed to converge. Raise max_iter, or scale X."
+        )
+
+    def _with_constant(self, table: Table, weights: Floats | None) -> tuple[Any, Floats]:
+        """Return X with any column for the intercept, and what was taken off the other columns."""
+        origin = table.rough_centre(weights)
+        counts = tally(table.shifted(origin), weights)
+        centres, spreads = origin + counts.means[0], np.sqrt(counts.centred_squares[0] / counts.weights[0])
+        origin = centres * ((np.abs(centres) > _FAR * spreads) & (spreads > 0) & self.fit_intercept)
+        if not self.fit_intercept:
+            return table.copy(), origin
+        constant = np.full((table.n_rows, 1), float(self.intercept_scaling))
+        if not table.is_dense:
+            parts = [scipy.sparse.csr_array(part, dtype=np.float64) for part in (table.shifted(origin).X, constant)]
+            return scipy.sparse.hstack(parts, "csr"), origin
+        X = np.empty((table.n_rows, table.n_columns + 1))
+        X[:, -1:] = constant
+        np.subtract(table.X, origin, out=X[:, :-1])
+        return X, origin
+
+    def _against_the_rest(self, table: Table, labels: NDArray[Any], weights: Floats, factors: Floats) -> list[Outcome]:
+        """As in liblinear, a class's weight counts only in its own machine, unless there are just two."""
+        is_binary, cancellation = len(factors) == 2, Cancellation()
+        n_threads = table.n_threads if not is_binary and table.n_cells > _CELLS_WORTH_THREADS else 0
+
+        def solve(label: int) -> Outcome:
+            limits = self.C * weights * np.where(labels == label, factors[label], factors[0] if is_binary else 1.0)
+            with np.errstate(over="ignore", invalid="ignore"):
+                return self._solve(Table(table.X, 1) if n_threads else table, labels == label, limits, cancellation)
+
+        return map_tasks(solve, range(is_binary, len(factors)), n_threads, cancellation)
+
+    def _solve(self, table: Table, is_own: NDArray[np.bool_], limits: Floats, cancellation: Cancellation) -> Outcome:
+        X, l1, point = table.X, float(self.penalty == "l1"), np.zeros((1, table.n_columns + 1))
+        if self.loss == "hinge":
+            return ascend(X, is_own.astype(np.int32), limits, self.loss, self.tol, self.max_iter, cancellation)
+        if not (l1 or table.is_dense) and limits.mean() * (X.data @ X.data) < _EASY_ASCENT * len(limits):
+            found = ascend(
+                X, is_own.astype(np.int32), limits, self.loss, self.tol, min(self.max_iter, _TRIED_EPOCHS), cancellation
+            )
+            if found.has_converged:
+                return found
+            point[:, :-1] = found.coef
+        objective = Objective(Design(table, limits, False), self.loss, is_own.astype(np.float64), 1, 1 - l1)
+        point = point if point.any() or not self.max_iter else start_from_sample(objective, point, l1)
+        point, *progress = minimise(objective, point, l1, self.tol, self.max_iter)
+        return Outcome(point[:, :-1], *progress)
