@@ -19,7 +19,7 @@ from fastml._base.tables import read_points
 from fastml._core.blas import one_blas_thread
 from fastml._core.threads import thread_count
 from fastml._engines.embedding.affinities import as_graph, conditional, joint
-from fastml._engines.embedding.descent import N_EXAGGERATED, Schedule, embed, place
+from fastml._engines.embedding.descent import N_EXAGGERATED, Embedder, Schedule, place
 from fastml._sklearn_bridge import Interval, StrOptions, validates_own_parameters
 from fastml.decomposition import PCA
 from fastml.neighbors import NearestNeighbors
@@ -181,7 +181,7 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         parameters = dict(self.metric_params or {})
         index = NearestNeighbors(metric=self.metric, p=parameters.pop("p", 2), n_jobs=self.n_jobs)
         self._index = index.set_params(metric_params=parameters or None).fit(X)
-        affinities = self._affinities(n_neighbours, n_threads)
+        embedder = Embedder(self._affinities(n_neighbours, n_threads), start, self._angle(), n_threads)
         if self.metric == "precomputed":  # New rows bring their own distances.
             self._index = None
         rate = max(n_rows / self.early_exaggeration / 4, 50.0) if self.learning_rate == "auto" else self.learning_rate
@@ -189,7 +189,7 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
             self.early_exaggeration, rate, self.max_iter, self.n_iter_without_progress, self.min_grad_norm
         )
         with one_blas_thread():
-            found = embed(affinities, start, schedule, self._angle(), n_threads, lambda text: self._report(2, text))
+            found = embedder.run(schedule, lambda text: self._report(2, text))
         (self.embedding_, self.kl_divergence_, self.n_iter_, self._mean_sum), self.learning_rate_ = found, rate
         self._report(1, f"KL divergence after {self.n_iter_ + 1} iterations: {self.kl_divergence_:f}")
 

@@ -22,7 +22,7 @@ from fastml._sklearn_bridge import Interval, StrOptions, validates_parameters
 from fastml.linear_model._base import POSITIVE, LinearClassifier
 
 _FAR = 20  # Standard deviations.
-_EASY_ASCENT, _TRIED_EPOCHS = 10, 60  # C times a row's mean square, up to which few epochs are needed.
+_EASY_ASCENT, _TRIED_EPOCHS = 10, 200  # C times a row's mean square, up to which few epochs are needed.
 _CELLS_WORTH_THREADS = 1 << 15
 
 
@@ -170,13 +170,12 @@ class LinearSVC(LinearClassifier):
 
     def _solve(self, table: Table, is_own: NDArray[np.bool_], limits: Floats, cancellation: Cancellation) -> Outcome:
         X, l1, point = table.X, float(self.penalty == "l1"), np.zeros((1, table.n_columns + 1))
-        if self.loss == "hinge":
-            return ascend(X, is_own.astype(np.int32), limits, self.loss, self.tol, self.max_iter, cancellation)
-        if not (l1 or table.is_dense) and limits.mean() * (X.data @ X.data) < _EASY_ASCENT * len(limits):
-            found = ascend(
-                X, is_own.astype(np.int32), limits, self.loss, self.tol, min(self.max_iter, _TRIED_EPOCHS), cancellation
-            )
-            if found.has_converged:
+        is_hinge, is_wide = self.loss == "hinge", table.n_rows < table.n_columns
+        is_easy = not table.is_dense and limits.mean() * (X.data @ X.data) < _EASY_ASCENT * len(limits)
+        if is_hinge or ((is_wide or is_easy) and not l1):
+            n_epochs = self.max_iter if is_hinge else min(self.max_iter, _TRIED_EPOCHS)
+            found = ascend(X, is_own.astype(np.int32), limits, self.loss, self.tol, n_epochs, cancellation)
+            if found.has_converged or is_hinge:
                 return found
             point[:, :-1] = found.coef
         objective = Objective(Design(table, limits, False), self.loss, is_own.astype(np.float64), 1, 1 - l1)

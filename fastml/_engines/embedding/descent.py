@@ -11,6 +11,9 @@ from fastml._core.jit import kernel
 from fastml._core.memory import Float32s, Struct
 from fastml._core.rows import load_floats, narrow, store_some
 from fastml._core.simd import LANES, floats, maximum, sum_of, where
+from fastml._engines.distances.points import as_points
+from fastml._engines.distances.splitting import split
+from fastml._engines.embedding.cells import LEAF_SIZE
 from fastml._engines.embedding.forces import Forces, Singles, TreeForces, with_stride
 
 N_EXAGGERATED = 250
@@ -52,44 +55,63 @@ def _forces(
     return TreeForces(*arguments, angle=angle) if n_components <= 3 else Forces(*arguments)
 
 
-def embed(
-    affinities: Any, start: Any, schedule: Schedule, angle: float, n_threads: int, report: Callable[[str], None]
-) -> Outcome:
+class Embedder:
     """The rows of the symmetric `affinities` add up to 1 on average. An `angle` of 0 takes every pair."""
-    (n_rows, n_components), places = start.shape, with_stride(start)
-    entropy = math.log(n_rows) - xlogy(affinities.data, affinities.data).sum(dtype=np.float64) / n_rows
-    forces = _forces(affinities, places, places, n_components, angle, n_threads)
-    state = _Descent(places=places, pulls=forces.pulls, pushes=forces.pushes, rate=schedule.rate)
-    power, step = (forces.freedom + 1) / 2, -1
-    scale = 4 * power / forces.freedom
 
-    def total() -> float:
-        if not math.isfinite(value := float(forces.sums.sum())):
+    def __init__(self, affinities: Any, start: Any, angle: float, n_threads: int) -> None:
+        self._affinities, self._places, self._angle, self._n_threads = affinities, with_stride(start), angle, n_threads
+        (n_rows, self._n_components), self._rows = start.shape, np.arange(len(start))
+        self._entropy = math.log(n_rows) - xlogy(affinities.data, affinities.data).sum(dtype=np.float64) / n_rows
+
+    def run(self, schedule: Schedule, report: Callable[[str], None]) -> Outcome:
+        early = schedule._replace(n_steps=N_EXAGGERATED, patience=N_EXAGGERATED)
+        step = self._descend(early, _EARLY_MOMENTUM, -1, report)
+        step = self._descend(schedule._replace(exaggeration=1.0), _LATE_MOMENTUM, step, report)
+        self._forces.update(needs_strains=True)
+        embedding = self._places[self._rows.argsort(), : self._n_components]
+        return Outcome(np.ascontiguousarray(embedding), self._divergence(), step, self._total() / len(embedding))
+
+    def _renumber(self) -> None:
+        """Give near points near numbers, so that a row finds its neighbours in the processor's cache."""
+        order = split(as_points(self._places), LEAF_SIZE, LANES, self._n_threads).rows[: len(self._rows)]
+        self._places, self._rows, self._affinities = self._places[order], self._rows[order], self._affinities[order]
+        self._affinities.indices = order.argsort().astype(self._affinities.indices.dtype)[self._affinities.indices]
+
+    def _total(self) -> float:
+        """Return the sum of all similarities. Below some floor, it would be the rounding of each point's own."""
+        if not math.isfinite(total := float(self._forces.sums.sum())):
             raise ValueError("The embedding has outgrown float32. Lower learning_rate, or the values in init.")
-        return max(value, 1e-6 * n_rows)  # Below that, a sum is the rounding of a point's similarity to itself.
+        return max(total, 1e-6 * len(self._rows))
 
-    def divergence() -> float:
-        return max(power * float(forces.strains.mean()) + math.log(total()) - entropy, 0.0)
+    def _divergence(self) -> float:
+        strain = (self._forces.freedom + 1) / 2 * float(self._forces.strains.mean())
+        return max(strain + math.log(self._total()) - self._entropy, 0.0)
 
-    phases = (schedule.exaggeration, _EARLY_MOMENTUM, N_EXAGGERATED), (1.0, _LATE_MOMENTUM, schedule.n_steps)
-    for exaggeration, state.momentum, stop in phases:
-        state.moves, state.gains, best, best_step = np.zeros_like(places), np.ones_like(places), math.inf, step
-        for step in range(step + 1, stop):  # noqa: B020
+    def _descend(self, schedule: Schedule, momentum: float, last: int, report: Callable[[str], None]) -> int:
+        """Take and return the number of the last step."""
+        vars(self).pop("_forces", None)
+        self._renumber()
+        places, best, best_step = self._places, math.inf, last
+        self._forces = forces = _forces(self._affinities, places, places, self._n_components, self._angle, self._n_threads)
+        state = _Descent(places=places, pulls=forces.pulls, pushes=forces.pushes, rate=schedule.rate, momentum=momentum)
+        state.moves, state.gains, scale = np.zeros_like(places), np.ones_like(places), 2 + 2 / forces.freedom
+        for step in range(last + 1, schedule.n_steps):
             is_checked = (step + 1) % _CHECK_EVERY == 0
             forces.update(needs_strains=is_checked)
-            norm = math.sqrt(_step(state, scale * exaggeration / n_rows, scale / total()))
-            if is_checked:
-                error = divergence()
-                report(f"Iteration {step + 1}: error = {error:.7f}, gradient norm = {norm:.7f}")
-                best, best_step = (error, step) if error < best else (best, best_step)
-                if stop > N_EXAGGERATED and best_step < step > best_step + schedule.patience:
-                    report(f"Iteration {step + 1}: did not make any progress in the last {schedule.patience}.")
-                    break
-                if norm <= schedule.least_gradient:
-                    report(f"Iteration {step + 1}: gradient norm {norm:f}. Finished.")
-                    break
-    forces.update(needs_strains=True)
-    return Outcome(places[:, :n_components].copy(), divergence(), step, total() / n_rows)
+            norm = math.sqrt(_step(state, scale * schedule.exaggeration / len(places), scale / self._total()))
+            if not is_checked:
+                continue
+            error = self._divergence()
+            report(f"Iteration {step + 1}: error = {error:.7f}, gradient norm = {norm:.7f}")
+            if error < best:
+                best, best_step = error, step
+            elif step - best_step > schedule.patience:
+                report(f"Iteration {step + 1}: did not make any progress in the last {schedule.patience}.")
+                return step
+            if norm <= schedule.least_gradient:
+                report(f"Iteration {step + 1}: gradient norm {norm:f}. Finished.")
+                return step
+        return max(last, schedule.n_steps - 1)
 
 
 @kernel

@@ -15,11 +15,12 @@ from fastml._engines.svm.rounds import GROUP, Round, Spreading
 from fastml._engines.svm.sides import new_values
 from fastml._engines.svm.steps import STEPPERS, Dual, Square, new_dual, part_of, refresh
 
-_WORKING_SET = 256
-_KEPT = 0.5
 _SOLVED_WHOLE = 512
+_SMALL_SET, _LARGE_SET = 256, 512  # A large one saves rounds, which pays if they meet
+_MANY_ROWS = 3000  # so many rows.
+_KEPT = 0.4  # The share of a working set that may come from the last.
 _INNER_GAIN, _PART_GAIN = 0.1, 0.03  # The share of its gap that a working set is left with, and a part.
-_SHRUNK = 0.6
+_SHRUNK = 0.6  # The largest share of the rows that makes a part.
 _ROUNDS_PER_CHECK = 4
 _WORTH_KEEPING = 3.0  # Cycles per value.
 _CYCLES_WORTH_A_THREAD = 1 << 14
@@ -56,7 +57,7 @@ class Solver:
         self._space, self._problem, self._settings, self._n_steps = space, problem, settings, 0
         self._most_steps = settings.max_iter if settings.max_iter >= 0 else _MOST_STEPS
         self._tol = max(settings.tol, 1e-14 * np.abs(problem.targets).max())
-        self._is_linear, self._is_too_coarse = space.formula.kind == LINEAR, False
+        self._is_linear = space.formula.kind == LINEAR
         self._errors = space.single_errors if len(problem.rows) > _SOLVED_WHOLE else None
         self._is_single = self._errors is not None
         self._function = space.function(self._is_single)
@@ -65,9 +66,8 @@ class Solver:
         rows, targets, lows, highs, epsilon = self._problem
         dual = new_dual(rows, epsilon, residuals=targets, lows=lows, highs=highs)
         self._descend(dual, self._tol)
-        if self._is_too_coarse:
-            self._is_single = self._is_too_coarse = False
-            self._function, support = self._space.function(False), np.flatnonzero(dual.betas)
+        if self._noise(dual) > self._tol / 2 and self._may_go_on():
+            self._is_single, self._function, support = False, self._space.function(False), np.flatnonzero(dual.betas)
             dual.residuals[: dual.size] = self._less_values(targets, rows, rows[support], dual.betas[support])
             refresh(dual)
             self._descend(dual, self._tol)
@@ -78,40 +78,36 @@ class Solver:
             raise ValueError("The dual coefficients or intercepts are not finite. Rescale X, or lower C or the degree.")
         return Solution(dual.betas[: dual.size], float(intercept), self._n_steps, dual.top - dual.bottom <= self._tol)
 
+    def _may_go_on(self) -> bool:
+        cancellation = self._settings.cancellation
+        return self._n_steps < self._most_steps and not (cancellation is not None and cancellation.requested)
+
     def _must_go_on(self, dual: Dual, goal: float) -> bool:
-        is_cancelled = self._settings.cancellation is not None and self._settings.cancellation.requested
-        return (
-            dual.top - dual.bottom > goal
-            and self._n_steps < self._most_steps
-            and not (self._is_too_coarse or is_cancelled)
-        )
+        return dual.top - dual.bottom > goal and self._may_go_on()
+
+    def _noise(self, dual: Dual) -> float:
+        """Return about how far float32 has taken the residuals from their true values."""
+        if self._errors is None or not self._is_single:
+            return 0.0
+        return float(np.linalg.norm(dual.betas[: dual.size] * self._errors[dual.rows]))
 
     def _descend(self, dual: Dual, goal: float) -> None:
+        """Narrow the gap to the goal, or to the noise."""
         if dual.size <= _SOLVED_WHOLE:
             self._solve_whole(dual, goal)
-            self._check_precision(dual)
             return
         job, has_shrunk = None, False
-        while self._must_go_on(dual, goal):
+        while self._must_go_on(dual, goal := max(goal, self._noise(dual))):
             kept = self._worth_keeping(dual, math.inf if has_shrunk else job.n_changes if job else 0)
-            if kept is not None:
+            if kept is None:
+                job, has_shrunk = job or self._new_round(dual), False
+                for _ in range(_ROUNDS_PER_CHECK):
+                    if self._must_go_on(dual, goal):
+                        self._run_round(job, goal)
+            else:
                 job, has_shrunk = None, True  # Its memory goes to the part.
-                self._solve_part(
-                    dual,
-                    kept,
-                    goal if dual.top - dual.bottom < 4 * goal / _PART_GAIN else (dual.top - dual.bottom) * _PART_GAIN,
-                )
-                continue
-            job, has_shrunk = job or self._new_round(dual), False
-            for _ in range(_ROUNDS_PER_CHECK):
-                if self._must_go_on(dual, goal):
-                    self._run_round(job, goal)
-            self._check_precision(dual)
-
-    def _check_precision(self, dual: Dual) -> None:
-        if self._errors is not None and self._is_single:
-            errors = dual.betas[: dual.size] * self._errors[dual.rows]
-            self._is_too_coarse |= not math.sqrt(errors @ errors) < self._tol / 2
+                nearer = (dual.top - dual.bottom) * _PART_GAIN
+                self._solve_part(dual, kept, nearer if nearer > 4 * goal else goal)
 
     def _worth_keeping(self, dual: Dual, n_changes: float) -> NDArray[np.intp] | None:
         """Return the rows that could move, once passing changes to the others has cost more than catching up will."""
@@ -121,34 +117,26 @@ class Solver:
         )
         if not n_changes > 2 * n_free * (cost if is_cached else 1):
             return None
-        residuals, size = dual.residuals[: dual.size], dual.size
-        kept = np.flatnonzero(
-            (residuals + dual.ups[:size] >= dual.bottom) | (residuals + dual.downs[:size] <= dual.top)
-        )
-        return kept if len(kept) < _SHRUNK * size else None
+        rises, falls = (dual.residuals + dual.ups)[: dual.size], (dual.residuals + dual.downs)[: dual.size]
+        kept = np.flatnonzero((rises >= dual.bottom) | (falls <= dual.top))
+        return kept if len(kept) < _SHRUNK * dual.size else None
 
     def _solve_part(self, dual: Dual, kept: NDArray[np.intp], goal: float) -> None:
         part, others = part_of(dual, kept), np.delete(np.arange(dual.size), kept)
         self._descend(part, goal)
         changes = part.betas[: part.size] - dual.betas[kept]
-        dual.betas[kept], dual.residuals[kept], moved = (
-            part.betas[: part.size],
-            part.residuals[: part.size],
-            changes != 0,
-        )
-        if not self._is_too_coarse:
-            dual.residuals[others] = self._less_values(
-                dual.residuals[others], dual.rows[others], part.rows[moved], changes[moved]
-            )
+        moved = part.rows[changes != 0], changes[changes != 0]
+        dual.betas[kept], dual.residuals[kept] = part.betas[: part.size], part.residuals[: part.size]
+        dual.residuals[others] = self._less_values(dual.residuals[others], dual.rows[others], *moved)
         refresh(dual)
 
     def _less_values(self, residuals: Any, rows: NDArray[np.int32], changed: Any, changes: Any) -> NDArray[np.float64]:
         if self._is_linear:
             return residuals - self._space.X[rows] @ (changes @ self._space.X[changed])
-        job = self._new_spreading(rows, np.pad(residuals, (0, GRAIN)), _WORKING_SET, 0)
+        job = self._new_spreading(rows, np.pad(residuals, (0, GRAIN)), _LARGE_SET, 0)
         job.slots[:], job.is_missing[:] = -1, True
-        for start in range(0, len(changed), _WORKING_SET):
-            job.left.size = job.n_changed = count = min(_WORKING_SET, len(changed) - start)
+        for start in range(0, len(changed), _LARGE_SET):
+            job.left.size = job.n_changed = count = min(_LARGE_SET, len(changed) - start)
             job.left.rows[:count], job.changes[:count] = changed[start : start + count], changes[start : start + count]
             self._spread(job)
         return job.residuals[: len(rows)]
@@ -168,7 +156,8 @@ class Solver:
 
     def _new_round(self, dual: Dual) -> Round:
         space, is_whole, is_single = self._space, dual.size <= _SOLVED_WHOLE, self._is_single
-        size, n_slots, is_spread = dual.size if is_whole else _WORKING_SET, 0, not (is_whole or self._is_linear)
+        n_slots, is_spread = 0, not (is_whole or self._is_linear)
+        size = dual.size if is_whole else _LARGE_SET if is_spread and dual.size > _MANY_ROWS else _SMALL_SET
         if is_spread and space.cost * (2 - is_single) > _WORTH_KEEPING:
             n_bytes = self._settings.cache_bytes / self._settings.n_sharing
             n_slots = int(min(n_bytes // (_pitch(dual.size) * (4 if is_single else 8)), dual.size))
@@ -213,15 +202,15 @@ class Solver:
         job = self._new_round(dual)
         job.spreading.left.rows[:], job.spreading.left.size = dual.rows, dual.size
         self._fill_square(job)
-        while self._must_go_on(dual, goal):
+        while self._must_go_on(dual, goal := max(goal, self._noise(dual))):
             self._step(dual, job.square, goal, _STEPS_PER_CALL)
         refresh(dual)
 
     def _run_round(self, job: Round, goal: float) -> None:
         dual, spreading = job.dual, job.spreading
-        rounds.choose(job, int(_KEPT * _WORKING_SET))
+        rounds.choose(job, int(_KEPT * len(job.members)))
         self._fill_square(job)
-        self._step(job.inner, job.square, max(goal / 2, _INNER_GAIN * (dual.top - dual.bottom)), 16 * _WORKING_SET)
+        self._step(job.inner, job.square, max(goal / 2, _INNER_GAIN * (dual.top - dual.bottom)), 16 * len(job.members))
         rounds.settle(job)
         if self._is_linear:  # The changes add up to one row.
             count = spreading.n_changed
