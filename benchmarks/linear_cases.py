@@ -30,7 +30,7 @@ LINEAR_MODELS = list(_SHORT_NAMES)
 def linear(model: str, table: Any, n_rows: int, n_columns: int, n_classes: int = 0, **parameters: Any) -> LinearCase:
     """Peers sit out where they would only call scikit-learn, or lack the penalty.
 
-    celer's CV fails on 1.9, and intelex takes minutes over the products of a wide table's columns.
+    celer's CV fails beside this scikit-learn, and intelex takes minutes over the products of a wide table's columns.
     """
     is_sparse, peers = table in (datasets.words, datasets.topics), ["scikit-learn"]
     is_tall = n_rows > n_columns and not is_sparse

@@ -41,7 +41,9 @@ def main() -> None:
     print("| case | s | " + " | ".join(map(str, counts[1:])) + " | same answers |\n" + "|---" * (len(counts) + 2) + "|")
     for name in (name for name in CASES if any(fnmatch.fnmatch(name, each) for each in arguments.patterns)):
         data = CASES[name].data()
-        (fit, predict, answers), *rest = (pool.submit(_measure, name, data, arguments.rounds).result() for pool in pools)
+        (fit, predict, answers), *rest = (
+            pool.submit(_measure, name, data, arguments.rounds).result() for pool in pools
+        )
         gains = [f"{fit / each[0]:.1f} / {predict / each[1]:.1f}" for each in rest]
         print(f"| {name} | {fit:.3g} | {' | '.join(gains)} | {all(each[2] == answers for each in rest)} |", flush=True)
 

@@ -51,11 +51,10 @@ _CATEGORICAL_SPLITS = (
     "show or explain another model. Encode the columns as numbers to use those tools."
 )
 _NODE_DTYPE = sklearn.tree._tree.NODE_DTYPE
-_KNOWS_CATEGORIES = "split_kind" in _NODE_DTYPE.names  # From scikit-learn 1.10.
 
 
 def _read_only(name: str) -> property:
-    def get(self: "TreeCopy") -> NDArray[Any]:
+    def get(self: TreeCopy) -> NDArray[Any]:
         array = getattr(super(TreeCopy, self), name)
         array.flags.writeable = False
         return array
@@ -64,7 +63,7 @@ def _read_only(name: str) -> property:
 
 
 def _numeric_only(name: str, getter: property | None = None) -> property:
-    def get(self: "TreeCopy") -> Any:
+    def get(self: TreeCopy) -> Any:
         if self.has_categorical_splits:
             raise ValueError(f"tree_.{name} {_CATEGORICAL_SPLITS}")
         if self.needs_float64:
@@ -107,7 +106,7 @@ def to_sklearn_tree(tree: Tree, n_classes: list[int], n_categories: NDArray[np.i
         ("feature", sklearn.tree._tree.TREE_UNDEFINED, tests & FEATURE_MASK),
         ("threshold", sklearn.tree._tree.TREE_UNDEFINED, float32_thresholds(tree)[inner]),
         ("missing_go_to_left", False, tests & MISSING_GOES_LEFT != 0),
-        *([("split_kind", -1, is_categorical)] if _KNOWS_CATEGORIES else []),
+        ("split_kind", -1, is_categorical),
     ):
         nodes[field] = at_leaves
         nodes[field][inner] = at_splits
@@ -116,8 +115,7 @@ def to_sklearn_tree(tree: Tree, n_classes: list[int], n_categories: NDArray[np.i
     values = np.zeros((len(nodes), len(n_classes), max(n_classes)))
     values[:, np.arange(max(n_classes)) < np.c_[n_classes]] = table.values
 
-    shape = (len(n_categories), np.array(n_classes, np.intp), len(n_classes))
-    copy = TreeCopy(*shape, n_categories) if _KNOWS_CATEGORIES else TreeCopy(*shape)
+    copy = TreeCopy(len(n_categories), np.array(n_classes, np.intp), len(n_classes), n_categories)
     copy.__setstate__(
         {"max_depth": node_depths(tree).max(), "node_count": len(nodes), "nodes": nodes, "values": values}
     )
@@ -165,10 +163,3 @@ def constant_classifier(shares: NDArray[np.float64]) -> DummyClassifier:
 
 def wants_pandas(transformer: Any) -> bool:
     return _get_output_config("transform", transformer)["dense"] == "pandas"
-
-
-def request_automatically(requests: Any, *names: str) -> Any:
-    """From scikit-learn 1.10, pipelines can route these arguments of `fit` without being asked to."""
-    if hasattr(requests.fit, "add_auto_request"):
-        requests.fit.add_auto_request(*names)
-    return requests

@@ -198,7 +198,7 @@ def _has_words(values: Iterable[Any]) -> bool:
     try:
         for value in values:
             _to_number(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return True
     return False
 

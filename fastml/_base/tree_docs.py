@@ -3,11 +3,8 @@
 import inspect
 import textwrap
 from collections.abc import Callable
-from typing import TypeVar
 
 from sklearn.base import ClassifierMixin, MultiOutputMixin, OutlierMixin
-
-Class = TypeVar("Class", bound=type)
 
 # Parameter: (type, description). Each class's signature supplies the order and the defaults.
 _PARAMETERS = {
@@ -93,7 +90,7 @@ n_classes_ : int, or one per output
     The number of classes."""
 
 
-def documented(
+def documented[Class: type](
     own_attributes: str, own_parameters: dict[str, tuple[str, str]] | None = None
 ) -> Callable[[Class], Class]:
     """Put Parameters and Attributes sections in front of a class docstring's Examples."""

@@ -10,7 +10,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from numba.core import compiler, types
 from numba.core.codegen import JITCodeLibrary
@@ -23,9 +23,7 @@ from numba.extending import lower_builtin
 from fastml._core import cache
 from fastml._core.memory import marshal, native_type
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-KERNELS: list["Kernel"] = []
+KERNELS: list[Kernel] = []
 
 if sys.platform != "win32":
     # A child forked while another thread compiles would wait for that thread for ever.
@@ -88,7 +86,7 @@ def kernel(function: Callable[..., Any]) -> Kernel:
     return Kernel(function)
 
 
-def helper(function: Function) -> Function:
+def helper[Function: Callable[..., Any]](function: Function) -> Function:
     """Let kernels call `function`, with positional arguments. Python can still call it too."""
 
     @functools.cache

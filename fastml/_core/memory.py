@@ -9,7 +9,7 @@ import ctypes
 import functools
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, TypeVar, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, get_args, get_origin
 
 import numba
 import numpy as np
@@ -35,7 +35,7 @@ ADDRESS = BYTE.as_pointer()
 class StructType(types.Type):
     """Numba's type for a reference to a `Struct`."""
 
-    def __init__(self, declaration: type["Struct"]) -> None:
+    def __init__(self, declaration: type[Struct]) -> None:
         self.declaration = declaration
         super().__init__(f"{declaration.__module__}.{declaration.__qualname__}")
 
@@ -68,17 +68,11 @@ Float64s = Annotated[NDArray[np.float64], SpanType(types.float64)]
 Routine = Annotated[Any, RoutineType("routine", 64, True)]
 """A field that holds a kernel, to be called with `invoke`. Kernels never assigned never compile."""
 
-Record = TypeVar("Record")
-
-
 if TYPE_CHECKING:
-    from typing_extensions import TypeAliasType
-
-    # Kernels see structs in it, and Python sees an array.
-    Records = TypeAliasType("Records", Any, type_params=(Record,))
+    type Records[Record] = Any  # Kernels see structs in it, and Python sees an array.
 else:
 
-    class Records(Generic[Record]):
+    class Records[Record]:
         """Annotates a span of structs. Python passes an array of `Record.dtype()`."""
 
 

@@ -12,16 +12,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
 
 import joblib
 import numba
 
 from fastml._core.jit import Kernel
 from fastml._core.memory import Struct, address_of_struct, invoke
-
-Task = TypeVar("Task")
-Result = TypeVar("Result")
 
 _BATCH_SECONDS = 0.1  # Python then gets to see Ctrl-C.
 _FORKED_WITHOUT_EXEC = 0x40  # Among the process flags of Linux.
@@ -49,7 +45,7 @@ class Cancellation(Struct):
     requested: bool
 
 
-def map_tasks(
+def map_tasks[Task, Result](
     work: Callable[[Task], Result],
     tasks: Sequence[Task],
     n_threads: int,

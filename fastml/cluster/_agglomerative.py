@@ -81,6 +81,7 @@ class AgglomerativeClustering(ClusterMixin, Estimator):
     linkage: str
     distance_threshold: float | None
     compute_distances: bool
+    n_connected_components_: int
 
     def __init__(
         self,
@@ -115,7 +116,7 @@ class AgglomerativeClustering(ClusterMixin, Estimator):
         nodes = top_nodes(children, self.n_clusters_)
         self.labels_ = label_rows(children, nodes if is_whole else np.sort(nodes))
         self.children_ = children if is_whole else children[: len(X) - self.n_clusters_]
-        vars(self).pop("distances_", None)
+        self.__dict__.pop("distances_", None)
         if self.compute_distances or threshold is not None:
             self.distances_ = matrix[: len(self.children_), 2].copy()
 

@@ -77,6 +77,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     whiten: bool
     svd_solver: str
     random_state: Any
+    components_: NDArray[Any]
     n_features_in_: int
     mean_: NDArray[Any]
     explained_variance_: NDArray[Any]

@@ -22,7 +22,6 @@ from fastml._sklearn_bridge import (
     Interval,
     RealNotInt,
     StrOptions,
-    request_automatically,
     take_rows,
     to_histogram_predictor,
     validates_parameters,
@@ -226,7 +225,9 @@ class BaseHistBoosting(BaseBoosting):
 
     def get_metadata_routing(self) -> Any:
         """Return the metadata that this estimator requests."""
-        return request_automatically(super().get_metadata_routing(), "X_val", "y_val", "sample_weight_val")
+        requests = super().get_metadata_routing()
+        requests.fit.add_auto_request("X_val", "y_val", "sample_weight_val")
+        return requests
 
     def _plain_state(self) -> dict[str, Any]:
         state = super()._plain_state()

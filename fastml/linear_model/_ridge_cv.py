@@ -156,6 +156,7 @@ class RidgeCV(LinearRegressor):
 
     def _choose(self, errors: Floats, y: Floats, weights: Weights, ridges: Floats, params: dict[str, Any]) -> None:
         is_separate = self.alpha_per_target and errors.shape[2] > 1
+        scores: Any
         if self.scoring is None:
             results = np.square(errors, out=errors) if weights is None else np.square(errors) * weights[:, None]
             scores = -results.mean(axis=1 if is_separate else (1, 2))

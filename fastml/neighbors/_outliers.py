@@ -18,7 +18,7 @@ _FLOOR = 1e-10  # Under a mean reach, so that duplicates have a finite density.
 
 
 def _needs_novelty(method: str, novelty: bool) -> Any:
-    def check(model: "LocalOutlierFactor") -> bool:
+    def check(model: LocalOutlierFactor) -> bool:
         if model.novelty != novelty:
             raise AttributeError(
                 f"{method} is not available when novelty={model.novelty}. Use novelty=True to judge new rows, and "

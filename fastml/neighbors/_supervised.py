@@ -148,7 +148,7 @@ class RadiusNeighborsClassifier(VotingClassifier, RadiusVoter):
                 f"The length of outlier_label: {given!s} is inconsistent with the output length: {len(outputs)}"
             )
         for label, (_, classes) in zip(self.outlier_label_, outputs, strict=True):
-            if np.ndim(label):
+            if np.asarray(label).ndim:
                 raise TypeError(f"The outlier_label of classes {classes} is supposed to be a scalar, got {label!s}.")
             if classes.dtype != object and isinstance(label, str) != isinstance(classes[0], str):
                 raise TypeError(f"The dtype of outlier_label {label!s} is inconsistent with classes {classes} in y.")

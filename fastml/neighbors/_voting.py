@@ -26,7 +26,7 @@ class Ballots(NamedTuple):
     rows: NDArray[np.int64]
     weights: NDArray[np.float64] | None
 
-    def some(self, first: int, stop: int) -> "Ballots":
+    def some(self, first: int, stop: int) -> Ballots:
         starts = self.starts[first : stop + 1]
         own = slice(starts[0], starts[-1])
         return Ballots(starts - starts[0], self.rows[own], None if self.weights is None else self.weights[own])

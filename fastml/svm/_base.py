@@ -79,12 +79,13 @@ class KernelMachine(Estimator):
     cache_size: float
     max_iter: int
     dual_coef_: Any
+    shape_fit_: tuple[int, ...]
 
     def _read_training_rows(self, given: Any) -> Matrix:
         """A callable's rows may be anything, so they are kept as given, and its values stand in for them."""
         if callable(self.kernel):
             self._fit_X = given.copy() if hasattr(given, "copy") else given
-            vars(self).pop("n_features_in_", None)
+            self.__dict__.pop("n_features_in_", None)
             X, self.shape_fit_ = self._call_kernel(given), getattr(given, "shape", None) or (len(given),)
         elif self.kernel == "precomputed" and scipy.sparse.issparse(given):
             raise TypeError("Sparse precomputed kernels are not supported.")
@@ -138,7 +139,7 @@ class KernelMachine(Estimator):
         self.dual_coef_ = coef if isinstance(X, np.ndarray) else as_configured_sparse(scipy.sparse.csr_array(coef))
         self.intercept_ = sign * np.array([each.intercept for each in machines.solutions])
         if self._formula[0] == "linear":
-            self.intercept_ -= self._linear_coef() @ vars(self).pop("_origin")
+            self.intercept_ -= self._linear_coef() @ self.__dict__.pop("_origin")
         self.fit_status_ = int(not all(each.has_converged for each in machines.solutions))
         advice = "Consider pre-processing your data with StandardScaler or MinMaxScaler."
         warn_unless(not self.fit_status_, f"Solver terminated early (max_iter={self.max_iter}). {advice}")
@@ -148,7 +149,7 @@ class KernelMachine(Estimator):
         coef, counts = self.dual_coef_, self.n_support_
         coef = np.asarray(coef.toarray() if scipy.sparse.issparse(coef) else coef, np.float64)
         if self._formula[0] == "precomputed":
-            n_vectors = np.count_nonzero((self.support_ >= 0) & (self.support_ < self.shape_fit_[0]))
+            n_vectors = int(((self.support_ >= 0) & (self.support_ < self.shape_fit_[0])).sum())
         else:
             n_vectors = self.support_vectors_.shape[0] if self.support_vectors_.shape[1] == self.shape_fit_[1] else -1
         if (
@@ -185,7 +186,7 @@ class KernelMachine(Estimator):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("dual_coef_", "support_vectors_", "support_", "n_support_") and "_cache" in vars(self):
-            vars(self)["_cache"] = Cache()
+            self.__dict__["_cache"] = Cache()
         super().__setattr__(name, value)
 
     def _read(self, given: Any) -> Matrix:

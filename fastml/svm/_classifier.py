@@ -182,7 +182,7 @@ class SVC(ClassifierMixin, KernelMachine):
             pairs = is_present[np.array(np.triu_indices(len(is_present), 1))].all(axis=0)
             contests = self._sign() * scores[:, pairs], self.probA_[pairs], self.probB_[pairs]
             with one_blas_thread():
-                shares[:, is_present] = probabilities.couple(*contests, np.count_nonzero(is_present))
+                shares[:, is_present] = probabilities.couple(*contests, int(is_present.sum()))
         else:
             shares[:, self._winners(scores)[0]] = 1
         return probabilities.favour(shares, self._winners(scores))

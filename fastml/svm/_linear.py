@@ -180,5 +180,5 @@ class LinearSVC(LinearClassifier):
             point[:, :-1] = found.coef
         objective = Objective(Design(table, limits, False), self.loss, is_own.astype(np.float64), 1, 1 - l1)
         point = point if point.any() or not self.max_iter else start_from_sample(objective, point, l1)
-        point, *progress = minimise(objective, point, l1, self.tol, self.max_iter)
-        return Outcome(point[:, :-1], *progress)
+        point, n_rounds, has_converged = minimise(objective, point, l1, self.tol, self.max_iter)
+        return Outcome(point[:, :-1], n_rounds, has_converged)

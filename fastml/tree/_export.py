@@ -119,14 +119,13 @@ def plot_tree(
     fontsize : int, default=None
         None fits the text to the figure.
     fill_colors : list of colours, default=None
-        One per class. For binary trees on numbers this needs scikit-learn 1.10.
+        One per class.
     """
     import matplotlib
 
     from fastml.tree._drawing import draw
 
-    style = {"filled": filled, "rounded": rounded, "ax": ax, "fontsize": fontsize}
-    style |= {} if fill_colors is None else {"fill_colors": fill_colors}
+    style = {"filled": filled, "rounded": rounded, "ax": ax, "fontsize": fontsize, "fill_colors": fill_colors}
     shown: Any = {
         "label": label,
         "impurity": impurity,

@@ -26,7 +26,7 @@ class Box:
     weight: float
     impurity: float
     feature: str | None
-    branches: list["Box"]
+    branches: list[Box]
     number: int = 0  # As in `tree_`, or in a multiway tree its place in the outline.
 
 

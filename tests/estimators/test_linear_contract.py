@@ -10,7 +10,6 @@ import pandas as pd
 import polars as pl
 import pytest
 import scipy.sparse
-import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.utils import get_tags
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -60,8 +59,7 @@ def test_parameters_are_scikit_learns_and_documented(kind):
     theirs = getattr(importlib.import_module(kind.__module__.replace("fastml", "sklearn")), kind.__name__)
     ours, expected = kind().get_params(), theirs().get_params()
     assert ours.keys() >= expected.keys()
-    if not sklearn.__version__.startswith("1.9"):
-        assert {name: ours[name] for name in expected if name != "gcv_mode"}.items() <= expected.items()
+    assert {name: ours[name] for name in expected if name != "gcv_mode"}.items() <= expected.items()
     assert theirs not in kind.__mro__
     assert all(name in kind.__doc__ for name in inspect.signature(kind).parameters)
 

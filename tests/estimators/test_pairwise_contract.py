@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-import sklearn
 from numpy.testing import assert_array_equal
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
@@ -41,7 +40,7 @@ def test_scikit_learn_checks(estimator, check):
 @every_kind
 def test_parameters_are_scikit_learns_and_documented(kind):
     theirs = getattr(importlib.import_module(kind.__module__.replace("fastml", "sklearn")), kind.__name__)
-    assert kind().get_params() == theirs().get_params(), sklearn.__version__
+    assert kind().get_params() == theirs().get_params()
     assert theirs not in kind.__mro__
     assert all(name in kind.__doc__ for name in inspect.signature(kind).parameters)
 

@@ -92,7 +92,9 @@ class Embedder:
         vars(self).pop("_forces", None)
         self._renumber()
         places, best, best_step = self._places, math.inf, last
-        self._forces = forces = _forces(self._affinities, places, places, self._n_components, self._angle, self._n_threads)
+        self._forces = forces = _forces(
+            self._affinities, places, places, self._n_components, self._angle, self._n_threads
+        )
         state = _Descent(places=places, pulls=forces.pulls, pushes=forces.pushes, rate=schedule.rate, momentum=momentum)
         state.moves, state.gains, scale = np.zeros_like(places), np.ones_like(places), 2 + 2 / forces.freedom
         for step in range(last + 1, schedule.n_steps):

@@ -74,7 +74,7 @@ class Grove:
         return {"trees": list(map(pack_tree, self._predictor.trees)), "votes": parts}
 
     @classmethod
-    def unpacked(cls, packed: dict[str, Any], n_categories: NDArray[np.intp]) -> "Grove":
+    def unpacked(cls, packed: dict[str, Any], n_categories: NDArray[np.intp]) -> Grove:
         votes = packed["votes"] and scipy.sparse.csr_array(packed["votes"])
         return cls(list(map(unpack_tree, packed["trees"])), n_categories, votes)
 

@@ -49,7 +49,7 @@ def proximities(leaves: NDArray[np.int64], other_leaves: NDArray[np.int64], n_no
     job.groups, job.row_starts = np.zeros(job.n_parts * (pitch // 4096 + 16), np.int64), np.zeros(n_rows + 1, np.int64)
     for job.first_row, job.stop_row in batches(0, n_rows, 64):
         run_parallel(_meet, job, job.n_parts)
-        _refuse_over_limit(job.row_starts[: job.stop_row + 1].sum())
+        _refuse_over_limit(int(job.row_starts[: job.stop_row + 1].sum()))
     job.row_starts = job.row_starts.cumsum()
     n_entries = job.row_starts[-1]
     job.columns, job.shares = np.empty(n_entries, np.int32), np.empty(n_entries)

@@ -121,7 +121,8 @@ def _seed_dense(table: Table, seeds: NDArray[np.int32], draws: NDArray[np.float6
     while job.n_seeds < len(seeds):
         if is_recoded:
             job.probes, job.screen = new_probes(rows, n_trials), SCREENS[variant_for(rows, n_trials)]
-            job.probes.error = 0.0 if rows.form.precision == FLOATS else rows.errors.max()  # Trials are rows too.
+            # Trials are rows too.
+            job.probes.error = 0.0 if rows.form.precision == FLOATS else float(rows.errors.max())
             if job.n_seeds:
                 _renew_last_keys(job)
         job.stop_seed = min(job.n_seeds + math.ceil(_CELLS_PER_CALL / (table.X.size + 8 * n_rows)), len(seeds))

@@ -25,7 +25,7 @@ class Moments(NamedTuple):
     products: Floats
     squares: Floats  # About the table's origin. The products' rounding errors are relative to these.
 
-    def merged(self, other: Self) -> "Moments":
+    def merged(self, other: Self) -> Moments:
         """Return the moments of both tables' rows together (Chan, Golub and LeVeque, 1979)."""
         weight, gaps = self.weight + other.weight, other.means - self.means
         share = other.weight / weight if weight else 0.0

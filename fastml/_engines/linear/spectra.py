@@ -26,7 +26,7 @@ def _leading(products: Floats, count: int) -> tuple[Floats, Floats]:
 def _is_accurate(least: float, largest: float, squares: Floats, design: Design, error: float) -> bool:
     """`squares` are those that the products' errors are relative to."""
     if error > TRUSTED**2:
-        return least >= 1e-2 * squares.max()
+        return bool(least >= 1e-2 * squares.max())
     return least >= max(largest, squares.max()) * (TRUSTED / 1000 if design.is_float32 else TRUSTED)
 
 

@@ -17,7 +17,7 @@ class Edges(NamedTuple):
     seconds: NDArray[np.int64]
     heights: NDArray[np.float64]
 
-    def by_height(self) -> "Edges":
+    def by_height(self) -> Edges:
         order = self.heights.argsort(kind="stable")
         return Edges(self.firsts[order], self.seconds[order], self.heights[order])
 

@@ -30,10 +30,10 @@ def edges_between_points(X: Matrix, kind: int, n_threads: int) -> Edges:
     norm, n_rows = kind if kind <= CHEBYSHEV else EUCLIDEAN, len(X)
     cloud, rows = new_cloud(X, 0.5, n_threads)
     searcher = Searcher(X, norm if norm != EUCLIDEAN else SQUARED, 2.0, n_threads)
-    gaps, neighbours = (each[rows] for each in searcher.nearest(None, min(_KNOWN_NEIGHBOURS, n_rows - 1), n_threads))
+    gaps, neighbours = searcher.nearest(None, min(_KNOWN_NEIGHBOURS, n_rows - 1), n_threads)
     del searcher
     labels, finder, parts, n_clusters = np.arange(n_rows), Finder(cloud, norm, n_threads), [], n_rows
-    neighbours, places = rows.argsort()[neighbours], np.arange(n_rows)
+    gaps, neighbours, places = gaps[rows], rows.argsort()[neighbours[rows]], np.arange(n_rows)
     partners, bounds = neighbours[:, 0].copy(), gaps[:, 0].copy()
     while n_clusters > 1:
         cloud.labels[:n_rows], shortest = labels, np.full(n_clusters, math.inf)

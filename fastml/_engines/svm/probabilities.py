@@ -1,5 +1,7 @@
 """From the scores of pairs of classes to votes and probabilities. A positive score is for a pair's first class."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit
@@ -9,7 +11,7 @@ _LEAST = 1e-7  # No pair is surer than this, which keeps their coupling well pos
 _COUPLED_CELLS = 1 << 18
 
 
-def _by_class(firsts: Floats, seconds: Floats, n_classes: int) -> Floats:
+def _by_class(firsts: NDArray[Any], seconds: NDArray[Any], n_classes: int) -> Floats:
     """Add up what each pair gives its first class and its second. The result has a row per class."""
     totals, start, firsts, seconds = np.zeros((n_classes, len(firsts))), 0, firsts.T, seconds.T
     for first in range(n_classes - 1):

@@ -106,7 +106,11 @@ class Scorer:
             pair_numbers(len(counts)),
         )
         self._machines = machines = _Machines(function=function, right=space.arranged(function, rows, is_single, 1))
-        machines.coef, machines.n_lines, machines.n_scores = np.ascontiguousarray(coef), len(coef), numbers.max() + 1
+        machines.coef, machines.n_lines, machines.n_scores = (
+            np.ascontiguousarray(coef),
+            len(coef),
+            int(numbers.max()) + 1,
+        )
         ends = np.cumsum(counts, dtype=np.int64)
         machines.cuts = np.union1d(np.arange(0, len(rows) + 1, machines.right.chunk), ends)
         machines.targets = numbers[ends.searchsorted(machines.cuts[:-1], "right")]

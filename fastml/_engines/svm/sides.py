@@ -129,7 +129,7 @@ def _sparse_format(is_single: bool) -> Format:
     span, rounded = span_of[is_single], np.float32 if is_single else np.float64
 
     @helper
-    def framed(frame: Frame, points: Points, entry: int) -> float:
+    def framed(frame: Frame, points: Points, entry: int) -> Any:
         return rounded(value_at(points, entry) * frame.scale)
 
     @helper

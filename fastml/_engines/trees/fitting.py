@@ -4,7 +4,7 @@ import contextlib
 import math
 import queue
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,6 @@ _BATCH_ROWS = 1 << 17  # Small trees grow in batches of about this size, to spre
 CELLS_WORTH_A_THREAD = 1 << 13
 MAX_SHARED_LEVELS = 24  # A node that is still large by then heads a chain, which threads cannot share.
 _NO_LIMIT = -1
-Worker = TypeVar("Worker")
 
 
 def fit_trees(
@@ -92,7 +91,7 @@ def encode_table(problem: Problem, rules: Rules, n_threads: int) -> Table:
 
 
 @contextlib.contextmanager
-def borrowed(growers: queue.SimpleQueue[Worker]) -> Iterator[Worker]:
+def borrowed[Worker](growers: queue.SimpleQueue[Worker]) -> Iterator[Worker]:
     grower = growers.get()
     try:
         yield grower

@@ -2,7 +2,7 @@
 
 import queue
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,6 @@ from fastml._engines.trees.store import Tree
 from fastml._engines.trees.workspace import new_grower, new_sample
 
 _STUMP_PARTS, _CELLS_WORTH_PARTS = 4, 1 << 18
-Task = TypeVar("Task")
 
 
 class Nursery:
@@ -33,7 +32,7 @@ class Nursery:
                 new_grower(problem, table, rules, *new_sample(problem, problem.n_rows), self._cancellation)
             )
 
-    def map(self, work: Callable[[Task], Any], tasks: Sequence[Task]) -> list[Any]:
+    def map[Task](self, work: Callable[[Task], Any], tasks: Sequence[Task]) -> list[Any]:
         """Do tasks that call `grow` on all threads."""
         return map_tasks(work, tasks, self._n_threads, self._cancellation)
 

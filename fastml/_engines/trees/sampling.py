@@ -24,7 +24,7 @@ class Bootstrap(NamedTuple):
     guide: NDArray[np.int32]  # For each whole number, the first row whose `cumulative` is above it.
 
     @classmethod
-    def over(cls, n_rows: int, n_draws: int, weights: NDArray[np.float64] | None) -> "Bootstrap":
+    def over(cls, n_rows: int, n_draws: int, weights: NDArray[np.float64] | None) -> Bootstrap:
         if weights is None or weights.min() == weights.max():
             return cls(n_rows, n_draws, np.empty(0), np.empty(0, np.int32))
         cumulative = np.cumsum(weights / weights.max())

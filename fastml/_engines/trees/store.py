@@ -82,11 +82,11 @@ class Tree:
     def describes_inner_nodes(self) -> bool:
         return len(self.counts) == len(self.nodes)
 
-    def with_values(self, values: NDArray[np.float64]) -> "Tree":
+    def with_values(self, values: NDArray[np.float64]) -> Tree:
         """Return the same splits with other rows of values, for predicting."""
         return dataclasses.replace(self, values=np.ascontiguousarray(values, np.float64))
 
-    def with_features(self, numbers: NDArray[Any]) -> "Tree":
+    def with_features(self, numbers: NDArray[Any]) -> Tree:
         """Return the tree with each feature `i` renumbered to `numbers[i]`."""
         nodes, inner = self.nodes.copy(), ~self.is_leaf
         tests = nodes["test"][inner]
