@@ -118,10 +118,8 @@ def one_hot(n_rows: int, n_columns: int) -> Table:
 
 def topics(n_rows: int, n_columns: int) -> Table:
     """`words`, as TF-IDF rows of length 1. The noisy signal is linear in all columns."""
-    X, random = (
-        TfidfTransformer().fit_transform(words(n_rows, n_columns)[0].astype(np.float64)),
-        np.random.default_rng(11),
-    )
+    X = TfidfTransformer().fit_transform(words(n_rows, n_columns)[0].astype(np.float64))
+    random = np.random.default_rng(11)
     return X, X @ (random.normal(size=n_columns) * random.random(n_columns) ** 4 * 3) + random.normal(0, 0.3, n_rows)
 
 

@@ -145,11 +145,9 @@ class LinearCase(Case):
 
 def _objective(name: str, parameters: dict[str, Any], model: Any, X: Any, y: Any) -> float:
     """Per row."""
-    coef, intercepts, scale = (
-        np.atleast_2d(model.coef_).astype(np.float64),
-        model.intercept_,
-        getattr(model, "scale_", 0),
-    )
+    coef = np.atleast_2d(model.coef_).astype(np.float64)
+    intercepts = model.intercept_
+    scale = getattr(model, "scale_", 0)
     scores = X @ coef.T + intercepts
     ratio = parameters.get("l1_ratio", {"Lasso": 1, "ElasticNet": 0.5}.get(name, 0))
     penalty, errors = ratio * np.abs(coef).sum() + (1 - ratio) * np.square(coef).sum() / 2, scores[:, 0] - y

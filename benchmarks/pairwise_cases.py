@@ -55,18 +55,14 @@ class EmbeddingCase(PairwiseCase):
     def quality(self, model: Any, data: Data) -> float:
         """The divergence from the usual 91 neighbours' affinities, with the similarities' sum taken from a sample."""
         distances, neighbours = NearestNeighbors().fit(data.X).kneighbors(n_neighbors=91)
-        places, graph = (
-            np.asarray(model.embedding_, np.float64),
-            joint(conditional(distances, 30, 1), neighbours).tocoo(),
-        )
+        places = np.asarray(model.embedding_, np.float64)
+        graph = joint(conditional(distances, 30, 1), neighbours).tocoo()
         parts = np.array_split(places[:: max(len(places) // _SAMPLED_ROWS, 1)], 20)
         sums = np.concatenate(
             [(1 / (1 + pairwise_distances(each, places, "sqeuclidean"))).sum(axis=1) - 1 for each in parts]
         )
-        spreads, shares = (
-            1 + np.square(places[graph.row] - places[graph.col]).sum(axis=1),
-            graph.data.astype(np.float64),
-        )
+        spreads = 1 + np.square(places[graph.row] - places[graph.col]).sum(axis=1)
+        shares = graph.data.astype(np.float64)
         return float(shares @ np.log(np.maximum(shares, 1e-300) * spreads * sums.mean()) / len(places))
 
     def agreement(self, model: Any, data: Data) -> float:

@@ -67,11 +67,9 @@ def linear_scores(
     """Return `X @ coef.T + intercepts`. The options are `Table`'s, and `is_single` for `product`."""
     if coef.ndim != 2 or coef.shape[1] != X.shape[1]:
         raise ValueError(f"X has {X.shape[1]} features, but the coefficients have shape {coef.shape}.")
-    is_single, shift, is_plain = (
-        bool(options.pop("is_single", False)),
-        options.get("shift"),
-        options.get("threshold") is None,
-    )
+    is_single = bool(options.pop("is_single", False))
+    shift = options.get("shift")
+    is_plain = options.get("threshold") is None
     if is_plain and (scores := _few_scores(X, coef, shift)) is not None:
         scores += intercepts
         return scores.astype(dtype, copy=False)

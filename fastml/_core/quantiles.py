@@ -43,10 +43,8 @@ def row_medians(values: NDArray[Any], weights: NDArray[np.float64], n_threads: i
     job = _Medians(pitch=values.shape[1], weights=np.array(weights[: values.shape[1]], np.float64), n_parts=n_parts)
     job.scratch, step = np.empty(n_parts * (2 * len(weights) + 16)), max(1, _VALUES_PER_CALL // job.pitch)
     for start in range(0, len(values), step):
-        job.values, job.results = (
-            np.ascontiguousarray(values[start : start + step], float),
-            results[start : start + step],
-        )
+        job.values = np.ascontiguousarray(values[start : start + step], float)
+        job.results = results[start : start + step]
         run_parallel(_take_medians, job, n_parts)
     return results
 

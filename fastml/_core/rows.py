@@ -41,10 +41,8 @@ def _load_some(typing: Any, span: Any, index: Any, count: Any) -> Any:
     kind = VectorType(span.element)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector, (suffix, arguments) = (
-            context.get_value_type(kind),
-            _masked_access(context, builder, span, values, values[2]),
-        )
+        vector = context.get_value_type(kind)
+        suffix, arguments = _masked_access(context, builder, span, values, values[2])
         return call_llvm(builder, f"llvm.masked.load.{suffix}", vector, *arguments, vector(None))
 
     return kind(span, types.int64, types.int64), emit

@@ -136,10 +136,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         axes = axes[:count] * np.sign(axes[np.arange(count), np.abs(axes[:count]).argmax(axis=1)])[:, None]
         self.n_samples_, self.n_components_, self._exact_mean = n_rows, count, design.origin + design.means
         self.components_, self.mean_ = axes.astype(dtype, order="C"), self._exact_mean.astype(dtype)
-        self.explained_variance_, self.explained_variance_ratio_ = (
-            variances[:count].astype(dtype),
-            shares[:count].astype(dtype),
-        )
+        self.explained_variance_ = variances[:count].astype(dtype)
+        self.explained_variance_ratio_ = shares[:count].astype(dtype)
         self.singular_values_ = np.sqrt(squares[:count]).astype(dtype)
         self.noise_variance_ = dtype(rest / max(n_rows - 1, 1) / max(most - count, 1))
 

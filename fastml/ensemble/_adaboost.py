@@ -91,10 +91,8 @@ class BaseAdaBoost(WithoutRouting, MetaEnsemble):
         """
         with self._refitting() as draft:
             X = draft._read_for_members(X)
-            y, weights = (
-                read_single_target(self, y, X.shape[0], numeric=not is_classifier(self)),
-                read_weights(sample_weight, X),
-            )
+            y = read_single_target(self, y, X.shape[0], numeric=not is_classifier(self))
+            weights = read_weights(sample_weight, X)
             draft._learn_targets(y)
             if weights is not None and (kept_rows := rows_with_weight(weights)) is not None and draft._has_trees:
                 X, y, weights = X[kept_rows], y[kept_rows], weights[kept_rows]

@@ -54,10 +54,8 @@ class ForestRegressor(TreeRegressor, BaseForest):
         if self.n_outputs_ > 1:
             return
         rows, members = _spread_rows(problem.n_rows, training.weights), [self.estimators_[i] for i in own]
-        in_bag, given_rows = (
-            np.ones((len(rows), len(own)), bool),
-            rows if training.kept_rows is None else training.kept_rows[rows],
-        )
+        in_bag = np.ones((len(rows), len(own)), bool)
+        given_rows = rows if training.kept_rows is None else training.kept_rows[rows]
         draws = draw_counts((member._sampling, member.random_state) for member in members)
         for is_drawn, counts in zip(in_bag.T, draws if self.bootstrap else (), strict=False):
             is_drawn[:] = counts.take(given_rows, mode="clip")

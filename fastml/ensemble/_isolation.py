@@ -159,10 +159,8 @@ class IsolationForest(OutlierMixin, GrowingEnsemble, MetaEstimatorMixin, TreeBac
         is_readable = isinstance(X, np.ndarray) and X.dtype.kind == "f" and X.flags.c_contiguous
         if not is_readable and len(seeds) * self.max_samples_ < X.shape[0]:  # Only the rows drawn are converted.
             X, places = X[np.concatenate(samples)], np.arange(len(seeds) * self.max_samples_).reshape(len(seeds), -1)
-        max_depth, plans = (
-            math.ceil(math.log2(max(self.max_samples_, 2))),
-            list(zip(seeds, places, subsets, strict=True)),
-        )
+        max_depth = math.ceil(math.log2(max(self.max_samples_, 2)))
+        plans = list(zip(seeds, places, subsets, strict=True))
         trees = grow_isolation_trees(as_float_rows(X), self._category_counts(), plans, max_depth, self._n_threads())
 
         self.estimator_ = ExtraTreeRegressor(max_features=1, max_depth=max_depth)

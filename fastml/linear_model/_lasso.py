@@ -177,10 +177,8 @@ class CoordinateModel(LinearRegressor):
         solution, paths = found
         warn_unless(solution.has_converged, NOT_CONVERGED)
         self._keep_for(y, solution, dtype)
-        n_iter, gaps = (
-            [int(path.n_rounds[0]) for path in paths],
-            np.array([path.gaps[0] for path in paths]) / design.weight,
-        )
+        n_iter = [int(path.n_rounds[0]) for path in paths]
+        gaps = np.array([path.gaps[0] for path in paths]) / design.weight
         self.n_iter_, self.dual_gap_ = (n_iter, gaps) if len(paths) > 1 else (n_iter[0], gaps[0])
 
 

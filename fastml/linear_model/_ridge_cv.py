@@ -110,10 +110,8 @@ class RidgeCV(LinearRegressor):
         return self
 
     def _ridges(self) -> Floats:
-        listed, bounds = (
-            list(self.alphas) if np.ndim(self.alphas) else [self.alphas],
-            "neither" if self.cv is None else "left",
-        )
+        listed = list(self.alphas) if np.ndim(self.alphas) else [self.alphas]
+        bounds = "neither" if self.cv is None else "left"
         if not listed:
             raise ValueError("alphas is empty.")
         for index, alpha in enumerate(listed):

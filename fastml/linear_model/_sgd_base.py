@@ -115,10 +115,8 @@ class BaseSGD(SparseCoefficients, LinearModel):
             )
         if self.penalty == "elasticnet" and self.l1_ratio is None:
             raise ValueError("l1_ratio must be set when penalty is 'elasticnet'")
-        ratio, strength = (
-            {"l1": 1.0, "elasticnet": self.l1_ratio}.get(str(self.penalty)) or 0.0,
-            self.alpha * bool(self.penalty),
-        )
+        ratio = {"l1": 1.0, "elasticnet": self.l1_ratio}.get(str(self.penalty)) or 0.0
+        strength = self.alpha * bool(self.penalty)
         return Settings(
             loss="binomial" if self.loss == "log_loss" else self.loss,
             epsilon=self.epsilon,
@@ -150,11 +148,9 @@ class BaseSGD(SparseCoefficients, LinearModel):
 
     def _descend(self, problem: Problem, dtype: type, *, is_partial: bool) -> None:
         """Leave `coef_` with a row per score."""
-        settings, coef, intercepts = (
-            self._settings(is_partial=is_partial),
-            self._dense_coef(),
-            np.ravel(self.intercept_),
-        )
+        settings = self._settings(is_partial=is_partial)
+        coef = self._dense_coef()
+        intercepts = np.ravel(self.intercept_)
         if coef.shape != (len(self._n_averaged), problem.table.n_columns) or len(intercepts) != len(coef):
             raise ValueError(f"coef_ has shape {coef.shape}, which does not match the data.")
         start = (self._standard_coef, self._standard_intercept) if self._n_averaged.any() else (coef, intercepts)
@@ -170,10 +166,8 @@ class BaseSGD(SparseCoefficients, LinearModel):
         settles &= self.loss != "perceptron" and not (self.early_stopping or self.learning_rate.startswith("pa"))
         curve, tails = self._run_epochs(descent, problem, held_out, 1 if is_partial else self.max_iter, settles)
         for index, tail in tails.items():
-            function, last = (
-                MeanObjective(problem, settings, index),
-                np.append(descent.coef[index], descent.intercepts[index]),
-            )
+            function = MeanObjective(problem, settings, index)
+            last = np.append(descent.coef[index], descent.intercepts[index])
             if function.at(tail)[0] < function.at(last)[0]:
                 descent.coef[index], descent.intercepts[index] = tail[:-1], tail[-1]
         n_new = (descent.n_seen - max(settings.average_from, self.t_)).clip(0)
@@ -265,10 +259,8 @@ def _overflow(epoch: int) -> NotFiniteError:
 
 def _held_out_costs(descent: Any, problem: Problem, rows: NDArray[np.int64]) -> list[float]:
     """Return one less each score's accuracy, or R²."""
-    scores, targets = (
-        product(problem.table.with_rows(rows), descent.coef, descent.intercepts),
-        problem.targets[rows, None],
-    )
+    scores = product(problem.table.with_rows(rows), descent.coef, descent.intercepts)
+    targets = problem.targets[rows, None]
     weights: Floats | None = None if problem.weights is None else problem.weights[rows]
     if problem.sides is not None:
         return np.average((scores > 0) != (targets == problem.sides[:, 0]), 0, weights).tolist()

@@ -143,11 +143,9 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         With ``metric="precomputed"``, X holds the distances to the fitted rows.
         """
         check_is_fitted(self, "embedding_")
-        perplexity, n_threads, fitted = (
-            min(self.perplexity, _PLACING_PERPLEXITY),
-            thread_count(self.n_jobs),
-            self.embedding_,
-        )
+        perplexity = min(self.perplexity, _PLACING_PERPLEXITY)
+        n_threads = thread_count(self.n_jobs)
+        fitted = self.embedding_
         distances, neighbours = self._neighbours_of(
             self._read(X, reset=False), min(int(3 * perplexity + 1), len(fitted))
         )

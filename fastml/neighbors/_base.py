@@ -185,10 +185,8 @@ class KNeighborsQueries(BaseNeighbors, KNeighborsMixin):
         Without X, each fitted row gets its neighbours among the others.
         """
         is_checked = is_plain_row(self, X) and self.metric != "precomputed" and is_finite(X)
-        queries, k = (
-            X if is_checked else self._read_queries(X),
-            self.n_neighbors if n_neighbors is None else n_neighbors,
-        )
+        queries = X if is_checked else self._read_queries(X)
+        k = self.n_neighbors if n_neighbors is None else n_neighbors
         if not isinstance(k, (int, np.integer)):
             raise TypeError(f"n_neighbors does not take {type(k)} value, enter integer value")
         if k <= 0:

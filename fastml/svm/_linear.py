@@ -131,10 +131,8 @@ class LinearSVC(LinearClassifier):
         coef = coef[1:] - coef[:1] if len(coef) == n_classes == 2 else coef
         levels = coef[:, -1] * self.intercept_scaling if self.fit_intercept else np.zeros(len(coef))
         self._keep(Solution(coef[:, : table.n_columns], levels, origin), np.float64)
-        self.intercept_, self.n_iter_ = (
-            self.intercept_ if self.fit_intercept else 0.0,
-            max(each.n_epochs for each in found),
-        )
+        self.intercept_ = self.intercept_ if self.fit_intercept else 0.0
+        self.n_iter_ = max(each.n_epochs for each in found)
         warn_unless(
             all(each.has_converged for each in found), "LinearSVC failed to converge. Raise max_iter, or scale X."
         )

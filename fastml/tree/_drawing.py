@@ -36,10 +36,8 @@ def draw(
         ax = plt.gca()
     ax.clear()
     ax.set_axis_off()
-    frame, common = (
-        {"boxstyle": "round" if rounded else "square", "lw": 0.8},
-        {"fontsize": _TRIAL_SIZE, "ha": "center", "xycoords": "axes fraction"},
-    )
+    frame = {"boxstyle": "round" if rounded else "square", "lw": 0.8}
+    common = {"fontsize": _TRIAL_SIZE, "ha": "center", "xycoords": "axes fraction"}
     nodes = [
         ax.annotate(text, (0, 0), va="center", bbox=frame | {"fc": colour}, zorder=3, **common)
         for text, colour in zip(texts, colours, strict=True)

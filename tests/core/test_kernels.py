@@ -80,11 +80,9 @@ def partition_both(ints: Int32s, floats: Float64s, bits: Bytes, size: int, int_s
 @given(arrays(bool, st.integers(1, 70)))
 def test_partition_is_stable_and_stays_in_bounds(chosen):
     size, room = len(chosen), len(chosen) + 2 * LANES
-    ints, floats, bits = (
-        np.arange(room, dtype="i4"),
-        np.arange(room, dtype="f8"),
-        np.packbits(chosen, bitorder="little"),
-    )
+    ints = np.arange(room, dtype="i4")
+    floats = np.arange(room, dtype="f8")
+    bits = np.packbits(chosen, bitorder="little")
     assert partition_both(ints, floats, bits, size, np.empty_like(ints), np.empty_like(floats)) == chosen.sum()
     expected = np.r_[np.argsort(~chosen, kind="stable"), size:room]
     assert_array_equal(ints, expected)

@@ -32,10 +32,8 @@ def test_the_tree_is_scipys(linkage, X):
 @pytest.mark.parametrize("metric", ["manhattan", "cosine", "canberra", "precomputed", lambda X: cdist(X, X)])
 @pytest.mark.parametrize("n_rows", [300, 1100])
 def test_other_metrics(linkage, metric, n_rows):
-    X, name = (
-        points(n_rows),
-        {"manhattan": "cityblock", "cosine": "cosine", "canberra": "canberra"}.get(metric, "euclidean"),
-    )
+    X = points(n_rows)
+    name = {"manhattan": "cityblock", "cosine": "cosine", "canberra": "canberra"}.get(metric, "euclidean")
     given = np.triu(cdist(X, X)) if metric == "precomputed" else X
     found = AgglomerativeClustering(linkage=linkage, metric=metric).fit(given).linkage_matrix_
     assert_allclose(found, hierarchy.linkage(X, linkage, name), rtol=1e-9)

@@ -59,10 +59,8 @@ def test_rows_of_weight_zero(kind):
         {"class_weight": "balanced"} if "class_weight" in kind().get_params() else {}
     )
     kept = weights > 0
-    with_zeros, without = (
-        small(kind, **options).fit(frame, y, weights),
-        small(kind, **options).fit(frame[kept], y[kept], weights[kept]),
-    )
+    with_zeros = small(kind, **options).fit(frame, y, weights)
+    without = small(kind, **options).fit(frame[kept], y[kept], weights[kept])
     assert_array_equal(output(with_zeros, frame), output(without, frame))
 
 

@@ -30,10 +30,8 @@ def problem(shape, seed=0, density=1.0):
     st.tuples(*[st.booleans()] * 4),
 )
 def test_the_conditions_for_a_minimum_hold(shape, seed, ratio, alpha, flags):
-    (fit_intercept, positive, is_sparse, is_weighted), (X, y, weights) = (
-        flags,
-        problem(shape, seed, 0.2 if flags[2] else 1),
-    )
+    fit_intercept, positive, is_sparse, is_weighted = flags
+    X, y, weights = problem(shape, seed, 0.2 if flags[2] else 1)
     weights = weights if is_weighted else np.ones(len(y))
     model = ElasticNet(alpha, l1_ratio=ratio, fit_intercept=fit_intercept, positive=positive, tol=1e-9, max_iter=9999)
     model.fit(scipy.sparse.csr_array(X) if is_sparse else X, y, weights if is_weighted else None)

@@ -150,10 +150,8 @@ def test_positive_coefficients(shape, alpha):
 def test_leaving_one_out_is_as_refitting(shape, seed, fit_intercept, is_weighted, is_sparse):
     random, alphas = np.random.default_rng(seed), [1e-3, 1, 30]
     X, y = random.normal(2, size=shape), random.normal(size=(shape[0], 2))
-    X[1], weights = (
-        X[seed % 2],
-        np.r_[1, 2, random.integers(3, size=shape[0] - 2)] if is_weighted else np.ones(shape[0]),
-    )
+    X[1] = X[seed % 2]
+    weights = np.r_[1, 2, random.integers(3, size=shape[0] - 2)] if is_weighted else np.ones(shape[0])
     expected = np.empty((*y.shape, 3))
     for row, index in np.ndindex(len(X), 3):
         coef, intercept = naive.ridge(X, y, alphas[index], weights * (np.arange(len(X)) != row), fit_intercept)

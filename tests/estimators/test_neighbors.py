@@ -29,10 +29,8 @@ def both(name, **parameters):
 @pytest.mark.parametrize("n_outputs", [1, 2])
 @pytest.mark.parametrize("queries", [np.r_[QUERIES, X[:5]], None], ids=["new", "own"])
 def test_votes_and_means(name, weights, n_outputs, queries):
-    y, size = (
-        X[:, :n_outputs].squeeze() + X[:, 3:].squeeze()[0],
-        {"n_neighbors": 6} if name[0] == "K" else {"radius": 2.6},
-    )
+    y = X[:, :n_outputs].squeeze() + X[:, 3:].squeeze()[0]
+    size = {"n_neighbors": 6} if name[0] == "K" else {"radius": 2.6}
     ours, theirs = (each.fit(X, y) for each in both(f"{name}Regressor", weights=weights, **size))
     assert_allclose(ours.predict(queries), theirs.predict(queries))
     labels = np.array(["a", "bb", "c"])[(np.floor(y * 2) % 3).astype(int)]
@@ -181,10 +179,8 @@ def test_memory_stays_near_the_inputs_size(convert):
 )
 def test_mapped_metrics_keep_ties(metric, parameters):
     rows = np.random.default_rng(0).integers(12, size=(400, 3)) + 1.7e9
-    every, model = (
-        cdist(rows, rows, metric, **parameters),
-        NearestNeighbors(metric=metric, metric_params=parameters, p=None),
-    )
+    every = cdist(rows, rows, metric, **parameters)
+    model = NearestNeighbors(metric=metric, metric_params=parameters, p=None)
     assert_array_equal(model.fit(rows).kneighbors(rows, 9)[1], every.argsort(axis=1, kind="stable")[:, :9])
     np.fill_diagonal(every, np.inf)
     assert_array_equal(model.kneighbors()[1], every.argsort(axis=1, kind="stable")[:, :5])

@@ -99,10 +99,8 @@ def test_rows_and_classes_of_weight_zero_shift_nothing(absent):
     X, y = data(300, 4)
     weights = (y != absent) * (np.arange(300) % 5 > 0)
     kept, options = np.flatnonzero(weights), {"class_weight": "balanced", "probability": True, "tol": 1e-9}
-    weighted, cut = (
-        SVC(**options).fit(X * np.where(weights, 1, 9)[:, None], y, weights),
-        SVC(**options).fit(X[kept], y[kept]),
-    )
+    weighted = SVC(**options).fit(X * np.where(weights, 1, 9)[:, None], y, weights)
+    cut = SVC(**options).fit(X[kept], y[kept])
     assert_array_equal(weighted.support_, kept[cut.support_])
     assert_array_equal(weighted.predict(X), cut.predict(X))
     assert weighted.n_support_[absent] == 0

@@ -152,10 +152,8 @@ def linear_models():
 
 def pairwise_models():
     X, signal = table(60)
-    labels, (classifier, regressor, linear, embedder, clusterer) = (
-        np.array(["lo", "mid", "hi"])[np.digitize(signal, [0, 1])],
-        BY_PAIRS,
-    )
+    labels = np.array(["lo", "mid", "hi"])[np.digitize(signal, [0, 1])]
+    classifier, regressor, linear, embedder, clusterer = BY_PAIRS
     for kernel in ("rbf", "linear", "poly", "precomputed"):
         rows = X @ X.T if kernel == "precomputed" else X
         yield classifier(kernel=kernel, probability=True, random_state=0).fit(rows, labels), rows[:9]

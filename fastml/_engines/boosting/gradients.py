@@ -140,10 +140,8 @@ def _measure_left_out(booster: Booster, index: int, desk: Desk) -> None:
     if len(booster.shards) + index < booster.n_lists:
         rows = rows_of(booster, len(booster.shards) + index, 0)
         for i in range(len(rows)):
-            loss, weight = (
-                loss + desk.values[rows[i] - shard.start],
-                weight + (weights[rows[i]] if len(weights) else 1.0),
-            )
+            loss = loss + desk.values[rows[i] - shard.start]
+            weight = weight + (weights[rows[i]] if len(weights) else 1.0)
     shard.left_out_loss, shard.left_out_weight = loss, weight
 
 

@@ -91,15 +91,11 @@ def measure_leaves(booster: Booster, task: int, n_tasks: int) -> None:
                 rows = rows_of(booster, index, booster.leaves[leaf])
                 for i in range(len(rows)):
                     row = rows[i]
-                    row_weight, (slope, curvature) = (
-                        scores.weights[row] if len(scores.weights) else 1.0,
-                        pair_at(scores, row),
-                    )
-                    weight, gradient, squares = (
-                        weight + row_weight,
-                        gradient + slope,
-                        squares + slope / row_weight * slope,
-                    )
+                    row_weight = scores.weights[row] if len(scores.weights) else 1.0
+                    slope, curvature = pair_at(scores, row)
+                    weight = weight + row_weight
+                    gradient = gradient + slope
+                    squares = squares + slope / row_weight * slope
                     hessian += scores.hessians[row] if len(scores.hessians) else curvature
             node.weight, hessian = weight, hessian + booster.rules.l2
             step = -gradient / hessian if hessian > 1e-150 * weight else 0.0

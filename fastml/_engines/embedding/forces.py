@@ -99,10 +99,8 @@ class TreeForces(Forces):
         self._n_parts = max(min(self.n_threads, len(self.moving) // _ROWS_WORTH_A_THREAD), 1)
         self._n_calls, cells = 0, new_cells(self.fixed, n_axes, angle, self._n_parts)
         self._job = job = _Job(cells=cells, moving=self.moving, is_own=self.moving is self.fixed)
-        job.lists, (job.pull, job.push) = (
-            as_records([new_masses(cells) for _ in range(self._n_parts)]),
-            _KERNELS[n_axes],
-        )
+        job.lists = as_records([new_masses(cells) for _ in range(self._n_parts)])
+        job.pull, job.push = _KERNELS[n_axes]
         job.row_starts, job.ramp = affinities.indptr.astype(np.int64), np.repeat(np.array([1, 0], np.float32), _STEP)
         job.neighbours = np.pad(affinities.indices.astype(np.int32, copy=False), (0, _STEP))
         job.shares = np.pad(affinities.data, (0, _STEP))
@@ -167,12 +165,10 @@ def _kernels(n_axes: int) -> tuple[Kernel, Kernel]:
     def pull(job: _Job, first: int, stop: int) -> None:
         places, zeros = job.cells.places, load_16(job.ramp, _STEP)
         for row in range(first, stop):
-            own, end, totals, strains = (
-                job.moving[row * stride :],
-                job.row_starts[row + 1],
-                (zeros, zeros, zeros),
-                floats(0.0),
-            )
+            own = job.moving[row * stride :]
+            end = job.row_starts[row + 1]
+            totals = (zeros, zeros, zeros)
+            strains = floats(0.0)
             for entry in range(job.row_starts[row], end, _STEP):
                 xs, ys = gather_pairs(places, job.neighbours[entry:], stride)
                 zs = gather_pairs(places[2:], job.neighbours[entry:], stride)[0] if is_solid else ys
@@ -188,12 +184,10 @@ def _kernels(n_axes: int) -> tuple[Kernel, Kernel]:
     @helper
     def push_row(job: _Job, found: Masses, row: int) -> None:
         own, sums = job.moving[row * stride :], load_16(job.ramp, _STEP)
-        totals, xs, ys, zs = (
-            (sums, sums, sums),
-            found.places,
-            found.places[found.pitch :],
-            found.places[(n_axes - 1) * found.pitch :],
-        )
+        totals = (sums, sums, sums)
+        xs = found.places
+        ys = found.places[found.pitch :]
+        zs = found.places[(n_axes - 1) * found.pitch :]
         for i in range(0, found.count, _STEP):
             gaps = spread(own, (load_16(xs, i), load_16(ys, i), load_16(zs, i)))
             nearness = 1.0 / gaps[3]

@@ -100,18 +100,14 @@ def grow_isolation_trees(
 
     def grow_some(some: Sequence[tuple[int, Any, Any]]) -> list[Tree]:
         job = _Isolation(points=points, n_categories=n_categories.astype(np.int64), max_depth=max_depth)
-        job.rows, job.spill, job.goes_left = (
-            padded(n_rows, "i4"),
-            padded(n_rows + LANES, "i4"),
-            padded(n_rows // LANES, "u1"),
-        )
+        job.rows = padded(n_rows, "i4")
+        job.spill = padded(n_rows + LANES, "i4")
+        job.goes_left = padded(n_rows // LANES, "u1")
         job.values, job.branches = padded(n_rows, "f8"), np.empty(max_depth + 2, _Branch.dtype())
         job.nodes, (job.counts, job.depths) = np.empty(2 * n_rows, NODE), np.empty((2, n_rows), np.int32)
-        job.features, job.tried_in, job.categories = (
-            np.arange(n_features),
-            np.zeros(n_features, np.int64),
-            np.empty(0, np.int32),
-        )
+        job.features = np.arange(n_features)
+        job.tried_in = np.zeros(n_features, np.int64)
+        job.categories = np.empty(0, np.int32)
         if n_categories.max() >= 0:
             job.sorter, job.sort = new_sorter(n_rows), radix_sort
             job.categories = np.empty(n_rows * (max_depth + ALWAYS_BITS_UP_TO + 2), np.int32)

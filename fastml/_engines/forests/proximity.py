@@ -69,10 +69,8 @@ def _refuse_over_limit(n_entries: int) -> None:
 @kernel
 def _list_by_leaf(job: _Meeting, part: int) -> None:
     for tree in range(job.n_trees * part // job.n_parts, job.n_trees * (part + 1) // job.n_parts):
-        starts, others = (
-            job.starts[job.node_starts[tree] : job.node_starts[tree + 1]],
-            job.others[tree * job.n_others :],
-        )
+        starts = job.starts[job.node_starts[tree] : job.node_starts[tree + 1]]
+        others = job.others[tree * job.n_others :]
         for row in range(job.n_others):
             starts[job.leaves[row * job.n_trees + tree]] += 1
         for node in range(1, len(starts)):
@@ -103,10 +101,8 @@ def _least_entries(job: _Meeting) -> int:
 @kernel
 def _meet(job: _Meeting, part: int) -> None:
     n_rows, n_groups = job.stop_row - job.first_row, len(job.groups) // job.n_parts
-    counts, words = (
-        job.counts[part * len(job.counts) // job.n_parts :],
-        job.words[part * len(job.words) // job.n_parts :],
-    )
+    counts = job.counts[part * len(job.counts) // job.n_parts :]
+    words = job.words[part * len(job.words) // job.n_parts :]
     groups, writes = job.groups[part * n_groups :], len(job.columns) > 0
     for row in range(job.first_row + n_rows * part // job.n_parts, job.first_row + n_rows * (part + 1) // job.n_parts):
         for tree in range(job.n_trees):

@@ -110,10 +110,8 @@ class QuantileReader:
         job, known = self._new_job(leaves, n_threads), self.calibration["levels"]
         job.levels = np.interp(levels, np.linspace(0, 1, len(known)), known)
         job.results = np.empty((len(leaves), len(levels)))
-        job.buckets, job.bucket_weights = (
-            np.empty((job.n_parts, _BUCKETS + 32), np.int32),
-            np.empty((job.n_parts, _BUCKETS + 32)),
-        )
+        job.buckets = np.empty((job.n_parts, _BUCKETS + 32), np.int32)
+        job.bucket_weights = np.empty((job.n_parts, _BUCKETS + 32))
         run_parallel(_find_quantiles, job, job.n_parts)
         return job.results
 
@@ -184,10 +182,8 @@ def _descend(job: _Job, part: int, row: int) -> Records[_Descent]:
             size, rank = where(is_left, skip - 1, descent.size - skip), descent.rank + where(is_left, 0, skip >> 1)
             descent.index, descent.size, descent.rank = descent.index + where(is_left, 1, skip), size, rank
             moves = (size >= member.least_nodes) | (descent.found_size > _LARGEST_NEIGHBOURHOOD * member.least_nodes)
-            descent.found_size, descent.found_rank = (
-                where(moves, size, descent.found_size),
-                where(moves, rank, descent.found_rank),
-            )
+            descent.found_size = where(moves, size, descent.found_size)
+            descent.found_rank = where(moves, rank, descent.found_rank)
             active[n_left], n_left = tree, n_left + (size > 1)
         n_active = n_left
     return descents
@@ -274,12 +270,10 @@ def _find_quantiles(job: _Job, part: int) -> None:
     """Points are dealt into buckets of equal width, so that each level has few to choose among."""
     pitch, n_rows, n_levels = job.pitch, len(job.leaves) // len(job.members), len(job.levels)
     values, stops = job.points[4 * part * pitch :], job.buckets[part * (_BUCKETS + 32) :]
-    weights, dealt, dealt_weights, totals = (
-        values[pitch:],
-        values[2 * pitch :],
-        values[3 * pitch :],
-        job.bucket_weights[part * (_BUCKETS + 32) :],
-    )
+    weights = values[pitch:]
+    dealt = values[2 * pitch :]
+    dealt_weights = values[3 * pitch :]
+    totals = job.bucket_weights[part * (_BUCKETS + 32) :]
     for row in range(n_rows * part // job.n_parts, n_rows * (part + 1) // job.n_parts):
         n_points, low, high = _collect(job, part, row, values, weights), math.inf, -math.inf
         for i in range(n_points):
@@ -302,9 +296,7 @@ def _find_quantiles(job: _Job, part: int) -> None:
             wanted, bucket = min(job.levels[level], 1.0) * totals[_BUCKETS], 0
             while totals[bucket + 1] < wanted:
                 bucket += 1
-            start, share = (
-                stops[bucket - 1] if bucket else 0,
-                (wanted - totals[bucket]) / (totals[bucket + 1] - totals[bucket]),
-            )
+            start = stops[bucket - 1] if bucket else 0
+            share = (wanted - totals[bucket]) / (totals[bucket + 1] - totals[bucket])
             found = select_quantile(dealt[start : stops[bucket]], dealt_weights[start : stops[bucket]], share, False)
             job.results[row * n_levels + level] = found

@@ -40,12 +40,10 @@ def gaussian_scores(table: Table, means: Floats, factors: Floats, intercepts: Fl
     """Return `intercepts + Σ factors * (row - means)²`, for each class."""
     sweep, width = new_sweep(table, len(means)), table.n_columns
     sweep.coef = coef = np.zeros((len(means), 2, round_up(width)))
-    coef[:, 0, :width], coef[:, 1, :width], sweep.intercepts[: len(means)], sweep.score = (
-        means,
-        factors,
-        intercepts,
-        _gaussian,
-    )
+    coef[:, 0, :width] = means
+    coef[:, 1, :width] = factors
+    sweep.intercepts[: len(means)] = intercepts
+    sweep.score = _gaussian
     return write_scores(sweep, np.float64)
 
 

@@ -91,10 +91,8 @@ def _new_epoch(problem: Problem, table: Table, settings: Settings) -> Epoch:
         setattr(job, name, getattr(settings, name))
     if problem.weights is not None:
         job.weights = problem.weights
-    job.schedule, job.batch_size = (
-        SCHEDULES.index(settings.schedule),
-        min(settings.batch_size or table.n_rows, table.n_rows),
-    )
+    job.schedule = SCHEDULES.index(settings.schedule)
+    job.batch_size = min(settings.batch_size or table.n_rows, table.n_rows)
     job.intercept_share = settings.fits_intercept * (
         1 if table.is_dense or job.batch_size > 1 else _SPARSE_INTERCEPT_SHARE
     )
@@ -113,10 +111,8 @@ def _other_target(settings: Settings) -> float:
 def _spread_of(problem: Problem, settings: Settings, batch_size: int) -> float:
     """Estimate the largest eigenvalue of a batch's mean products, from that of a sample's and from their trace."""
     rows = problem.rows[:: math.ceil(len(problem.rows) / _SAMPLED_ROWS)]
-    sample, weights = (
-        problem.table.with_rows(rows).copy(),
-        np.ones(len(rows)) if problem.weights is None else problem.weights[rows],
-    )
+    sample = problem.table.with_rows(rows).copy()
+    weights = np.ones(len(rows)) if problem.weights is None else problem.weights[rows]
     weights = weights * (1.0 if problem.sides is None else problem.sides[:, 1:].max()) / len(rows)
     squares = (sample * sample).sum(axis=1) + settings.fits_intercept
     scores, largest = np.sqrt(squares) * np.cos(np.arange(len(rows))), 0.0
@@ -140,10 +136,8 @@ class FullBatch:
         self.coef, self.intercepts = self._points[:, :-1], self._points[:, -1]
         self.coef_sums, self.intercept_sums = self._sums[:, :-1], self._sums[:, -1]
         self._searches = settings.schedule in ("optimal", "invscaling")
-        self.rates, self.n_seen = (
-            np.full(len(coef), 1.0 if self._searches else settings.rate),
-            np.full(len(coef), n_seen),
-        )
+        self.rates = np.full(len(coef), 1.0 if self._searches else settings.rate)
+        self.n_seen = np.full(len(coef), n_seen)
         self._functions = [MeanObjective(problem, settings, index) for index in range(len(coef))]
         self.objectives, self._gradients = np.empty(len(coef)), np.empty_like(self._points)
         for index, point in enumerate(self._points):
@@ -183,11 +177,9 @@ class MeanObjective:
     """One score's mean loss plus its penalty."""
 
     def __init__(self, problem: Problem, settings: Settings, index: int) -> None:
-        self._settings, self._n_rows, rows = (
-            settings,
-            len(problem.rows),
-            np.sort(problem.rows) if len(problem.rows) < problem.table.n_rows else None,
-        )
+        self._settings = settings
+        self._n_rows = len(problem.rows)
+        rows = np.sort(problem.rows) if len(problem.rows) < problem.table.n_rows else None
         table, targets, weights = problem.table, problem.targets, problem.weights
         if rows is not None:
             table, targets, weights = table.with_rows(rows), targets[rows], None if weights is None else weights[rows]

@@ -37,10 +37,8 @@ def is_suitable(X: Any, n_scores: int) -> bool:
 
 def direct_product(X: NDArray[Any], coef: Floats, intercepts: Any, shift: Floats | None, n_threads: int) -> Floats:
     """Return `(X - shift) @ coef.T + intercepts`."""
-    n_parts, scores = (
-        max(min(n_threads, X.size * len(coef) // _PRODUCTS_WORTH_A_THREAD), 1),
-        np.empty((len(X), len(coef))),
-    )
+    n_parts = max(min(n_threads, X.size * len(coef) // _PRODUCTS_WORTH_A_THREAD), 1)
+    scores = np.empty((len(X), len(coef)))
     job = _Job(width=X.shape[1], coef=np.ascontiguousarray(coef, np.float64), scores=scores, n_parts=n_parts)
     job.intercepts = np.zeros(len(coef)) + intercepts
     setattr(job, "float32s" if X.itemsize == 4 else "float64s", X)

@@ -71,10 +71,8 @@ def _noise_of(design: Design, moments: Moments, ridge: float = 0.0) -> Floats:
 
     Under a ridge the answer is unique, and even float32's rounding is data.
     """
-    squares, (of_sums, of_values) = (
-        moments.squares[: len(design.origin)],
-        (1e-6, 6e-8) if design.is_float32 and not ridge else (2e-15, 1e-15),
-    )
+    squares = moments.squares[: len(design.origin)]
+    of_sums, of_values = (1e-6, 6e-8) if design.is_float32 and not ridge else (2e-15, 1e-15)
     sizes = np.abs(design.origin) * np.sqrt(design.weight) / np.where(squares > 0, np.sqrt(squares), np.inf)
     return (of_sums + of_values * sizes).clip(*_NOISE_RANGE)
 

@@ -86,10 +86,8 @@ def _find_errors(job: _Job, part: int) -> None:
                 squares = sums = floats(0.0)
                 for column in range(0, width, LANES):
                     some = load_floats(scores, column, width - column)
-                    squares, sums = (
-                        fused(some * some, load(inverses, column), squares),
-                        fused(some, load(coef, column), sums),
-                    )
+                    squares = fused(some * some, load(inverses, column), squares)
+                    sums = fused(some, load(coef, column), sums)
                 leverage = job.weights[row] * (sum_of(squares) + job.mean_share)
                 residual = job.targets[row * n_targets + target] - sum_of(sums)
                 job.errors[(ridge * n_rows + row) * n_targets + target] = (

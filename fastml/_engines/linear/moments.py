@@ -75,10 +75,8 @@ def moments_of(
         job.targets, job.levels = np.ascontiguousarray(targets), np.zeros(n_targets) + levels
     scales: dict[str, Any] = {} if weights is None else {"row_scales": np.sqrt(weights)}
     job.blocks = table.new_blocks(n_parts, depth, width=pitch, panel=wide, is_single=is_single, **scales)
-    n_blocks, block_cost = (
-        -(-table.n_rows // (n_shards * depth)),
-        n_shards * depth * cost * table.n_cells / table.n_rows,
-    )
+    n_blocks = -(-table.n_rows // (n_shards * depth))
+    block_cost = n_shards * depth * cost * table.n_cells / table.n_rows
     for job.first_block, job.stop_block in batches(0, n_blocks, int(_FIRST_CALL_COST / 16 / block_cost) + 1):
         run_parallel(_add_shards, job, n_parts)
     products, (means, squares) = np.empty((size, size)), np.zeros((2, size))

@@ -74,10 +74,8 @@ class Objective:
     def on_rows(self, rows: NDArray[np.int64]) -> Self:
         """Return the objective for a sample, at the same origin."""
         whole, design = self.design, copy.copy(self.design)
-        design.table, design.weights = (
-            whole.table.with_rows(rows),
-            None if whole.weights is None else whole.weights[rows],
-        )
+        design.table = whole.table.with_rows(rows)
+        design.weights = None if whole.weights is None else whole.weights[rows]
         design.weight = len(rows) if design.weights is None else float(design.weights.sum())
         share = design.weight / whole.weight
         design.squares = whole.squares * share

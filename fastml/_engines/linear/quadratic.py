@@ -90,12 +90,10 @@ def _weighted(model: Quadratic, place: int, values: Vector) -> Vector:
 @kernel
 def _fill_diagonal(model: Quadratic) -> None:
     for coordinate in range(len(model.diagonal)):
-        line, column, sums, total = (
-            coordinate // model.n_columns * model.pitch,
-            coordinate % model.n_columns,
-            floats(0.0),
-            0.0,
-        )
+        line = coordinate // model.n_columns * model.pitch
+        column = coordinate % model.n_columns
+        sums = floats(0.0)
+        total = 0.0
         if len(model.column_starts):
             entry, stop = model.column_starts[column], model.column_starts[column + 1]
             while entry < stop:

@@ -120,10 +120,8 @@ def run_epoch(job: Epoch, part: int) -> None:
                 block.scores[2 * (i - first)], block.scores[2 * (i - first) + 1] = weight * learner.slope, learner.reach
                 losses, squares = losses + weight * learner.loss, squares + weight * learner.slope * learner.slope
                 rates += block.sums[i % ROWS_AT_ONCE]
-            total, rate = (
-                total + losses,
-                _batch_rate(job, learner, rates, count, losses / squares if job.spread else 0.0),
-            )
+            total = total + losses
+            rate = _batch_rate(job, learner, rates, count, losses / squares if job.spread else 0.0)
             learner.scale *= max(1 - job.l2 * rate, 0.0)
             if learner.scale < _LEAST_SCALE:
                 _fold(learner)
@@ -214,10 +212,8 @@ def _derive(job: Epoch, learner: Learner, block: Block, i: int) -> float:
     target, weight = job.targets[row], or_else(job.weights, row, 1.0)
     if job.is_classifier:
         is_own = target == learner.label
-        target, weight = (
-            where(is_own, 1.0, job.other_target),
-            weight * where(is_own, learner.own_weight, learner.other_weight),
-        )
+        target = where(is_own, 1.0, job.other_target)
+        weight = weight * where(is_own, learner.own_weight, learner.other_weight)
     total = other = square = 0.0
     needs_square = job.schedule >= _PA1 or job.curvature > 0
     if block.read:

@@ -48,10 +48,8 @@ class Sweep(Struct):
 def new_sweep(table: Table, n_scores: int, n_sums: int = 0, *, is_single: bool = False) -> Sweep:
     """Return a sweep without its routines. `n_sums` is the size of a shard's."""
     pitch = 1 if n_scores == 1 else round_up(n_scores) + (round_up(n_scores) & LANES) * is_single
-    sweep, cost = (
-        Sweep(source=table.source, n_scores=n_scores, pitch=pitch),
-        (1 + pitch / 16) * (1 if table.is_dense else 4),
-    )
+    sweep = Sweep(source=table.source, n_scores=n_scores, pitch=pitch)
+    cost = (1 + pitch / 16) * (1 if table.is_dense else 4)
     if not table.is_dense:
         sweep.depth = _SPARSE_ROWS
     elif n_scores > 1 or not table.source.row_bytes:
@@ -61,10 +59,8 @@ def new_sweep(table: Table, n_scores: int, n_sums: int = 0, *, is_single: bool =
     sweep.n_shards = table.count_shards(cost, min(table.n_cells * cost * 0.1 / max(n_sums, 1), table.n_rows / LANES))
     n_parts = min(table.n_threads, sweep.n_shards)
     sweep.blocks = table.new_blocks(n_parts, sweep.depth, n_scores=pitch, is_single=is_single)
-    sweep.intercepts, sweep.totals = (
-        np.zeros(round_up(pitch)),
-        np.empty((sweep.n_shards, SLOPES + round_up(pitch) + 2 * LANES)),
-    )
+    sweep.intercepts = np.zeros(round_up(pitch))
+    sweep.totals = np.empty((sweep.n_shards, SLOPES + round_up(pitch) + 2 * LANES))
     if n_sums:
         sweep.sums = padded(sweep.n_shards * n_sums, np.float64)[:-LANES].reshape(sweep.n_shards, n_sums)
     return sweep

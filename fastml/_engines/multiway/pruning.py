@@ -100,12 +100,10 @@ def _enter_child(trial: _Trial, visit: _Visit, child: _Visit) -> None:
             for cell in range(top * trial.width, (top + 1) * trial.width):
                 trial.sums[cell] = 0.0
             top += 1
-    child.node, child.start, child.stop, child.n_sides_done = (
-        visit.node + (1 if is_left else node.skip),
-        visit.stop,
-        top,
-        0,
-    )
+    child.node = visit.node + (1 if is_left else node.skip)
+    child.start = visit.stop
+    child.stop = top
+    child.n_sides_done = 0
     visit.n_sides_done += 1
 
 

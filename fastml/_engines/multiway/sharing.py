@@ -77,11 +77,9 @@ def _share(job: _Sharing, part: int) -> None:
                     index += where(goes_left(tree, node, value), 1, node.skip)
                 else:
                     waiting[n_waiting], shares[n_waiting] = index + node.skip, share * (1 - job.left_shares[index])
-                    n_waiting, share, index = (
-                        n_waiting + (shares[n_waiting] > 0),
-                        share * job.left_shares[index],
-                        index + 1,
-                    )
+                    n_waiting = n_waiting + (shares[n_waiting] > 0)
+                    share = share * job.left_shares[index]
+                    index = index + 1
             if len(job.labels):
                 job.sums[index * job.width + job.labels[row]] += share * job.weights[row]
             else:

@@ -59,11 +59,9 @@ def ascend(
     """`loss` is "hinge", "squared_hinge" or, for a score per label, "crammer_singer"."""
     n_scores, order = int(labels.max()) + 1 if loss == "crammer_singer" else 1, np.flatnonzero(limits).astype(np.int32)
     job = _Ascent(points=as_points(X), labels=labels, limits=limits, n_scores=n_scores, pitch=round_up(X.shape[1]))
-    job.coef, job.alphas, job.squares = (
-        np.zeros((n_scores, job.pitch)),
-        np.zeros((len(labels), n_scores)),
-        np.empty(len(labels)),
-    )
+    job.coef = np.zeros((n_scores, job.pitch))
+    job.alphas = np.zeros((len(labels), n_scores))
+    job.squares = np.empty(len(labels))
     job.order, job.n_active, job.slack, job.scratch = order, len(order), math.inf, np.empty(2 * n_scores)
     job.is_squared, job.visit = loss == "squared_hinge", _visit_many if loss == "crammer_singer" else _visit_one
     _find_squares(job)

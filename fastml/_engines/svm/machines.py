@@ -58,10 +58,8 @@ def pair_problems(labels: NDArray[Any], limits: NDArray[np.float64], n_classes: 
 def fit_pairs(
     space: Space, problems: list[Problem], labels: NDArray[Any], n_classes: int, settings: Settings
 ) -> Machines:
-    solutions, is_support = (
-        _for_each(lambda *task: solve(space, *task), problems, settings),
-        np.zeros(len(labels), bool),
-    )
+    solutions = _for_each(lambda *task: solve(space, *task), problems, settings)
+    is_support = np.zeros(len(labels), bool)
     for problem, solution in zip(problems, solutions, strict=True):
         is_support[problem.rows[solution.betas != 0]] = True
     support, places = np.flatnonzero(is_support), np.zeros(len(labels), np.intp)
@@ -87,10 +85,8 @@ def calibrate(
         for fold in range(_N_FOLDS):
             parts.append(Problem(*(column[folds != fold] for column in problem[:4])))
             held_out.append(np.flatnonzero(folds == fold))
-    solutions, sigmoids = (
-        iter(zip(parts, held_out, _for_each(lambda *task: solve(space, *task), parts, settings), strict=True)),
-        [],
-    )
+    solutions = iter(zip(parts, held_out, _for_each(lambda *task: solve(space, *task), parts, settings), strict=True))
+    sigmoids = []
     for problem in problems:
         scores, is_first = np.zeros(len(problem.rows)), problem.targets > 0
         for part, places, (betas, intercept, *_) in itertools.islice(solutions, _N_FOLDS):

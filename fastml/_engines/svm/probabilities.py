@@ -45,10 +45,8 @@ def fit_sigmoid(scores: Floats, is_first: NDArray[np.bool_], weights: Floats) ->
     point = np.zeros(2)
     for _ in range(100):
         shares = expit(point @ design)
-        gradient, hessian = (
-            design @ (weights * (shares - targets)),
-            design * (weights * shares * (1 - shares)) @ design.T,
-        )
+        gradient = design @ (weights * (shares - targets))
+        hessian = design * (weights * shares * (1 - shares)) @ design.T
         step, value = -np.linalg.solve(hessian + 1e-12 * np.eye(2), gradient), loss(point)
         while -step @ gradient > 1e-14 and loss(point + step) > value:
             step /= 2

@@ -171,11 +171,9 @@ def _kernels(is_single: bool) -> tuple[Kernel, Kernel]:
 
     def spread(job: Spreading, part: int) -> None:
         right, capacity, n_chunks = job.right, len(job.changes), -(-job.right.size // job.right.chunk)
-        starts, fresh, values = (
-            job.starts[2 * part * capacity :],
-            job.starts[(2 * part + 1) * capacity :],
-            span(job.store),
-        )
+        starts = job.starts[2 * part * capacity :]
+        fresh = job.starts[(2 * part + 1) * capacity :]
+        values = span(job.store)
         for chunk in range(n_chunks * part // job.n_parts, n_chunks * (part + 1) // job.n_parts):
             (first, count), done, n_filled = extent_of_chunk(right, chunk), 0, 0
             while done < job.n_changed:

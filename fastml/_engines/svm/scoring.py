@@ -61,10 +61,8 @@ def _scorer(is_single: bool) -> Kernel:
                     fill(function, desk.left, 0, starts, right, begin // right.chunk, desk.values)
                 values, whole = span(desk.values)[begin % right.chunk :], count & -2 * LANES
                 for line in range(machines.n_lines):
-                    coef, scores = (
-                        machines.coef[line * right.size + begin :],
-                        job.scores[machines.targets[piece * machines.n_lines + line] :],
-                    )
+                    coef = machines.coef[line * right.size + begin :]
+                    scores = job.scores[machines.targets[piece * machines.n_lines + line] :]
                     for i in range(len(starts)):
                         own, sums, rest = values[starts[i] :], filled_like(widen(load_16(values, 0)), 0.0), floats(0.0)
                         for j in range(0, whole, 2 * LANES):
@@ -99,18 +97,14 @@ class Scorer:
         counts: NDArray[np.integer],
         is_single: bool,
     ) -> None:
-        self._space, self._is_single, function, numbers = (
-            space,
-            is_single,
-            space.function(is_single),
-            pair_numbers(len(counts)),
-        )
+        self._space = space
+        self._is_single = is_single
+        function = space.function(is_single)
+        numbers = pair_numbers(len(counts))
         self._machines = machines = _Machines(function=function, right=space.arranged(function, rows, is_single, 1))
-        machines.coef, machines.n_lines, machines.n_scores = (
-            np.ascontiguousarray(coef),
-            len(coef),
-            int(numbers.max()) + 1,
-        )
+        machines.coef = np.ascontiguousarray(coef)
+        machines.n_lines = len(coef)
+        machines.n_scores = int(numbers.max()) + 1
         ends = np.cumsum(counts, dtype=np.int64)
         machines.cuts = np.union1d(np.arange(0, len(rows) + 1, machines.right.chunk), ends)
         machines.targets = numbers[ends.searchsorted(machines.cuts[:-1], "right")]

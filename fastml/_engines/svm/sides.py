@@ -37,7 +37,7 @@ def _doubles_of(values: Values) -> Float64s:
     return values.doubles
 
 
-span_of = {True: _singles_of, False: _doubles_of}
+span_of: dict[bool, Any] = {True: _singles_of, False: _doubles_of}
 
 
 class Frame(Struct):

@@ -169,11 +169,9 @@ class Solver:
             values=new_values(size * _pitch(size), is_single), pitch=_pitch(size), diagonal=padded(size, "f8")
         )
         if not is_whole:
-            job.owners, job.stamps, job.heap = (
-                np.empty(n_slots, np.int32),
-                np.zeros(dual.size, np.int64),
-                new_heap(size),
-            )
+            job.owners = np.empty(n_slots, np.int32)
+            job.stamps = np.zeros(dual.size, np.int64)
+            job.heap = new_heap(size)
             # All rates tie at first, so the first set has rows from all over.
             job.inner, count = new_dual(job.side.rows, dual.epsilon), int(_KEPT * size)
             job.members[:count], job.inner.size = np.arange(count) * dual.size // count, count

@@ -141,10 +141,8 @@ def _stepper(is_single: bool) -> Kernel:
             for i in range(0, dual.size, LANES):
                 moved = fused(widen(load(lowered, i)) - widen(load(raised, i)), length, load(residuals, i))
                 store(residuals, i, moved)
-                tops, bottoms = (
-                    _keep_best(tops, moved + load(dual.ups, i), i),
-                    minimum(moved + load(dual.downs, i), bottoms),
-                )
+                tops = _keep_best(tops, moved + load(dual.ups, i), i)
+                bottoms = minimum(moved + load(dual.downs, i), bottoms)
             (dual.top, one), dual.bottom = _winner(tops), smallest(bottoms)
             if not dual.top - dual.bottom > goal or square.n_steps >= most_steps:
                 return

@@ -32,12 +32,10 @@ class Losses(NamedTuple):
 def class_losses(tree: Tree, tallies: NDArray[np.float64], n_classes: list[int]) -> Losses:
     """`tallies` has the weight of each class in each leaf, in a row per node. It is spoilt."""
     add_up_subtrees(tree.nodes, tallies, tallies.shape[1])
-    errors, squares, ends, values = (
-        tallies.sum(axis=1),
-        np.zeros(len(tallies)),
-        np.cumsum(n_classes)[:-1],
-        node_table(tree).values,
-    )
+    errors = tallies.sum(axis=1)
+    squares = np.zeros(len(tallies))
+    ends = np.cumsum(n_classes)[:-1]
+    values = node_table(tree).values
     tolerances = _TIE * errors
     for counts, shares in zip(np.split(tallies, ends, axis=1), np.split(values, ends, axis=1), strict=True):
         errors -= counts[np.arange(len(counts)), shares.argmax(axis=1)]
