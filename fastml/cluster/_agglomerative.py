@@ -115,7 +115,7 @@ class AgglomerativeClustering(ClusterMixin, Estimator):
         children, is_whole = matrix[:, :2].astype(np.int64), self._keeps_whole_tree(len(X))
         nodes = top_nodes(children, self.n_clusters_)
         self.labels_ = label_rows(children, nodes if is_whole else np.sort(nodes))
-        self.children_ = children if is_whole else children[: len(X) - self.n_clusters_]
+        self.children_ = children if is_whole or self.linkage == "single" else children[: len(X) - self.n_clusters_]
         self.__dict__.pop("distances_", None)
         if self.compute_distances or threshold is not None:
             self.distances_ = matrix[: len(self.children_), 2].copy()
@@ -139,7 +139,7 @@ class AgglomerativeClustering(ClusterMixin, Estimator):
             raise ValueError(f"The metric is {self.metric!r}, but Ward can only work with euclidean distances.")
         if self.metric == "precomputed" and X.shape[0] != X.shape[1]:
             raise ValueError(f"Distance matrix should be square, got matrix of shape {X.shape}")
-        if self.metric == "cosine" and not X.any(axis=1).all():
+        if self.metric == "cosine" and not (np.abs(X).max(axis=1).astype(np.float64) > 1e-300).all():
             raise ValueError("Cosine affinity cannot be used when X contains zero vectors")
 
     def _keeps_whole_tree(self, n_rows: int) -> bool:

@@ -139,7 +139,7 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def transform(self, X: Any) -> NDArray[np.float32]:
         """Place new rows among the fitted ones, which stay where they are.
 
-        No row's place depends on the others. One that equals a fitted row gets that row's place.
+        Rows don't act on each other. One at distance 0 from fitted rows gets the place of the first.
         With ``metric="precomputed"``, X holds the distances to the fitted rows.
         """
         check_is_fitted(self, "embedding_")
@@ -178,7 +178,9 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         self._report(1, f"Computing {n_neighbours} nearest neighbors...")
         parameters = dict(self.metric_params or {})
         index = NearestNeighbors(metric=self.metric, p=parameters.pop("p", 2), n_jobs=self.n_jobs)
-        self._index = index.set_params(metric_params=parameters or None).fit(X)
+        self._index = index.set_params(metric_params=parameters or None).fit(
+            X if self.metric == "precomputed" else X.copy()
+        )
         embedder = Embedder(self._affinities(n_neighbours, n_threads), start, self._angle(), n_threads)
         if self.metric == "precomputed":  # New rows bring their own distances.
             self._index = None
@@ -214,10 +216,13 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
             raise ValueError(f"perplexity ({self.perplexity}) must be less than n_samples ({X.shape[0]})")
         if self.method == "barnes_hut" and self.n_components > 3:
             raise ValueError("'n_components' should be inferior to 4 for the barnes_hut method. Use method='exact'.")
+        if isinstance(self.init, str) and self.init == "pca":
+            if self.metric == "precomputed":
+                raise ValueError('The parameter init="pca" cannot be used with metric="precomputed".')
+            if self.metric == "nan_euclidean" and np.isnan(X.sum()):
+                raise ValueError('init="pca" cannot take missing values. Use init="random".')
         if self.metric != "precomputed":
             return
-        if isinstance(self.init, str) and self.init == "pca":
-            raise ValueError('The parameter init="pca" cannot be used with metric="precomputed".')
         if X.shape[0] != X.shape[1]:
             raise ValueError("X should be a square distance matrix")
         check_non_negative(X, "TSNE.fit(). With metric='precomputed', X should contain positive distances.")

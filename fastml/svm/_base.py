@@ -1,6 +1,7 @@
 """What the two kernel machines share: their kernel, their support vectors, and scoring."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from numbers import Integral, Real
 from typing import Any, ClassVar
@@ -8,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
-from sklearn.utils import check_array
+from sklearn.utils import assert_all_finite, check_array
 from sklearn.utils.validation import check_is_fitted
 
 from fastml._base.docstrings import documented
@@ -21,10 +22,12 @@ from fastml._engines.distances.points import Matrix, is_finite
 from fastml._engines.linear.table import Floats, Table
 from fastml._engines.linear.tallying import tally
 from fastml._engines.svm.functions import KINDS, LINEAR, PRECOMPUTED, Formula, Space
-from fastml._engines.svm.machines import Machines
-from fastml._engines.svm.scoring import Scorer, pair_numbers
+from fastml._engines.svm.machines import Machines, dense_product
+from fastml._engines.svm.scoring import Scorer
 from fastml._engines.svm.solving import Settings
 from fastml._sklearn_bridge import Interval, StrOptions, as_configured_sparse
+
+_DENSE_COEF_CELLS = 1 << 22
 
 with_shared_docs = documented(
     kernel="""C : float, default=1.0
@@ -69,7 +72,7 @@ class KernelMachine(Estimator):
         "verbose": ["verbose"],
         "max_iter": [Interval(Integral, -1, None, closed="left")],
     }
-    _sparse_state = "support_vectors_", "dual_coef_"
+    _sparse_state = "support_vectors_", "dual_coef_", "_coef"
     kernel: Any
     degree: int
     gamma: Any
@@ -79,6 +82,7 @@ class KernelMachine(Estimator):
     cache_size: float
     max_iter: int
     dual_coef_: Any
+    _coef: Any
     shape_fit_: tuple[int, ...]
 
     def _read_training_rows(self, given: Any) -> Matrix:
@@ -112,9 +116,6 @@ class KernelMachine(Estimator):
         table = Table(X, n_threads)
         self._gamma = 0.0 if kind in (LINEAR, PRECOMPUTED) else self._resolve_gamma(table, weights)
         self._formula = KINDS[kind], int(self.degree), float(self.coef0)
-        if kind == LINEAR:  # The coefficients add up to 0, so only the intercept depends on the origin.
-            self._origin = table.rough_centre(weights)
-            X = table.shifted(self._origin).canonical().copy()
         with one_blas_thread(), np.errstate(over="ignore", invalid="ignore"):
             yield self._space_on(X), Settings(self.tol, self.max_iter, self.cache_size * 2**20, n_threads)
 
@@ -138,8 +139,10 @@ class KernelMachine(Estimator):
         self.support_vectors_ = as_configured_sparse(vectors)
         self.dual_coef_ = coef if isinstance(X, np.ndarray) else as_configured_sparse(scipy.sparse.csr_array(coef))
         self.intercept_ = sign * np.array([each.intercept for each in machines.solutions])
+        self._coef = None
         if self._formula[0] == "linear":
-            self.intercept_ -= self._linear_coef() @ self.__dict__.pop("_origin")
+            rows = scipy.sparse.vstack([scipy.sparse.csr_array(sign * each.coef) for each in machines.solutions], "csr")
+            self._coef = rows.toarray() if isinstance(X, np.ndarray) else rows
         self.fit_status_ = int(not all(each.has_converged for each in machines.solutions))
         advice = "Consider pre-processing your data with StandardScaler or MinMaxScaler."
         warn_unless(not self.fit_status_, f"Solver terminated early (max_iter={self.max_iter}). {advice}")
@@ -160,29 +163,25 @@ class KernelMachine(Estimator):
             raise ValueError(f"The internal representation of {type(self).__name__} was altered")
         return coef
 
-    def _linear_coef(self) -> Floats:
-        if "coef" not in self._cache:
-            dual, counts = self._checked_coef(), self.n_support_
-            numbers, table = pair_numbers(len(counts)), Table(self.support_vectors_, 1)
-            vectors = table.shifted(table.rough_centre(None)).copy() if dual.size else self.support_vectors_
-            coef = np.zeros((numbers.max() + 1, vectors.shape[1]))
-            for pairs, stop, count in zip(numbers, counts.cumsum(), counts, strict=True):
-                with one_blas_thread():
-                    coef[pairs] += dual[:, stop - count : stop] @ vectors[stop - count : stop]
-            coef.flags.writeable, self._cache["coef"] = False, coef
-        return self._cache["coef"]
-
     @property
     def coef_(self) -> Any:
-        """Under the linear kernel, a row of coefficients per score."""
-        if self.kernel != "linear":
+        """Under the linear kernel, a row of coefficients per score. It is read-only."""
+        if self.kernel == "linear":
+            check_is_fitted(self, "support_")
+        if self.kernel != "linear" or self._coef is None:
             raise AttributeError("coef_ is only available when using a linear kernel")
-        check_is_fitted(self, "support_")
-        if isinstance(self.support_vectors_, np.ndarray):
-            return self._linear_coef()
-        coef = scipy.sparse.csr_array(self._linear_coef())
-        coef.data.flags.writeable = False
-        return as_configured_sparse(coef)
+        coef = as_configured_sparse(self._coef.copy())
+        (coef if isinstance(coef, np.ndarray) else coef.data).flags.writeable = False
+        return coef
+
+    def _linear_scores(self, X: Matrix) -> NDArray[np.float64]:
+        if "coef" not in self._cache:
+            is_small = scipy.sparse.issparse(self._coef) and math.prod(self._coef.shape) <= _DENSE_COEF_CELLS
+            self._cache["coef"] = self._coef.toarray() if is_small else self._coef
+        if isinstance(coef := self._cache["coef"], np.ndarray):
+            return linear_scores(self, X, coef, self.intercept_)
+        assert_all_finite(X, input_name="X")
+        return dense_product(X, coef) + self.intercept_
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("dual_coef_", "support_vectors_", "support_", "n_support_") and "_cache" in vars(self):
@@ -216,7 +215,7 @@ class KernelMachine(Estimator):
 
     def _scores(self, X: Matrix, *, is_single: bool = False) -> NDArray[np.float64]:
         if self._formula[0] == "linear":
-            return linear_scores(self, X, self._linear_coef(), self.intercept_)
+            return self._linear_scores(X)
         scores = self._scorer(is_single).scores(X, thread_count(None))
         scores += self.intercept_
         if not (is_single or is_finite(scores)):

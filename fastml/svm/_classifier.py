@@ -1,5 +1,6 @@
 """Support vector classification."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -9,6 +10,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
 
+from fastml._base.metrics import slices
 from fastml._base.passes import read_usable_weights
 from fastml._base.targets import class_weights, read_labels, rows_with_weight
 from fastml._core.blas import one_blas_thread
@@ -112,15 +114,14 @@ class SVC(ClassifierMixin, KernelMachine):
         if n_classes < 2:
             raise ValueError("The number of classes has to be greater than one; got 1 class")
         self.class_weight_ = class_weights(self.class_weight, self.classes_, labels, np.sign(weights))
-        rows_with_weight(weights := weights * self.class_weight_[labels])
-        problems = pair_problems(labels, self._limits(weights), n_classes)
+        rows_with_weight(costs := weights * self.class_weight_[labels])
+        problems = pair_problems(labels, self._limits(costs), n_classes)
         self.probA_ = self.probB_ = np.empty(0)
-        with self._training(X, weights) as (space, settings):
+        with self._training(X, costs) as (space, settings):
             machines = fit_pairs(space, problems, labels, n_classes, settings)
             if hasattr(self, "predict_proba"):
-                self.probA_, self.probB_ = calibrate(
-                    space, problems, weights, settings, check_random_state(self.random_state)
-                )
+                random = check_random_state(self.random_state)
+                self.probA_, self.probB_ = calibrate(space, problems, weights, settings, random)
         self._keep(X, machines, self._sign())
         self.n_iter_ = np.array([min(each.n_steps, 2**31 - 1) for each in machines.solutions], np.int32)
 
@@ -130,34 +131,40 @@ class SVC(ClassifierMixin, KernelMachine):
 
     def decision_function(self, X: Any) -> NDArray[np.float64]:
         """Return the second class's score if there are two, and otherwise as `decision_function_shape` says."""
-        scores = self._scores(self._read(X))
-        if len(self.classes_) == 2:
-            return scores[:, 0]
-        return (
-            scores if self.decision_function_shape == "ovo" else probabilities.class_scores(scores, len(self.classes_))
-        )
+        X, n_classes = self._read(X), len(self.classes_)
+        if n_classes == 2:
+            return self._scores(X)[:, 0]
+        if self.decision_function_shape == "ovo":
+            return self._scores(X)
+        return self._in_blocks(X, lambda rows: probabilities.class_scores(self._scores(rows), n_classes))
 
     def predict(self, X: Any) -> NDArray[Any]:
         """Return the class of the most votes."""
-        X = self._read(X)
-        return self.classes_.take(self._winners(self._scores(X) if self.break_ties else self._rough_scores(X)))
+        X, score = self._read(X), self._scores if self.break_ties else self._rough_scores
+        return self.classes_.take(self._in_blocks(X, lambda rows: self._winners(score(rows))))
+
+    def _in_blocks(self, X: Any, answer: Callable[[Any], NDArray[Any]]) -> NDArray[Any]:
+        """The scores of all pairs of many classes would take far more room than the answers."""
+        blocks = list(slices(X.shape[0], len(self.intercept_)))
+        return answer(X) if len(blocks) == 1 else np.concatenate([answer(X[some]) for some in blocks])
+
+    def _margins(self) -> NDArray[np.float64] | None:
+        """Return for each pair more than float32 changes its scores by, or None if that precision is of no use."""
+        if "margins" not in self._cache:
+            coef, errors, margins = self._checked_coef(), self._own_space().single_errors, None
+            if errors is not None:
+                pairs = pair_numbers(len(self.classes_)).repeat(self.n_support_, axis=0).T
+                margins = 2 * np.bincount(pairs.ravel(), np.abs(coef * errors).ravel(), len(self.intercept_))
+            self._cache["margins"] = margins
+        return self._cache["margins"]
 
     def _rough_scores(self, X: Any) -> NDArray[np.float64]:
         """Return scores with the right signs: in float32, but for the rows where one is too close to call."""
-        if X.shape[0] < _ROWS_WORTH_SCREENING or self._formula[0] != "rbf" or not len(self.support_):
-            return self._scores(X)
-        if "margins" not in self._cache:
-            coef, errors, counts = self._checked_coef(), self._own_space().single_errors, self.n_support_
-            pairs = pair_numbers(len(counts)).repeat(counts, axis=0).T
-            self._cache["margins"] = (
-                None
-                if errors is None
-                else np.bincount(pairs.ravel(), np.abs(coef * errors).ravel(), len(self.intercept_))
-            )
-        if self._cache["margins"] is None:
+        is_worth_it = X.shape[0] >= _ROWS_WORTH_SCREENING and self._formula[0] == "rbf" and len(self.support_)
+        if not is_worth_it or (margins := self._margins()) is None:
             return self._scores(X)
         scores = self._scores(X, is_single=True)
-        close = np.flatnonzero(~(np.abs(scores) > 2 * self._cache["margins"]).all(axis=1))
+        close = np.flatnonzero(~(np.abs(scores) > margins).all(axis=1))
         if len(close):
             scores[close] = self._scores(X[close])
         return scores
@@ -167,16 +174,18 @@ class SVC(ClassifierMixin, KernelMachine):
             raise ValueError("break_ties must be False when decision_function_shape is 'ovo'")
         if len(self.classes_) == 2:
             return (scores[:, 0] >= 0).astype(np.intp)
-        return (probabilities.class_scores if self.break_ties else probabilities.votes)(
-            scores, len(self.classes_)
-        ).argmax(axis=1)
+        count = probabilities.class_scores if self.break_ties else probabilities.votes
+        return count(scores, len(self.classes_)).argmax(axis=1)
 
     @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
         """Return a column for each of `classes_`. The likeliest class is the one that `predict` gives."""
-        scores = self._scores(self._read(X))
+        X = self._read(X)
         if not len(self.probA_):
             raise NotFittedError("predict_proba is not available when fitted with probability=False")
+        return self._in_blocks(X, lambda rows: self._probabilities(self._scores(rows)))
+
+    def _probabilities(self, scores: NDArray[np.float64]) -> NDArray[np.float64]:
         is_present, shares = self.n_support_ > 0, np.zeros((len(scores), len(self.classes_)))
         if is_present.any():  # A class of weight zero has no support vectors, and gets no share.
             pairs = is_present[np.array(np.triu_indices(len(is_present), 1))].all(axis=0)

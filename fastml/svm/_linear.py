@@ -22,6 +22,7 @@ from fastml._sklearn_bridge import Interval, StrOptions, validates_parameters
 from fastml.linear_model._base import POSITIVE, LinearClassifier
 
 _FAR = 20  # Standard deviations.
+_HOPELESS = 1e30
 _EASY_ASCENT, _TRIED_EPOCHS = 10, 200  # C times a row's mean square, up to which few epochs are needed.
 _CELLS_WORTH_THREADS = 1 << 15
 
@@ -42,7 +43,7 @@ class LinearSVC(LinearClassifier):
     fit_intercept : bool, default=True
     intercept_scaling : float, default=1
         The intercept is penalised as the coefficient of a column of this value. Columns that lie over 20 standard
-        deviations from zero are centred first, or that penalty would ruin the fit.
+        deviations from zero are then centred first, or that penalty would ruin the fit.
     class_weight : dict or "balanced", default=None
     max_iter : int, default=1000
     dual, verbose, random_state
@@ -114,35 +115,44 @@ class LinearSVC(LinearClassifier):
                 draft._fit(table.canonical(), labels, weights)
         return self
 
-    def _fit(self, table: Table, labels: NDArray[Any], weights: Floats | None) -> None:
-        n_classes, factors = len(self.classes_), class_weights(self.class_weight, self.classes_, labels, weights)
-        weights, (X, origin) = np.ones(len(labels)) if weights is None else weights, self._with_constant(table, weights)
-        rows_with_weight(weights * factors[labels])
-        if self.multi_class == "crammer_singer":
-            limits = self.C * weights * factors[labels]
-            found = [
-                ascend(
-                    X, labels.astype(np.int32), limits, "crammer_singer", self.tol, 100 * self.max_iter, Cancellation()
-                )
-            ]
-        else:
-            found = self._against_the_rest(Table(X, table.n_threads), labels, weights, factors)
-        coef = np.vstack([each.coef for each in found])
-        coef = coef[1:] - coef[:1] if len(coef) == n_classes == 2 else coef
-        levels = coef[:, -1] * self.intercept_scaling if self.fit_intercept else np.zeros(len(coef))
-        self._keep(Solution(coef[:, : table.n_columns], levels, origin), np.float64)
-        self.intercept_ = self.intercept_ if self.fit_intercept else 0.0
-        self.n_iter_ = max(each.n_epochs for each in found)
-        warn_unless(
-            all(each.has_converged for each in found), "LinearSVC failed to converge. Raise max_iter, or scale X."
+    def _fit(self, table: Table, labels: NDArray[Any], given: Floats | None) -> None:
+        """Rows and classes of weight zero are left out. Such a class then gets a score that always loses."""
+        factors = class_weights(self.class_weight, self.classes_, labels, given)
+        weights = np.ones(len(labels)) if given is None else given
+        if (kept := rows_with_weight(weights * factors[labels])) is not None:
+            tally(table, np.zeros(len(labels)), needs_squares=False)  # The other rows must be finite too.
+            table, labels, weights = Table(table.X[kept], table.n_threads), labels[kept], weights[kept]
+        is_present, (X, origin) = np.bincount(labels, minlength=len(factors)) > 0, self._with_constant(table, weights)
+        found = self._machines(
+            Table(X, table.n_threads), (is_present.cumsum() - 1)[labels], weights, factors[is_present]
         )
+        scores, rows = np.zeros((len(factors), X.shape[1])), np.flatnonzero(is_present)
+        if found:
+            coef = np.vstack([each.coef for each in found])
+            scores[rows[len(rows) - len(coef) :]] = coef  # Of two classes, the first may have none.
+        levels = scores[:, -1] * self.intercept_scaling * self.fit_intercept - _HOPELESS * ~is_present
+        if len(factors) == 2:
+            scores, levels = np.diff(scores, axis=0), np.diff(levels)
+        self._keep(Solution(scores[:, : table.n_columns], levels, origin), np.float64)
+        self.intercept_ = self.intercept_ if self.fit_intercept or not is_present.all() else 0.0
+        self.n_iter_ = max((each.n_epochs for each in found), default=0)
+        has_converged = all(each.has_converged for each in found)
+        warn_unless(has_converged, "LinearSVC failed to converge. Raise max_iter, or scale X.")
 
-    def _with_constant(self, table: Table, weights: Floats | None) -> tuple[Any, Floats]:
+    def _machines(self, table: Table, labels: NDArray[Any], weights: Floats, factors: Floats) -> list[Outcome]:
+        if len(factors) == 1:
+            return []
+        if self.multi_class == "ovr":
+            return self._against_the_rest(table, labels, weights, factors)
+        limits, n_epochs = self.C * weights * factors[labels], 100 * self.max_iter
+        return [ascend(table.X, labels.astype(np.int32), limits, self.multi_class, self.tol, n_epochs, Cancellation())]
+
+    def _with_constant(self, table: Table, weights: Floats) -> tuple[Any, Floats]:
         """Return X with any column for the intercept, and what was taken off the other columns."""
         origin = table.rough_centre(weights)
         counts = tally(table.shifted(origin), weights)
         centres, spreads = origin + counts.means[0], np.sqrt(counts.centred_squares[0] / counts.weights[0])
-        origin = centres * ((np.abs(centres) > _FAR * spreads) & (spreads > 0) & self.fit_intercept)
+        origin = centres * (np.abs(centres) > _FAR * np.where(spreads > 0, spreads, 1)) * self.fit_intercept
         if not self.fit_intercept:
             return table.copy(), origin
         constant = np.full((table.n_rows, 1), float(self.intercept_scaling))

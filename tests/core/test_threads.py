@@ -71,8 +71,9 @@ def test_first_import_in_a_child_whose_parent_ran_openmp():
 @layers
 def test_joblib(layer):
     code = """
+        import multiprocessing
         from joblib import Parallel, delayed
-        for backend in ("loky", "threading", "multiprocessing"):
+        for backend in ("loky", "threading", multiprocessing.get_context("fork")):
             results = Parallel(2, backend=backend)(delayed(fit_and_predict)() for _ in range(2))
             print(all(np.array_equal(each, expected) for each in results), end=" ")
     """

@@ -76,9 +76,8 @@ def test_merges_along_a_graph_are_scikit_learns(linkage, connectivity, is_whole)
         kind(9, **options).fit(points(240))
         for kind in (AgglomerativeClustering, sklearn.cluster.AgglomerativeClustering)
     )
-    assert len(ours.children_) == (239 if is_whole else 231)
-    assert_array_equal(ours.children_, np.sort(theirs.children_[: len(ours.children_)]))
-    assert_allclose(ours.distances_, theirs.distances_[: len(ours.children_)])
+    assert_array_equal(ours.children_, np.sort(theirs.children_))
+    assert_allclose(ours.distances_, theirs.distances_)
     assert len(set(zip(ours.labels_, theirs.labels_, strict=True))) == 9
     assert ours.n_connected_components_ == theirs.n_connected_components_
 
@@ -94,6 +93,14 @@ def test_a_graph_takes_any_metric(metric):
         heights = model.fit(distances if metric == "precomputed" else X).linkage_matrix_[:, 2]
     assert np.isclose(heights[:, None], distances.ravel()).any(axis=1).all()
     assert np.isclose(heights, distances[:20, 20:].min()).any()
+
+
+@every_linkage
+def test_a_huge_outlier_erases_no_distances(linkage):
+    model = AgglomerativeClustering(3, linkage=linkage).fit([[0], [100], [1], [101], [1e200]])
+    assert model.linkage_matrix_[:2].tolist() == [[0, 2, 1, 2], [1, 3, 1, 2]]
+    with pytest.raises(ValueError, match="too large to measure"):
+        model.fit([[0], [100], [1], [-1.7e308]])
 
 
 def test_memory_keeps_the_tree_for_another_cut(tmp_path, monkeypatch):

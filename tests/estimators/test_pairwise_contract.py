@@ -19,7 +19,7 @@ from tests.support import BY_PAIRS, run_python, table, target_for
 every_kind = pytest.mark.parametrize("kind", BY_PAIRS)
 CHECKED = [
     *(kind(gamma=0.1, tol=1e-11) for kind in (SVC, SVR)),  # "scale" doesn't weigh the rows.
-    SVC(kernel="precomputed", probability=True),
+    SVC(probability=True),
     LinearSVC(tol=1e-12),
     TSNE(perplexity=2),
     AgglomerativeClustering(),

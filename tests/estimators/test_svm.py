@@ -1,3 +1,5 @@
+import functools
+import itertools
 import tracemalloc
 
 import numpy as np
@@ -9,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import log_loss
 
 from fastml.svm import SVC, SVR, LinearSVC
-from tests.naive.pairwise import kernel_values
+from tests.naive.pairwise import kernel_values, violation
 from tests.support import table, target_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*probability.*deprecated:FutureWarning")
@@ -128,22 +130,74 @@ def test_groups_far_apart_are_each_fitted_as_alone():
 
 def test_a_model_without_support_vectors_predicts_a_constant():
     X, y = data(50, 0)
-    for kernel in ("rbf", "linear"):
-        model = SVR(kernel=kernel, epsilon=99).fit(X, y)
+    for kernel, rows in itertools.product(("rbf", "linear"), (X, scipy.sparse.csr_array(X * (X > 4)))):
+        model = SVR(kernel=kernel, epsilon=99).fit(rows, y)
         assert_allclose(model.predict(X), (y.min() + y.max()) / 2)
     assert_array_equal(SVC().fit(X, y > 1, y > 1).predict(np.r_[X, X]), True)
 
 
+def test_each_pair_of_classes_has_its_own_origin():
+    X, y = data(200)
+    model = SVC(kernel="linear", probability=True).fit(np.r_[X + 1e9, X, X], np.r_[y, [2] * 400])
+    alone = SVC(kernel="linear").fit(X, y)
+    assert_allclose(model.coef_[0], -alone.coef_[0], atol=0.01)
+    assert np.mean(model.predict_proba(X + 1e9).argmax(axis=1) == alone.predict(X)) > 0.98
+
+
+def test_one_huge_target_counts_as_any_outlier():
+    X, y = data(200, 0)
+    large, huge = (SVR().fit(X, np.r_[value, y[1:]]).predict(X) for value in (100, 1e20))
+    assert_allclose(huge, large, atol=0.01)
+
+
+def test_a_polynomial_on_long_rows_meets_the_tolerance():
+    X, y = data(900)
+    X[::150] *= 25
+    model, betas, signs = SVC(kernel="poly", coef0=-1, gamma=0.1).fit(X, y), np.zeros(900), 2.0 * y - 1
+    betas[model.support_] = model.dual_coef_[0]
+    residuals = signs - kernel_values(X, X, "poly", 0.1, 3, -1) @ betas - model.intercept_
+    assert violation(betas, residuals, np.minimum(signs, 0), np.maximum(signs, 0)) < 1.2e-3
+
+
+def test_class_weights_move_the_labels_and_not_the_odds():
+    X, signal = table(1500)
+    y = signal + np.random.default_rng(0).normal(size=1500) > 2.2
+    model = SVC(class_weight="balanced", probability=True, random_state=0).fit(X, y)
+    is_negative = ~model.predict(X)
+    assert model.predict_proba(X)[is_negative, 1].mean() == pytest.approx(y[is_negative].mean(), abs=0.04)
+
+
+def peak_megabytes(work):
+    work()
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / 2**20
+
+
+def test_many_classes_and_columns_take_little_memory():
+    X, y = data(240, 60)
+    model, new = SVC().fit(X, y), table(10_000)[0]
+    assert peak_megabytes(lambda: model.predict(new)) < 80
+    assert_array_equal(model.predict(new)[-9:], model.predict(new[-9:]))
+    wide = scipy.sparse.hstack([scipy.sparse.csr_array((240, 2**20)), X], "csr")
+    model = SVC(kernel="linear")
+    assert peak_megabytes(lambda: model.fit(wide, y % 8).predict(wide)) < 40
+    assert_allclose(model.decision_function(wide), SVC(kernel="linear").fit(X, y % 8).decision_function(X), atol=0.02)
+
+
+def test_a_hard_margin_that_doesnt_exist_is_refused():
+    assert SVC(C=np.inf, kernel="linear").fit([[0], [1]], [0, 1]).coef_[0, 0] == pytest.approx(2)
+    with pytest.raises(ValueError, match="finite C"):
+        SVC(C=np.inf, kernel="linear").fit([[0], [0], [1]], [0, 1, 1])
+
+
 def test_the_cache_is_held_to_its_size():
     X = np.random.default_rng(0).normal(size=(3000, 128)).astype("f4")
-    peaks = []
-    for megabytes in (1, 1, 17):
-        tracemalloc.start()
-        SVC(cache_size=megabytes).fit(X, X[:, 0] > 0)
-        peaks.append(tracemalloc.get_traced_memory()[1] / 2**20)
-        tracemalloc.stop()
-    assert peaks[1] < 9
-    assert 17 < peaks[2] < 17 + 8
+    small, large = (peak_megabytes(functools.partial(SVC(cache_size=size).fit, X, X[:, 0] > 0)) for size in (1, 17))
+    assert small < 9
+    assert 17 < large < 17 + 8
 
 
 @pytest.mark.parametrize("n_rows", [100, 900])
@@ -193,8 +247,21 @@ def test_linear_machines_are_liblinears(options, n_classes, form):
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_matrix])
 def test_a_linear_machine_finds_the_margin_far_from_the_origin(loss, form):
     x = np.c_[[-3.0, -2, -1, 1, 2, 3]]
-    model = LinearSVC(C=1000, loss=loss).fit(form(x + 1e9), x[:, 0] > 0)
-    assert_allclose(model.decision_function(x + 1e9), x[:, 0], atol=0.01)
+    model = LinearSVC(C=1000, loss=loss).fit(form(x * [1, 0] + 1e9), x[:, 0] > 0)
+    assert_allclose(model.decision_function(x * [1, 0] + 1e9), x[:, 0], atol=0.01)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"loss": "hinge", "fit_intercept": False}, {"multi_class": "crammer_singer"}], ids=str
+)
+@pytest.mark.parametrize("n_classes", [2, 3, 4])
+def test_a_linear_machine_ignores_classes_of_weight_zero(options, n_classes):
+    X, y = data(200, n_classes)
+    X, options = X / 3, options | {"C": 0.1}
+    expected = np.zeros(200) if n_classes == 2 else LinearSVC(**options).fit(X[y != 1], y[y != 1]).predict(X)
+    spoilt = np.where(y[:, None] == 1, 1e300, X)
+    assert_array_equal(LinearSVC(**options).fit(spoilt, y, y != 1).predict(X), expected)
+    assert_array_equal(LinearSVC(class_weight={1: 0}, **options).fit(X, y).predict(X), expected)
 
 
 def test_a_linear_machine_warns_if_it_runs_out_of_rounds():

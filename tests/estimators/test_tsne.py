@@ -29,7 +29,7 @@ def test_the_divergence_is_as_reported_and_as_low_as_scikit_learns(n_components,
     assert found < 1.05 * divergence(X, sklearn.manifold.TSNE(**options).fit_transform(X), 15, count)
 
 
-@pytest.mark.parametrize("options", [{}, {"n_components": 3}, {"n_components": 4, "method": "exact", "max_iter": 400}])
+@pytest.mark.parametrize("options", [{}, {"n_components": 3}, {"n_components": 4, "method": "exact", "max_iter": 300}])
 def test_new_rows_land_among_their_class_whatever_comes_with_them(options):
     model = embed(DIGITS[:700], **options)
     before, places = model.embedding_.copy(), model.transform(DIGITS[700:1100])
@@ -67,6 +67,11 @@ def test_metrics_agree_with_their_precomputed_distances():
     assert_allclose(
         given.transform(cdist(DIGITS[300:320], X, "cityblock")), direct.transform(DIGITS[300:320]), atol=1e-3
     )
+
+
+def test_new_rows_stay_near_their_neighbours_in_a_sparse_embedding():
+    model = embed(X[:40], perplexity=5)
+    assert_array_equal(cdist(model.transform(X[:40] + 1e-6), model.embedding_).argmin(axis=1), range(40))
 
 
 def test_threads_change_nothing():

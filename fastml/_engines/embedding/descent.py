@@ -137,6 +137,7 @@ def place(affinities: Any, start: Any, embedding: Any, mean_sum: float, angle: f
     """Let each new point settle, by itself, under the forces that a fitted one would feel."""
     places, n_components = with_stride(start), embedding.shape[1]
     forces, moves = _forces(affinities, places, with_stride(embedding), n_components, angle, n_threads), np.float32(0)
+    mean_sum = max(mean_sum, 1.0)  # A new point starts on a fitted one, and has at least that similarity.
     for _ in range(_PLACING_STEPS):
         forces.update()
         moves = _LATE_MOMENTUM * moves - 2 * _PLACING_RATE * (forces.pulls - forces.pushes / np.float32(mean_sum))

@@ -133,7 +133,7 @@ class Space:
             X = X.toarray()
         self.X, self.formula, self.points, self.is_dense = X, formula, as_points(X), isinstance(X, np.ndarray)
         self.is_given, kind = formula.kind == PRECOMPUTED, formula.kind
-        self.frame = frame = Frame(scale=1.0 if kind == LINEAR else math.sqrt(formula.gamma))
+        self.frame = frame = Frame(scale=1.0 if kind == LINEAR else math.sqrt(min(formula.gamma, 1e300)))
         frame.scale *= math.sqrt(2 / math.log(2)) if kind == RBF else 1.0  # So that the power is of 2.
         if self.is_dense:
             frame.origin = Table(X, 1).rough_centre(None) if kind == RBF and len(X) else np.zeros(X.shape[1])
@@ -201,7 +201,7 @@ class Space:
             squares[start : start + count] = -2 * side.halves.doubles[:count]
         if not squares.max() < _FAR / 10:
             return None
-        sizes = squares if kind == RBF else abs(coef0) + np.sqrt(squares * squares.mean())
-        if kind == POLYNOMIAL and degree * math.log(max(sizes.max(), squares.max() + abs(coef0), 1)) > 30:
+        sizes = squares if kind == RBF else abs(coef0) + np.maximum(squares, np.sqrt(squares * squares.mean()))
+        if kind == POLYNOMIAL and degree * math.log(max(sizes.max(), 1)) > 30:
             return None
         return 6e-8 * (1 + math.sqrt(n_terms) / 4) * (degree * sizes**degree if kind == POLYNOMIAL else 1 + sizes)

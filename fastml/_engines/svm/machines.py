@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 from numpy.typing import NDArray
 
 from fastml._core.threads import Cancellation, map_tasks
-from fastml._engines.svm.functions import Space
+from fastml._engines.linear.table import Table
+from fastml._engines.svm.functions import LINEAR, Space
 from fastml._engines.svm.probabilities import fit_sigmoid
 from fastml._engines.svm.scoring import Scorer
 from fastml._engines.svm.solving import Problem, Settings, Solution, Solver
@@ -30,8 +32,27 @@ def solve(space: Space, problem: Problem, settings: Settings) -> Solution:
     """A side without rows loses everywhere."""
     has_first, has_second = bool(problem.highs.any()), bool(problem.lows.any())
     if has_first and has_second:
-        return Solver(space, problem, settings).solve()
-    return Solution(np.zeros(len(problem.rows)), 1.0 if has_first else -1.0, 0, True)
+        return (_solve_linear if space.formula.kind == LINEAR else _solve)(space, problem, settings)
+    coef = scipy.sparse.csr_array((1, space.X.shape[1])) if space.formula.kind == LINEAR else None
+    return Solution(np.zeros(len(problem.rows)), 1.0 if has_first else -1.0, 0, True, coef)
+
+
+def _solve(space: Space, problem: Problem, settings: Settings) -> Solution:
+    return Solver(space, problem, settings).solve()
+
+
+def _solve_linear(space: Space, problem: Problem, settings: Settings) -> Solution:
+    """The βs add up to 0, so only the intercept depends on the origin. Each problem takes one among its own rows."""
+    X = space.X[problem.rows]
+    if not space.is_dense:
+        used, numbers = np.unique(np.append(X.indices, 0), return_inverse=True)
+        X = scipy.sparse.csr_array((X.data, numbers[:-1], X.indptr), (X.shape[0], len(used)))
+    origin = Table(X, 1).rough_centre(None)
+    X, rows = Table(X, 1).shifted(origin).canonical().copy(), np.arange(X.shape[0], dtype=np.int32)
+    found = _solve(Space(X, space.formula), problem._replace(rows=rows), settings)
+    coef = found.betas @ X
+    row = coef[None] if space.is_dense else scipy.sparse.csr_array((coef, used, [0, len(used)]), (1, space.X.shape[1]))
+    return found._replace(intercept=found.intercept - coef @ origin, coef=row)
 
 
 def _for_each(work: Callable[[Problem, Settings], Any], problems: list[Problem], settings: Settings) -> list[Any]:
@@ -89,11 +110,26 @@ def calibrate(
     sigmoids = []
     for problem in problems:
         scores, is_first = np.zeros(len(problem.rows)), problem.targets > 0
-        for part, places, (betas, intercept, *_) in itertools.islice(solutions, _N_FOLDS):
-            scores[places], support = intercept, np.flatnonzero(betas)
-            if len(places) and len(support):
-                scorer = Scorer(space, part.rows[support], betas[None, support], np.array([len(support)]), False)
-                scores[places] += scorer.scores(space.X[problem.rows[places]], settings.n_threads)[:, 0]
+        for part, places, solution in itertools.islice(solutions, _N_FOLDS):
+            scores[places] = _held_out_scores(space, part, solution, problem.rows[places], settings.n_threads)
         is_contest = is_first.any() and not is_first.all()
         sigmoids.append(fit_sigmoid(scores, is_first, weights[problem.rows]) if is_contest else (0.0, 0.0))
     return np.array(sigmoids).T
+
+
+def _held_out_scores(
+    space: Space, problem: Problem, solution: Solution, rows: NDArray[np.int32], n_threads: int
+) -> Any:
+    support, X = np.flatnonzero(solution.betas), space.X[rows]
+    if not (len(rows) and len(support)):
+        return solution.intercept
+    if solution.coef is not None:
+        return dense_product(X, solution.coef)[:, 0] + solution.intercept
+    scorer = Scorer(space, problem.rows[support], solution.betas[None, support], np.array([len(support)]), False)
+    return scorer.scores(X, n_threads)[:, 0] + solution.intercept
+
+
+def dense_product(X: Any, coef: Any) -> NDArray[np.float64]:
+    """Return `X @ coef.T` as an array, whichever of the two is sparse."""
+    scores = X @ coef.T
+    return scores if isinstance(scores, np.ndarray) else scores.toarray()

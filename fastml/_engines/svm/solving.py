@@ -13,7 +13,7 @@ from fastml._engines.svm import rounds
 from fastml._engines.svm.functions import GRAIN, LINEAR, Space
 from fastml._engines.svm.rounds import GROUP, Round, Spreading
 from fastml._engines.svm.sides import new_values
-from fastml._engines.svm.steps import STEPPERS, Dual, Square, new_dual, part_of, refresh
+from fastml._engines.svm.steps import STEPPERS, Dual, Square, gap_of, new_dual, part_of, refresh
 
 _SOLVED_WHOLE = 512
 _SMALL_SET, _LARGE_SET = 256, 512  # A large one saves rounds, which pays if they meet
@@ -24,6 +24,7 @@ _SHRUNK = 0.6  # The largest share of the rows that makes a part.
 _ROUNDS_PER_CHECK = 4
 _WORTH_KEEPING = 3.0  # Cycles per value.
 _CYCLES_WORTH_A_THREAD = 1 << 14
+_MEANINGLESS = 1e14  # Rounding then decides the scores.
 _MOST_STEPS = 1 << 28
 _STEPS_PER_CALL = 1 << 15
 
@@ -50,13 +51,15 @@ class Solution(NamedTuple):
     intercept: float
     n_steps: int
     has_converged: bool
+    coef: Any = None  # Under the linear kernel, a dense or sparse row.
 
 
 class Solver:
     def __init__(self, space: Space, problem: Problem, settings: Settings) -> None:
         self._space, self._problem, self._settings, self._n_steps = space, problem, settings, 0
         self._most_steps = settings.max_iter if settings.max_iter >= 0 else _MOST_STEPS
-        self._tol = max(settings.tol, 1e-14 * np.abs(problem.targets).max())
+        self._tol = max(settings.tol, 1e-14 * np.median(np.abs(problem.targets)))
+        self._is_unbounded = np.isinf(problem.highs).any()
         self._is_linear = space.formula.kind == LINEAR
         self._errors = space.single_errors if len(problem.rows) > _SOLVED_WHOLE else None
         self._is_single = self._errors is not None
@@ -76,14 +79,14 @@ class Solver:
         intercept = np.mean((dual.residuals + dual.ups)[: dual.size][is_free] if is_free.any() else ends)
         if not math.isfinite(intercept + sum(ends)):
             raise ValueError("The dual coefficients or intercepts are not finite. Rescale X, or lower C or the degree.")
-        return Solution(dual.betas[: dual.size], float(intercept), self._n_steps, dual.top - dual.bottom <= self._tol)
+        return Solution(dual.betas[: dual.size], float(intercept), self._n_steps, gap_of(dual) <= self._tol)
 
     def _may_go_on(self) -> bool:
         cancellation = self._settings.cancellation
         return self._n_steps < self._most_steps and not (cancellation is not None and cancellation.requested)
 
     def _must_go_on(self, dual: Dual, goal: float) -> bool:
-        return dual.top - dual.bottom > goal and self._may_go_on()
+        return gap_of(dual) > goal and self._may_go_on()
 
     def _noise(self, dual: Dual) -> float:
         """Return about how far float32 has taken the residuals from their true values."""
@@ -106,7 +109,7 @@ class Solver:
                         self._run_round(job, goal)
             else:
                 job, has_shrunk = None, True  # Its memory goes to the part.
-                nearer = (dual.top - dual.bottom) * _PART_GAIN
+                nearer = gap_of(dual) * _PART_GAIN
                 self._solve_part(dual, kept, nearer if nearer > 4 * goal else goal)
 
     def _worth_keeping(self, dual: Dual, n_changes: float) -> NDArray[np.intp] | None:
@@ -195,6 +198,8 @@ class Solver:
     def _step(self, dual: Dual, square: Square, goal: float, most_steps: int) -> None:
         STEPPERS[self._is_single](dual, square, goal, min(most_steps, self._most_steps - self._n_steps))
         self._n_steps += square.n_steps
+        if self._is_unbounded and np.abs(dual.betas).max() * square.diagonal.max() > _MEANINGLESS:
+            raise ValueError("The dual coefficients grow without end, as no exact fit exists. Use a finite C.")
 
     def _solve_whole(self, dual: Dual, goal: float) -> None:
         job = self._new_round(dual)
@@ -208,7 +213,7 @@ class Solver:
         dual, spreading = job.dual, job.spreading
         rounds.choose(job, int(_KEPT * len(job.members)))
         self._fill_square(job)
-        self._step(job.inner, job.square, max(goal / 2, _INNER_GAIN * (dual.top - dual.bottom)), 16 * len(job.members))
+        self._step(job.inner, job.square, max(goal / 2, _INNER_GAIN * gap_of(dual)), 16 * len(job.members))
         rounds.settle(job)
         if self._is_linear:  # The changes add up to one row.
             count = spreading.n_changed

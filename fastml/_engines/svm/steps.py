@@ -66,6 +66,12 @@ def part_of(dual: Dual, places: NDArray[np.intp]) -> Dual:
 
 
 @helper
+def gap_of(dual: Dual) -> float:
+    """Return the part of the gap that is more than rounding."""
+    return dual.top - dual.bottom - 1e-15 * (abs(dual.top) + abs(dual.bottom))
+
+
+@helper
 def set_beta(dual: Dual, i: int, beta: float) -> None:
     dual.betas[i] = beta
     dual.ups[i] = where(beta < dual.highs[i], where(beta < 0, dual.epsilon, -dual.epsilon), -math.inf)
@@ -144,7 +150,7 @@ def _stepper(is_single: bool) -> Kernel:
                 tops = _keep_best(tops, moved + load(dual.ups, i), i)
                 bottoms = minimum(moved + load(dual.downs, i), bottoms)
             (dual.top, one), dual.bottom = _winner(tops), smallest(bottoms)
-            if not dual.top - dual.bottom > goal or square.n_steps >= most_steps:
+            if not gap_of(dual) > goal or square.n_steps >= most_steps:
                 return
             raised, best = values[one * square.pitch :], (floats(-1.0), floats(0.0))
             for i in range(0, dual.size, LANES):
