@@ -145,7 +145,7 @@ def _connected(connectivity: Any, distances: _Distances) -> tuple[Any, int]:
         require_memory(64 * n_parts**2, f"Linking {n_parts:,} unconnected parts", "Connect more of the rows.")
         warnings.warn(
             f"the number of connected components of the connectivity matrix is {n_parts} > 1. "
-            "Each two are linked at their nearest rows.",
+            "Completing it to avoid stopping the tree early: each two are linked at their nearest rows.",
             stacklevel=7,
         )
         order, stops, ends = parts.argsort(kind="stable"), np.bincount(parts).cumsum(), []

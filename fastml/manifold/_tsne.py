@@ -205,7 +205,7 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         distances, neighbours = index.kneighbors(X, count)
         if not (distances.min() >= 0 and distances.max() < np.inf):
             raise ValueError(
-                "All distances should be positive and finite. Is X too large, or the metric unsuited to it?"
+                "All distances should be positive and finite. Is X too large, or the metric given unsuited?"
             )
         return distances, neighbours
 
@@ -243,7 +243,7 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
             scores = pca.fit_transform(X).astype(np.float64)
         spreads = scores.std(axis=0)
         if not spreads[0] > 0:
-            warnings.warn("Input data is (near) constant, so the start is random.", RuntimeWarning, stacklevel=5)
+            warnings.warn("X is constant, so PCA initialization is not meaningful.", RuntimeWarning, stacklevel=5)
             return noise
         # Points that start in a line would never leave it.
         n_sound = np.count_nonzero(spreads > 1e-6 * spreads[0])

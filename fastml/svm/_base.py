@@ -145,7 +145,7 @@ class KernelMachine(Estimator):
             self._coef = rows.toarray() if isinstance(X, np.ndarray) else rows
         self.fit_status_ = int(not all(each.has_converged for each in machines.solutions))
         advice = "Consider pre-processing your data with StandardScaler or MinMaxScaler."
-        warn_unless(not self.fit_status_, f"Solver terminated early (max_iter={self.max_iter}). {advice}")
+        warn_unless(not self.fit_status_, f"Solver terminated early (max_iter={self.max_iter}).  {advice}")
 
     def _checked_coef(self) -> Floats:
         """Users can set the attributes, and kernels trust their shapes."""

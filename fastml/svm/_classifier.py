@@ -140,6 +140,8 @@ class SVC(ClassifierMixin, KernelMachine):
 
     def predict(self, X: Any) -> NDArray[Any]:
         """Return the class of the most votes."""
+        if self.break_ties and self.decision_function_shape == "ovo":
+            raise ValueError("break_ties must be False when decision_function_shape is 'ovo'")
         X, score = self._read(X), self._scores if self.break_ties else self._rough_scores
         return self.classes_.take(self._in_blocks(X, lambda rows: self._winners(score(rows))))
 
@@ -170,8 +172,6 @@ class SVC(ClassifierMixin, KernelMachine):
         return scores
 
     def _winners(self, scores: NDArray[np.float64]) -> NDArray[np.intp]:
-        if self.break_ties and self.decision_function_shape == "ovo":
-            raise ValueError("break_ties must be False when decision_function_shape is 'ovo'")
         if len(self.classes_) == 2:
             return (scores[:, 0] >= 0).astype(np.intp)
         count = probabilities.class_scores if self.break_ties else probabilities.votes

@@ -74,6 +74,7 @@ class LinearSVC(LinearClassifier):
     }
     penalty: str
     loss: str
+    dual: Any
     tol: float
     C: float
     multi_class: str
@@ -103,7 +104,7 @@ class LinearSVC(LinearClassifier):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Find the coefficients."""
         if (self.penalty, self.loss, self.multi_class) == ("l1", "hinge", "ovr"):
-            raise ValueError("Unsupported set of arguments: penalty='l1' needs loss='squared_hinge', not loss='hinge'.")
+            raise ValueError(f"Unsupported set of arguments: penalty='l1' with loss='hinge' and dual={self.dual!r}.")
         with self._refitting() as draft:
             rows = read_matrix(draft, X, reset=True)
             labels, weights = read_labels(draft, y, rows.shape[0]), read_usable_weights(sample_weight, rows)

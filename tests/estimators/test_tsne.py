@@ -40,7 +40,7 @@ def test_new_rows_land_among_their_class_whatever_comes_with_them(options):
     assert_array_equal(model.transform(DIGITS[:700]), before)
 
 
-@pytest.mark.filterwarnings("ignore:Input data is")
+@pytest.mark.filterwarnings("ignore:X is constant")
 @pytest.mark.parametrize("init", ["pca", "random"])
 @pytest.mark.parametrize(
     "rows", [np.ones((200, 3)), X[:3].repeat(150, axis=0), X[:100].repeat(2, axis=0), X[:40, 9:10]]

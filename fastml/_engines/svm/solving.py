@@ -27,6 +27,7 @@ _CYCLES_WORTH_A_THREAD = 1 << 14
 _MEANINGLESS = 1e14  # Rounding then decides the scores.
 _MOST_STEPS = 1 << 28
 _STEPS_PER_CALL = 1 << 15
+_FEW_STEPS, _POLISH = 500, 1e-6
 
 
 class Problem(NamedTuple):
@@ -207,6 +208,10 @@ class Solver:
         self._fill_square(job)
         while self._must_go_on(dual, goal := max(goal, self._noise(dual))):
             self._step(dual, job.square, goal, _STEPS_PER_CALL)
+        if dual.size == len(self._problem.rows) and self._settings.max_iter < 0 and self._n_steps < _FEW_STEPS:
+            # A few more steps cost next to nothing, and leave a result that doesn't depend on the way there.
+            self._step(dual, job.square, goal * _POLISH, 5 * self._n_steps)
+            self._step(dual, job.square, goal, _MOST_STEPS)
         refresh(dual)
 
     def _run_round(self, job: Round, goal: float) -> None:
