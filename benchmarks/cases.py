@@ -56,6 +56,13 @@ def clustering(table: Any, n_rows: int, n_columns: int, k: int) -> Case:
     )
 
 
+def network(table: Any, n_rows: int, n_columns: int, n_classes: int, **parameters: Any) -> Case:
+    """Ten epochs, of the same steps from the same start."""
+    name = f"neural_network.MLP{'Classifier' if n_classes else 'Regressor'}"
+    return Case(name, table, n_rows, n_columns, n_classes, {"max_iter": 10, **parameters}, SKLEARN)
+
+
+_PIXELS = functools.partial(datasets.standardised, datasets.images)
 CASES = {
     "forest-binary-1k": Case(FOREST_CLASSIFIER, datasets.mixed, 1_000, 20, 2),
     "forest-regression-1k": Case(FOREST_REGRESSOR, datasets.mixed, 1_000, 20),
@@ -172,6 +179,15 @@ CASES = {
     "means-batches-200k": ClusterCase(
         "cluster.MiniBatchKMeans", datasets.clumps, 200_000, 32, 0, {"n_clusters": 100}, SKLEARN
     ),
+    "mlp-small": network(datasets.correlated, 1_000, 20, 2),
+    "mlp-20d-100k": network(datasets.correlated, 100_000, 20, 2),
+    "mlp-single-50d-100k": network(single(datasets.correlated), 100_000, 50, 0, hidden_layer_sizes=(64, 32)),
+    "mlp-784d-20k": network(_PIXELS, 20_000, 784, 10),
+    "mlp-single-784d-20k": network(single(_PIXELS), 20_000, 784, 10),
+    "mlp-deep-10k": network(datasets.correlated, 10_000, 100, 5, hidden_layer_sizes=(512, 512, 256)),
+    "mlp-tanh-batch-32": network(datasets.correlated, 30_000, 40, 0, activation="tanh", batch_size=32, solver="sgd"),
+    "mlp-sparse-10k": network(datasets.topics, 10_000, 20_000, 2),
+    "mlp-lbfgs-20k": network(datasets.correlated, 20_000, 30, 3, solver="lbfgs"),
     **LINEAR_CASES,
     **PAIRWISE_CASES,
 }

@@ -34,6 +34,7 @@ from benchmarks.cases import (
     SKLEARN,
     boosted,
     clustering,
+    network,
     search,
 )
 from benchmarks.datasets import standardised
@@ -46,7 +47,7 @@ _OUT_OF_THE_RUNNING = 2.0  # A peer this many times slower than another sits out
 _SINGLE_ROWS = 100
 _EQUAL_QUALITY = 1.05
 _MODELS = ("forest", "boosting", "id3", "c45", "isolation", "imputer", "neighbours", "kmeans", *LINEAR_MODELS)
-_MODELS += "svm", "linearsvc", "tsne", "ward", "single", "complete", "average"
+_MODELS += "mlp", "svm", "linearsvc", "tsne", "ward", "single", "complete", "average"
 _BesideFastest = SearchCase | ClusterCase | LinearCase | PairwiseCase
 
 
@@ -129,7 +130,7 @@ def _is_far_behind(case: Case, results: dict[str, Result], library: str) -> bool
 
 
 def _work(case: Case, result: Result) -> float:
-    return result.fit + isinstance(case, SearchCase) * result.predict
+    return result.fit + result.predict if isinstance(case, SearchCase) else result.fit
 
 
 def _rivals(case: Case, results: dict[str, Result]) -> dict[str, Result]:
@@ -202,11 +203,10 @@ def _case_from_file(path: Path, target: str, model: str, most_rows: int | None) 
     if model in LINEAR_MODELS:
         n_classes = len(set(y)) if model.startswith(("logistic", "sgdc", "gaussian", "multi", "bern", "cat")) else 0
         return dataclasses.replace(linear(model, *work, n_classes), n_classes=0)
-    if model in ("svm", "linearsvc"):
+    if model in ("mlp", "svm", "linearsvc"):
         scaled, n_classes = functools.partial(_standardised, work[0]), len(set(y)) * has_classes
-        return dataclasses.replace(
-            (machine if model == "svm" else linear_machine)(scaled, *work[1:], n_classes), n_classes=0
-        )
+        new_case = {"mlp": network, "svm": machine, "linearsvc": linear_machine}[model]
+        return dataclasses.replace(new_case(scaled, *work[1:], n_classes), n_classes=0)
     if model in _MODELS[-5:]:
         return embedding(*work) if model == "tsne" else linkage(*work, model)
     if model == "kmeans":

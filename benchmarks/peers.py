@@ -48,9 +48,9 @@ def new_model(library: str, estimator: str, parameters: dict[str, Any], categori
         forest = new_model(library, "ensemble.RandomForestRegressor", {"n_estimators": 30}, [])
         name, parameters = "IterativeImputer", {"estimator": forest, "max_iter": 4}
     if library != "fastml":
-        parameters = {key: value for key, value in parameters.items() if key != "batch_size"} | SETTINGS.get(
-            library, {}
-        )
+        parameters = {
+            key: value for key, value in parameters.items() if key != "batch_size" or "SGD" not in name
+        } | SETTINGS.get(library, {})
     kind = getattr(
         importlib.import_module(library if library in ("celer", "skglm") else f"{PACKAGES[library]}.{module}"), name
     )

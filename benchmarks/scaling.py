@@ -23,7 +23,11 @@ def _measure(name: str, data: Data, n_rounds: int) -> tuple[float, float, str]:
     if not case.predicts:
         return fit, float("nan"), joblib.hash(model)
     predict = min(timeit.repeat(lambda: case.predict(model, data.X_test), number=1, repeat=n_rounds + 1))
-    return fit + predict * isinstance(case, SearchCase), predict, joblib.hash(case.predict(model, data.X_test))
+    return (
+        fit + predict if isinstance(case, SearchCase) else fit,
+        predict,
+        joblib.hash(case.predict(model, data.X_test)),
+    )
 
 
 def main() -> None:

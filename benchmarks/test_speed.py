@@ -30,6 +30,8 @@ def test_fit(benchmark: Any, fitted: tuple[Case, Any, Data]) -> None:
         assert model.score(data.X) == pytest.approx(-model.inertia_)
     elif isinstance(case, EmbeddingCase):
         assert quality == pytest.approx(model.kl_divergence_, abs=0.05)
+    elif case.estimator.startswith("neural"):
+        assert model.solver == "lbfgs" or model.loss_curve_[-1] < model.loss_curve_[0]
     elif isinstance(case, LinkageCase):
         assert is_valid_linkage(model.linkage_matrix_)
     elif isinstance(case, LinearCase):  # Better than a model that has learnt nothing.

@@ -12,8 +12,11 @@ __all__ = [
     "linear_model",
     "manifold",
     "metrics",
+    "model_selection",
     "naive_bayes",
     "neighbors",
+    "neural_network",
+    "semi_supervised",
     "svm",
     "tree",
 ]

@@ -1,4 +1,4 @@
-"""The only module that knows scikit-learn's private names and structures."""
+"""scikit-learn's private names and structures. Only `_sklearn_search` knows more."""
 
 import warnings
 from types import SimpleNamespace
@@ -11,7 +11,7 @@ from sklearn.base import _fit_context
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.neighbors._base import KNeighborsMixin, RadiusNeighborsMixin
 from sklearn.utils import _safe_indexing as take_rows
-from sklearn.utils._param_validation import HasMethods, Interval, RealNotInt, StrOptions
+from sklearn.utils._param_validation import HasMethods, Interval, Options, RealNotInt, StrOptions
 from sklearn.utils._set_output import _get_output_config
 from sklearn.utils._sparse import _align_api_if_sparse as as_configured_sparse
 from sklearn.utils.metadata_routing import _raise_for_params as refuse_unrouted
@@ -29,6 +29,7 @@ __all__ = [
     "HasMethods",
     "Interval",
     "KNeighborsMixin",
+    "Options",
     "RadiusNeighborsMixin",
     "RealNotInt",
     "StrOptions",

@@ -12,7 +12,20 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import is_classifier
 
 import fastml
-from fastml import cluster, decomposition, ensemble, impute, linear_model, manifold, naive_bayes, neighbors, svm, tree
+from fastml import (
+    cluster,
+    decomposition,
+    ensemble,
+    impute,
+    linear_model,
+    manifold,
+    naive_bayes,
+    neighbors,
+    neural_network,
+    semi_supervised,
+    svm,
+    tree,
+)
 from fastml.ensemble import ExtraTreesClassifier, ExtraTreesRegressor, RandomForestClassifier, RandomForestRegressor
 from fastml.tree import DecisionTreeClassifier, DecisionTreeRegressor, ExtraTreeClassifier, ExtraTreeRegressor
 
@@ -29,6 +42,7 @@ LINEAR = [getattr(linear_model, name) for name in linear_model.__all__ if name[0
 BAYES = [getattr(naive_bayes, name) for name in naive_bayes.__all__]
 BY_PASSES = [*LINEAR, *BAYES, decomposition.PCA]
 BY_PAIRS = [svm.SVC, svm.SVR, svm.LinearSVC, manifold.TSNE, cluster.AgglomerativeClustering]
+NETWORKS = [neural_network.MLPClassifier, neural_network.MLPRegressor, semi_supervised.ConsistencyClassifier]
 every_tree_and_forest = pytest.mark.parametrize("kind", TREES + FORESTS)
 every_estimator = pytest.mark.parametrize("kind", ESTIMATORS)
 

@@ -8,7 +8,13 @@ import fastml
 from tests.support import python_command, run_python
 
 PACKAGE = Path(fastml.__file__).parent
-LAYERS = {"_core": 0, "_engines": 1, "_sklearn_bridge": 2, "_base": 3}  # Public modules are above these.
+LAYERS = {
+    "_core": 0,
+    "_engines": 1,
+    "_sklearn_bridge": 2,
+    "_sklearn_search": 2,
+    "_base": 3,
+}  # Public modules are above these.
 
 
 def imports():
@@ -26,7 +32,7 @@ def test_imports_run_one_way():
             assert LAYERS.get(below[0], 4) <= LAYERS.get(part, 4), f"{part} imports {below[0]}"
         if top == "sklearn":
             assert part not in ("_core", "_engines")
-            assert part == "_sklearn_bridge" or not any(name.startswith("_") for name in below), f"{part}: {below}"
+            assert part.startswith("_sklearn") or not any(name.startswith("_") for name in below), f"{part}: {below}"
 
 
 def command_line(*arguments):

@@ -14,7 +14,7 @@ from fastml.tree import DecisionTreeRegressor
 from tests.saved.make import FAMILIES, FOLDER, describe
 from tests.support import FORESTS, table, target_for
 
-pytestmark = pytest.mark.filterwarnings("ignore:Some inputs do not have OOB")
+pytestmark = pytest.mark.filterwarnings("ignore:Some inputs do not have OOB", "ignore:.*converge")
 
 
 class PublicNamesOnly(pickle.Unpickler):

@@ -20,6 +20,7 @@ from tests.support import (
     META,
     MULTIWAY,
     NEIGHBORS,
+    NETWORKS,
     TREES,
     UNSUPERVISED_FORESTS,
     members,
@@ -36,7 +37,7 @@ def describe(model, X):
     """Return all that a loaded model must reproduce."""
     if type(model) in UNSUPERVISED_FORESTS:
         return {"output": model.transform(X) if hasattr(model, "transform") else model.decision_function(X)}
-    if type(model) in BY_PASSES + BY_PAIRS:
+    if type(model) in BY_PASSES + BY_PAIRS + NETWORKS:
         return describe_linear(model, X)
     if not hasattr(model, "feature_importances_"):
         return describe_distances(model, X)
@@ -79,7 +80,10 @@ def describe_linear(model, X):
     names = [name for name in dir(model) if name[0] != "_" == name[-1] and hasattr(model, name)]
     facts = {name: getattr(model, name) for name in names}
     facts = {name: value.toarray() if scipy.sparse.issparse(value) else value for name, value in facts.items()}
-    facts = {name: np.hstack(value) if isinstance(value, list) else np.asarray(value) for name, value in facts.items()}
+    facts = {
+        name: np.concatenate(list(map(np.ravel, value))) if isinstance(value, list) else np.asarray(value)
+        for name, value in facts.items()
+    }
     for name in ("predict", "predict_proba", "decision_function", "transform", "score_samples"):
         if hasattr(model, name):
             facts[name] = getattr(model, name)(X)
@@ -166,7 +170,19 @@ def pairwise_models():
     yield clusterer(3, compute_distances=True).fit(X), X
 
 
+def networks():
+    X, signal = table(60)
+    labels, (classifier, regressor, consistent) = np.digitize(signal, [0, 1]), NETWORKS
+    for solver in ("adam", "sgd", "lbfgs"):
+        options = {"hidden_layer_sizes": (9, 5), "solver": solver, "max_iter": 5, "random_state": 0}
+        yield classifier(**options).fit(X, np.array(["lo", "mid", "hi"])[labels]), X
+        yield regressor("poisson", **options).fit(X, np.abs(signal)), X
+    yield classifier(4, max_iter=5, random_state=0).fit(X, np.c_[labels > 0, labels > 1]), X
+    yield consistent(7, max_iter=2, random_state=0).fit(X, np.where(np.arange(60) % 2, labels, -1)), X
+
+
 FAMILIES = {
+    "_networks": networks,
     "_pairwise": pairwise_models,
     "_linear": linear_models,
     "_more_trees": more_trees,

@@ -13,6 +13,7 @@ from fastml._core.simd import LANES, Vector, loader
 
 _HAS_32_REGISTERS = cpu.REGISTER_BYTES == 64
 HEIGHT = 8 if _HAS_32_REGISTERS else 4
+BEST_HEIGHT = 8 if _HAS_32_REGISTERS else 6  # Faster, for callers who need no power of two.
 
 
 def widths_for(is_single: bool) -> tuple[int, int]:
@@ -21,20 +22,21 @@ def widths_for(is_single: bool) -> tuple[int, int]:
     return narrow, 2 * narrow if _HAS_32_REGISTERS else narrow
 
 
-def register_tile(width: int, add: Any, keep: Any) -> Any:
-    """Return a helper that meets `HEIGHT` rows with `width` lanes. It takes `out` and the last three of `new_tile`'s.
+def register_tile(width: int, add: Any, keep: Any, height: int = HEIGHT) -> Any:
+    """Return a helper that meets 4 to 8 rows with `width` lanes. It takes `out` and the last three of `new_tile`'s.
 
     `add(lanes, value, sums)` makes one step for one row, and `keep(out, row, sums)` gets each row's outcome.
     """
-    load_right, half = loader(width), HEIGHT - 4
+    load_right, n_lower = loader(width), height - 4
 
     @helper
-    def add_four(sums: Any, left: Any, stride: int, right: Vector) -> Any:
+    def add_four(sums: Any, left: Any, stride: int, last: int, right: Vector) -> Any:
+        """Rows past the last repeat it. They are never kept, so LLVM drops them."""
         return (
             add(right, left[0], sums[0]),
-            add(right, left[stride], sums[1]),
-            add(right, left[2 * stride], sums[2]),
-            add(right, left[3 * stride], sums[3]),
+            add(right, left[min(1, last) * stride], sums[1]),
+            add(right, left[min(2, last) * stride], sums[2]),
+            add(right, left[min(3, last) * stride], sums[3]),
         )
 
     @helper
@@ -43,14 +45,14 @@ def register_tile(width: int, add: Any, keep: Any) -> Any:
         zeros, at, place = filled_like(load_right(rights, 0), 0.0), 0, 0
         upper = lower = zeros, zeros, zeros, zeros
         while place < depth * pitch:  # LLVM would unroll a plain count, and then run out of registers.
-            upper = add_four(upper, lefts[at:], stride, load_right(rights, place))
-            if half:
-                lower = add_four(lower, lefts[at + half * stride :], stride, load_right(rights, place))
+            upper = add_four(upper, lefts[at:], stride, 3, load_right(rights, place))
+            if n_lower:
+                lower = add_four(lower, lefts[at + 4 * stride :], stride, n_lower - 1, load_right(rights, place))
             at, place = at + step, place + pitch
         for i in range(4):
             keep(out, i, upper[i])
-            if half:
-                keep(out, i + half, lower[i])
+            if i < n_lower:
+                keep(out, i + 4, lower[i])
 
     return tile
 

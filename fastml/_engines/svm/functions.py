@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.memory import Int64s, Routine, Struct, invoke
+from fastml._core.precision import Values, new_values, span_of
 from fastml._core.rows import filled_like, round_up
 from fastml._core.simd import LANES, Vector, load_16, maximum, store, where
 from fastml._core.threads import run_parallel
@@ -18,8 +19,8 @@ from fastml._engines.distances.metrics import EUCLIDEAN, total_between
 from fastml._engines.distances.points import Matrix, Points, as_points
 from fastml._engines.distances.sparse import merged_total
 from fastml._engines.linear.table import Table
-from fastml._engines.linear.tile import HEIGHT
-from fastml._engines.svm.sides import DENSE, GIVEN, SPARSE, Frame, Side, Values, extent_of_chunk, new_values, span_of
+from fastml._engines.linear.tile import BEST_HEIGHT
+from fastml._engines.svm.sides import DENSE, GIVEN, SPARSE, Frame, Side, extent_of_chunk
 
 KINDS = "linear", "poly", "rbf", "sigmoid", "precomputed"
 LINEAR, POLYNOMIAL, RBF, SIGMOID, PRECOMPUTED = range(5)
@@ -159,7 +160,7 @@ class Space:
     def new_left(self, points: Points, capacity: int, is_single: bool) -> Side:
         side = Side(points=points, rows=np.zeros(capacity, np.int32), halves=new_values(capacity, is_single))
         if self.is_dense and not self.is_given:
-            side.values = new_values((capacity + HEIGHT) * round_up(points.n_columns), is_single)
+            side.values = new_values((capacity + BEST_HEIGHT) * round_up(points.n_columns), is_single)
         return side
 
     def new_right(self, rows: NDArray[np.int32], is_single: bool, *, may_change: bool = False) -> Side:

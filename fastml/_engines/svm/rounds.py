@@ -9,14 +9,15 @@ from fastml._core.bits import lowest_bit
 from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.memory import Float64s, Int32s, Int64s, Struct, invoke
 from fastml._core.ordering import Heap, heap_pop, heap_push
+from fastml._core.precision import Values, span_of
 from fastml._core.rows import fused, widen
 from fastml._core.simd import LANES, load, loader, mask_bits, store
 from fastml._core.spans import prefetch
 from fastml._engines.svm.functions import Function, fill
-from fastml._engines.svm.sides import Side, Values, extent_of_chunk, span_of
+from fastml._engines.svm.sides import Side, extent_of_chunk
 from fastml._engines.svm.steps import Dual, Square, find_gap, refresh_rates, set_beta
 
-GROUP = 64  # So many rows' fresh values stay in the processor's cache until they are added up.
+GROUP = 48  # So many rows' fresh values stay in the processor's cache until they are added up.
 _STRIDE = cpu.REGISTER_BYTES  # The residuals that fill eight registers.
 _load_stride = loader(_STRIDE)
 

@@ -5,14 +5,15 @@ from numpy.typing import NDArray
 
 from fastml._core.jit import Kernel
 from fastml._core.memory import Float64s, Int64s, Records, Struct, as_records, invoke
+from fastml._core.precision import Values, new_values, span_of
 from fastml._core.rows import filled_like, fused, halves_of, load_floats, widen
 from fastml._core.simd import LANES, floats, load_16, sum_of
 from fastml._core.threads import batches, run_parallel
 from fastml._engines.distances.points import Matrix, as_points
 from fastml._engines.svm.functions import Function, Space, fill
-from fastml._engines.svm.sides import Side, Values, new_values, span_of
+from fastml._engines.svm.sides import Side
 
-_GROUP = 64
+_GROUP = 48
 _CYCLES_WORTH_A_THREAD, _CYCLES_PER_CALL = 1 << 16, 1 << 28
 _CONVERTED_CELLS = 1 << 22
 

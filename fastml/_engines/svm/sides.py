@@ -9,35 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastml._core.jit import Kernel, helper, kernel
-from fastml._core.memory import Float32s, Float64s, Int32s, Int64s, Struct
+from fastml._core.memory import Float64s, Int32s, Int64s, Struct
+from fastml._core.precision import Values, span_of
 from fastml._core.rows import fused, load_floats, narrow, round_up, widen
-from fastml._core.simd import LANES, Vector, floats, padded, store, sum_of
+from fastml._core.simd import LANES, Vector, floats, store, sum_of
 from fastml._engines.distances.points import Points, extent_of, value_at, values_at
-from fastml._engines.linear.tile import HEIGHT, register_tile, widths_for
-
-
-class Values(Struct):
-    """Floats of either precision."""
-
-    singles: Float32s
-    doubles: Float64s
-
-
-def new_values(size: int, is_single: bool) -> Values:
-    return Values(singles=padded(size, "f4")) if is_single else Values(doubles=padded(size, "f8"))
-
-
-@helper
-def _singles_of(values: Values) -> Float32s:
-    return values.singles
-
-
-@helper
-def _doubles_of(values: Values) -> Float64s:
-    return values.doubles
-
-
-span_of: dict[bool, Any] = {True: _singles_of, False: _doubles_of}
+from fastml._engines.linear.tile import BEST_HEIGHT, register_tile, widths_for
 
 
 class Frame(Struct):
@@ -113,11 +90,11 @@ def _dense_format(is_single: bool) -> Format:
         if row < len(out[1]):
             store(out[0], out[1][row], sums)
 
-    tile = register_tile(panel, fused, keep)
+    tile = register_tile(panel, fused, keep, BEST_HEIGHT)
 
     def multiply_panels(_: Frame, left: Side, row: int, starts: Int64s, right: Side, chunk: int, out: Values) -> None:
         (first, count), width = extent_of_chunk(right, chunk), left.points.n_columns
-        for i in range(0, len(starts), HEIGHT):
+        for i in range(0, len(starts), BEST_HEIGHT):
             rows = span(left.values)[(row + i) * round_up(width) :], 1, round_up(width)
             for j in range(0, count, panel):
                 tile((span(out)[j:], starts[i:]), rows, (span(right.values)[(first + j) * width :], panel), width)

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastml._core.ordering import new_heap
+from fastml._core.precision import new_values
 from fastml._core.simd import padded
 from fastml._core.threads import Cancellation, run_parallel
 from fastml._engines.svm import rounds
 from fastml._engines.svm.functions import GRAIN, LINEAR, Space
 from fastml._engines.svm.rounds import GROUP, Round, Spreading
-from fastml._engines.svm.sides import new_values
 from fastml._engines.svm.steps import STEPPERS, Dual, Square, gap_of, new_dual, part_of, refresh
 
 _SOLVED_WHOLE = 512

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from fastml._core.bits import lowest_bit
 from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.memory import Float64s, Int32s, Struct
+from fastml._core.precision import Values, span_of
 from fastml._core.rows import fused, round_up, widen
 from fastml._core.simd import (
     LANES,
@@ -31,7 +32,6 @@ from fastml._core.simd import (
     where,
 )
 from fastml._engines.svm.functions import GRAIN
-from fastml._engines.svm.sides import Values, span_of
 
 _LEAST_CURVATURE = 1e-12
 _FIELDS = "betas", "residuals", "lows", "highs"

@@ -1,0 +1,78 @@
+"""A search that chooses each candidate by the scores so far."""
+
+import warnings
+from numbers import Integral
+from typing import Any, ClassVar
+
+import numpy as np
+from sklearn.utils import check_random_state
+
+from fastml._sklearn_bridge import Interval
+from fastml._sklearn_search import StepwiseSearch, Trials
+from fastml.model_selection._proposing import Proposer
+from fastml.model_selection._spaces import Space
+
+
+class BayesSearchCV(StepwiseSearch):
+    """Bayesian optimisation, with the interface and the results of `RandomizedSearchCV`.
+
+    After a few evenly spread candidates, each is the one that a Gaussian process expects to improve most on the best
+    score. None is tried twice, and all get the same splits. One that fails counts as very bad.
+
+    Parameters
+    ----------
+    estimator : estimator
+    param_distributions : dict or list of dicts
+        For each parameter's name, a SciPy distribution or a list. Use ``loguniform`` where ratios are what matters.
+    n_iter : int, default=30
+        The candidates to try.
+    scoring : str, callable, list or dict, default=None
+        Of several, the one that `refit` names is searched for, or else the first.
+    n_jobs : int, default=None
+        A candidate's splits run at once. It doesn't change which candidates are tried.
+    random_state : int, RandomState or None, default=None
+    refit, cv, verbose, pre_dispatch, error_score, return_train_score
+        As in `RandomizedSearchCV`.
+
+    Attributes
+    ----------
+    cv_results_ : dict
+        With the candidates in the order in which they were tried.
+    best_estimator_, best_params_, best_score_, best_index_, scorer_, n_splits_, refit_time_, multimetric_
+        As in `RandomizedSearchCV`.
+    """
+
+    _parameter_constraints: ClassVar = {
+        **StepwiseSearch._parameter_constraints,
+        "param_distributions": [dict, list],
+        "n_iter": [Interval(Integral, 1, None, closed="left")],
+        "random_state": ["random_state"],
+    }
+
+    def __init__(
+        self,
+        estimator: Any,
+        param_distributions: Any,
+        *,
+        n_iter: int = 30,
+        scoring: Any = None,
+        n_jobs: int | None = None,
+        refit: Any = True,
+        cv: Any = None,
+        verbose: int = 0,
+        pre_dispatch: Any = "2*n_jobs",
+        random_state: Any = None,
+        error_score: Any = np.nan,
+        return_train_score: bool = False,
+    ) -> None:
+        vars(self).update((name, value) for name, value in locals().items() if name != "self")
+
+    def _search(self, trials: Trials) -> None:
+        random = check_random_state(self.random_state)
+        space = Space(self.param_distributions, random)
+        proposer = Proposer(space, self.n_iter, random)
+        for count in range(self.n_iter):
+            if (point := proposer.propose()) is None:
+                warnings.warn(f"Only {count} different candidates were found, for n_iter={self.n_iter}.", stacklevel=5)
+                return
+            proposer.record(point, trials.score(space.parameters(point)))

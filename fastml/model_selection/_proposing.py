@@ -1,0 +1,87 @@
+"""Where to look next: by the expected improvement under a Gaussian process."""
+
+import warnings
+
+import numpy as np
+from scipy.stats import norm, qmc
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
+
+from fastml._core.blas import one_blas_thread
+from fastml.model_selection._spaces import Floats, Space
+
+_N_CANDIDATES, _N_LEADERS = 1000, 3
+_STEP_SIZES = 0.2, 0.07, 0.02
+_FEWEST_SPREAD = 6
+_ALWAYS_REFITTED = 60  # After so many points, the kernel is only fitted again now and then.
+_WARP = 0.3
+_SCALES = 0.15, 5.0
+_NOISE = 1e-4, 0.3
+
+
+class Proposer:
+    """The first points are spread evenly. Higher scores are better, and NaN is a failure."""
+
+    def __init__(self, space: Space, n_points: int, random: np.random.RandomState) -> None:
+        self._space, self._random = space, np.random.default_rng(random.randint(2**31 - 1))
+        n_spread = max(min(max(2 * space.n_parameters, _FEWEST_SPREAD), n_points // 2), 1)
+        self._spread = list(qmc.LatinHypercube(space.n_dimensions, rng=self._random).random(n_spread))
+        self._points, self._scores = np.empty((0, space.n_dimensions)), np.empty(0)
+        self._kernel = None
+
+    def record(self, point: Floats, score: float) -> None:
+        self._points, self._scores = np.vstack([self._points, point]), np.append(self._scores, score)
+
+    def propose(self) -> Floats | None:
+        """Return a point whose parameters are new, or None if none is found."""
+        while self._spread:
+            if len(fresh := self._unseen(self._spread.pop()[None])):
+                return fresh[0]
+        anywhere = self._random.random((_N_CANDIDATES, self._space.n_dimensions))
+        merits = self._merits()
+        leaders = self._points[np.argsort(-merits)[:_N_LEADERS]]
+        candidates = self._unseen(np.vstack([anywhere, *(self._around(leaders, size) for size in _STEP_SIZES)]))
+        if not (len(candidates) and merits.any()):
+            return candidates[0] if len(candidates) else None
+        with one_blas_thread():
+            process, seen = self._process(merits), self._space.features(self._points)
+            best, noise = process.predict(seen).max(), process.kernel_.k2.noise_level
+            means, spreads = process.predict(self._space.features(candidates), return_std=True)
+        spreads = np.sqrt(np.maximum(spreads**2 - noise, 1e-12))
+        gains = (means - best) / spreads
+        return candidates[(spreads * (gains * norm.cdf(gains) + norm.pdf(gains))).argmax()]
+
+    def _around(self, points: Floats, size: float) -> Floats:
+        near = points.repeat(_N_CANDIDATES // 10, axis=0)
+        near += self._random.normal(0, size, near.shape)
+        is_redrawn = self._random.random(near.shape) < size / 2  # Or a leader's choices would hardly ever change.
+        return np.where(is_redrawn, self._random.random(near.shape), near).clip(0, 1)
+
+    def _unseen(self, points: Floats) -> Floats:
+        seen = {row.tobytes() for row in self._space.features(self._points)}
+        return points[[row.tobytes() not in seen for row in self._space.features(points)]]
+
+    def _merits(self) -> Floats:
+        """Standardise the scores. A logarithm keeps the worst, which are often far off, from hiding what the best differ by."""
+        is_sound = np.isfinite(self._scores)
+        if not is_sound.any():
+            return np.zeros(len(self._scores))
+        gaps = self._scores[is_sound].max() - self._scores
+        gaps[~is_sound] = 2 * gaps[is_sound].max() or 1.0
+        if not gaps.any():
+            return gaps
+        merits = -np.log(gaps + np.quantile(gaps[gaps > 0], _WARP))
+        return (merits - merits.mean()) / merits.std()
+
+    def _process(self, merits: Floats) -> GaussianProcessRegressor:
+        features = self._space.features(self._points)
+        is_kept = self._kernel is not None and len(merits) > _ALWAYS_REFITTED and len(merits) % 10
+        smooth = ConstantKernel(1.0, (0.3, 10.0)) * Matern(np.full(features.shape[1], 0.5), _SCALES, nu=2.5)
+        kernel = self._kernel if is_kept else smooth + WhiteKernel(0.01, _NOISE)
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # The bounds are meant to bind.
+            process = GaussianProcessRegressor(kernel, optimizer=None if is_kept else "fmin_l_bfgs_b").fit(
+                features, merits
+            )
+        self._kernel = process.kernel_
+        return process
