@@ -1,6 +1,7 @@
 """Searches over parameters: `python -m benchmarks.searching workers`, or `... tuning [PROBLEM ...]`."""
 
 import argparse
+import functools
 import importlib
 import timeit
 import warnings
@@ -35,13 +36,8 @@ def time_workers() -> None:
             for library in ("fastml", "sklearn"):
                 model = getattr(importlib.import_module(f"{library}.{module}"), name)()
                 search = GridSearchCV(model, grid, cv=4, n_jobs=n_jobs, refit=False)
-                times.append(
-                    min(
-                        timeit.repeat(
-                            lambda s=search, X=X, y=signal > np.median(signal): s.fit(X, y), number=1, repeat=2
-                        )
-                    )
-                )
+                work = functools.partial(search.fit, X, signal > np.median(signal))
+                times.append(min(timeit.repeat(work, number=1, repeat=2)))
             cells.append(f"{times[0]:.2f} s, {times[1] / times[0]:.1f}x")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 

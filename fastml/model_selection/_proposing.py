@@ -63,7 +63,7 @@ class Proposer:
         return points[[row.tobytes() not in seen for row in self._space.features(points)]]
 
     def _merits(self) -> Floats:
-        """Standardise the scores. A logarithm keeps the worst, which are often far off, from hiding what the best differ by."""
+        """Standardise the scores. A logarithm keeps the worst from hiding what the best differ by."""
         is_sound = np.isfinite(self._scores)
         if not is_sound.any():
             return np.zeros(len(self._scores))

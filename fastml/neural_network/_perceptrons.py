@@ -25,7 +25,7 @@ _with_shared_docs = documented(
         "auto" is 200.
     learning_rate_init : float, default=1e-3
     learning_rate : {"constant", "invscaling", "adaptive"}, default="constant"
-        Under "sgd", the rate can fall as the rows seen to the power of `-power_t`, or by a factor of 5 in place of stopping.
+        Under "sgd", the rate can fall as the rows seen to the power `-power_t`, or fivefold in place of stopping.
     power_t : float, default=0.5
     momentum, nesterovs_momentum : float and bool, default=0.9 and True
         For "sgd".

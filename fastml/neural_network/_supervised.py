@@ -194,7 +194,8 @@ class SupervisedNetwork(BaseNetwork):
         self._resume(trainer, is_partial)
         best, n_given = trainer.parameters() if held_out else None, len(rows)
         try:
-            for self.n_iter_ in range(1, 2 if is_partial else self.max_iter + 1):
+            for epoch in range(1, 2 if is_partial else self.max_iter + 1):
+                self.n_iter_ = epoch
                 rows = rows[random.permutation(n_given)] if self.shuffle else rows
                 if self.dropout or self.input_noise:  # `partial_fit` gets the same stream every time.
                     trainer.draw(random.randint(2**31 - 1) + (self.t_ << 31) % 2**62, n_given)

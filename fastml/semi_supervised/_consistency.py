@@ -22,10 +22,12 @@ from fastml.neural_network._network import LOSS_NAMES, NETWORK_DOCS, BaseNetwork
 
 Floats = NDArray[np.float64]
 _STEPS_PER_ROUND = 10
-_RAMP = 0.4  # The share of the rounds in which the penalty grows to its full weight.
-_SHARPNESS = 2.0
-_NEIGHBOURS = 10
-_ALONG, _ACROSS = 0.7, 0.5
+_LAST_SHARPNESS = 1.5  # Sharpening early would fix boundaries before the labels have spread.
+_PULL_TO_SHARES = 0.3
+_PRIOR_LABELS = 20  # Per class. A few labels say little about the classes' shares.
+_NEIGHBOURS, _WALK = 6, 12
+_ALONG, _ACROSS = 0.8, 0.5
+_LEAST_LENGTH = 5  # Of a usual row, in the network's units. In few columns, shorter ones give blunt boundaries.
 _MOST_INDEXED = 20_000
 
 
@@ -35,19 +37,19 @@ class ConsistencyClassifier(NetworkClassifier):
 
     That pushes the boundaries out of where rows are dense, so it helps if classes form groups. The label -1 marks a
     row as unlabelled. The penalty is the cross-entropy of one copy's probabilities from the other's, which are
-    sharpened and held fixed.
+    held fixed, and sharpened toward the end.
 
     Parameters
     ----------
     {layers}
-    consistency : float, default=3.0
-        The penalty's weight, beside 1 for the labelled rows' log-loss. It grows to this in the first rounds.
+    consistency : float, default=2.0
+        The penalty's weight, beside 1 for the labelled rows' log-loss.
     perturbation : float or callable, default=1.0
-        The size of Gaussian noise, in units of the distances between near rows, and mostly in their directions.
+        The size of Gaussian noise, in units of the distances between near rows, and mostly toward such rows.
         A callable gets an array of rows and a ``numpy.random.Generator``, and returns their perturbed copies.
     batch_size : int, default=128
         The rows of either kind in a step of Adam.
-    learning_rate_init : float, default=3e-3
+    learning_rate_init : float, default=0.01
         It falls to 0 by the end.
     max_iter : int, default=200
         The rounds, each of ten steps.
@@ -81,10 +83,10 @@ class ConsistencyClassifier(NetworkClassifier):
         *,
         alpha: float = 1e-4,
         dropout: float = 0.0,
-        consistency: float = 3.0,
+        consistency: float = 2.0,
         perturbation: Any = 1.0,
         batch_size: int = 128,
-        learning_rate_init: float = 3e-3,
+        learning_rate_init: float = 0.01,
         max_iter: int = 200,
         random_state: Any = None,
     ) -> None:
@@ -115,30 +117,23 @@ class ConsistencyClassifier(NetworkClassifier):
         self.transduction_[labelled] = self.classes_[labels]
 
     def _train(self, X: Any, labelled: NDArray[np.intp], labels: NDArray[Any], random: np.random.Generator) -> None:
-        size, n_classes, sample = self.batch_size, len(self.classes_), np.arange(X.shape[0])
-        sample = sample if len(sample) <= _MOST_INDEXED else random.choice(sample, _MOST_INDEXED, replace=False)
+        sample, count = random.permutation(X.shape[0])[:_MOST_INDEXED], self.batch_size * _STEPS_PER_ROUND
         perturb, (centre, unit) = self._perturber(X, sample, random), _frame_of(dense_rows(X, sample[:1000]))
-        recipe = Recipe(
-            self.activation, LOSS_NAMES[self.out_activation_], "adam", self.alpha, 2 * size, dropout=self.dropout
-        )
-        trainer, count = Trainer(self._parameters(), recipe, False, thread_count(None)), size * _STEPS_PER_ROUND
-        order, known = np.arange(2 * count, dtype=np.int32).reshape(2, -1).T.ravel(), np.eye(max(n_classes, 2))[labels]
-        self.loss_curve_ = []
-        for self.n_iter_ in range(1, self.max_iter + 1):
-            chosen, rows, progress = (
-                random.integers(len(labels), size=count),
-                random.integers(X.shape[0], size=count),
-                self.n_iter_ / self.max_iter,
-            )
-            taught, first, second = (
-                (copy - centre) / unit for copy in (*perturb(labelled[chosen], 1), *perturb(rows, 2))
-            )
-            targets = np.vstack(
-                [known[chosen], _sharpened(self._probabilities_of(trainer.scores(first)), known.mean(axis=0))]
-            )
-            weights = np.repeat([1.0, self.consistency * min(progress / _RAMP, 1) ** 2], count)
-            trainer.set_rows(np.vstack([taught, second]), targets[:, -self.n_outputs_ :], weights)
-            trainer.job.rate = self.learning_rate_init * min(3 * (1 - progress + 1 / self.max_iter), 1)
+        loss = LOSS_NAMES[self.out_activation_]
+        recipe = Recipe(self.activation, loss, "adam", self.alpha, 2 * self.batch_size, dropout=self.dropout)
+        trainer = Trainer(self._parameters(), recipe, False, thread_count(None))
+        order = np.arange(2 * count, dtype=np.int32).reshape(2, -1).T.ravel()  # The two kinds of row in turn.
+        indicators, weights = np.eye(max(len(self.classes_), 2)), np.repeat([1.0, self.consistency], count)
+        priors = np.bincount(labels, minlength=len(indicators)) + _PRIOR_LABELS
+        self.loss_curve_, self.n_iter_ = [], self.max_iter
+        for progress in np.arange(self.max_iter) / self.max_iter:
+            chosen, rows = random.integers(len(labels), size=count), random.integers(X.shape[0], size=count)
+            taught, first, second = ((perturb(each) - centre) / unit for each in (labelled[chosen], rows, rows))
+            power = 1 + (_LAST_SHARPNESS - 1) * progress**2
+            guesses = _sharpened(self._probabilities_of(trainer.scores(first)), priors, power)
+            targets = np.vstack([indicators[labels[chosen]], guesses])[:, -self.n_outputs_ :]
+            trainer.set_rows(np.vstack([taught, second]), targets, weights)
+            trainer.job.rate = self.learning_rate_init * min(3 * (1 - progress), 1)
             trainer.draw(int(random.integers(2**62)), 2 * count)
             self.loss_curve_.append(sum(trainer.run(order)) / (2 * count))
         coefs, intercepts = trainer.parameters()
@@ -146,60 +141,46 @@ class ConsistencyClassifier(NetworkClassifier):
         intercepts[0] -= centre @ coefs[0]
         self._keep((coefs, intercepts))
 
-    def _perturber(
-        self, X: Any, sample: NDArray[Any], random: np.random.Generator
-    ) -> Callable[[Any, int], list[Floats]]:
-        """Return a function from row numbers to so many perturbed copies of them."""
+    def _perturber(self, X: Any, sample: NDArray[Any], random: np.random.Generator) -> Callable[[Any], Floats]:
+        """Return a function from row numbers to perturbed copies of those rows."""
         if not callable(self.perturbation):
             return _LocalNoise(X, sample, self.perturbation, random).copies
 
-        def copy(rows: NDArray[Any]) -> Floats:
-            changed = check_array(
-                self.perturbation(dense_rows(X, rows), random), dtype=np.float64, input_name="the perturbed X"
-            )
-            if changed.shape != (len(rows), X.shape[1]):
-                raise ValueError(
-                    f"perturbation must keep the shape {(len(rows), X.shape[1])}, but gave {changed.shape}."
-                )
-            return np.ascontiguousarray(changed)
+        def copies(rows: NDArray[Any]) -> Floats:
+            changed = self.perturbation(dense_rows(X, rows), random)
+            changed = check_array(changed, dtype=np.float64, order="C", input_name="the perturbed X")
+            if changed.shape != (shape := (len(rows), X.shape[1])):
+                raise ValueError(f"perturbation must keep the shape {shape}, but gave {changed.shape}.")
+            return changed
 
-        return lambda rows, count: [copy(rows) for _ in range(count)]
+        return copies
 
 
 class _LocalNoise:
-    """Gaussian noise along the line to one of a row's nearest neighbours, and less of it in all directions."""
+    """Gaussian noise toward where a short walk among nearest neighbours ends, and less of it in all directions."""
 
     def __init__(self, X: Any, sample: NDArray[Any], size: float, random: np.random.Generator) -> None:
         self._X, self._size, self._random = X, size, random
-        index = NearestNeighbors().fit(X[sample])
-        distances, nearest = index.kneighbors(X, min(_NEIGHBOURS + 1, len(sample)))
-        self._neighbours, self._spreads = (
-            sample[nearest[:, min(1, len(sample) - 1) :]],
-            distances[:, -1] / np.sqrt(X.shape[1]),
-        )
+        distances, nearest = NearestNeighbors().fit(X[sample]).kneighbors(X, min(_NEIGHBOURS + 1, len(sample)))
+        self._neighbours = sample[nearest[:, min(1, len(sample) - 1) :]]
+        self._spreads = distances[:, -1:] * (size * _ACROSS / np.sqrt(X.shape[1]))
 
-    def copies(self, rows: NDArray[Any], count: int) -> list[Floats]:
-        own, random, copies = dense_rows(self._X, rows).astype(np.float64), self._random, []
-        for _ in range(count):
-            others = dense_rows(
-                self._X, self._neighbours[rows, random.integers(self._neighbours.shape[1], size=len(rows))]
-            )
-            along = (others - own) * np.abs(random.normal(0, self._size * _ALONG, (len(rows), 1)))
-            copies.append(
-                own
-                + along
-                + random.standard_normal(own.shape, np.float32) * (self._size * _ACROSS * self._spreads[rows, None])
-            )
-        return copies
+    def copies(self, rows: NDArray[Any]) -> Floats:
+        own, random, ends = dense_rows(self._X, rows).astype(np.float64, copy=False), self._random, rows
+        for choices in random.integers(self._neighbours.shape[1], size=(_WALK, len(rows))):
+            ends = self._neighbours[ends, choices]
+        along = (dense_rows(self._X, ends) - own) * np.abs(random.normal(0, self._size * _ALONG, (len(rows), 1)))
+        return own + along + random.standard_normal(own.shape, np.float32) * self._spreads[rows]
 
 
 def _frame_of(rows: NDArray[Any]) -> tuple[Floats, float]:
     """Return a centre and one unit for all columns, in which the network's start suits the rows."""
     centre = rows.mean(axis=0, dtype=np.float64)
-    return centre, float(np.sqrt(np.square(rows - centre).mean())) or 1.0
+    length = np.sqrt(np.square(rows - centre).sum(axis=1).mean())
+    return centre, float(length / max(np.sqrt(len(centre)), _LEAST_LENGTH)) or 1.0
 
 
-def _sharpened(shares: Floats, priors: Floats) -> Floats:
-    """Agreeing is easiest if all rows get one class, so classes are first scaled toward the labels' shares."""
-    shares = (shares * (priors / (shares.mean(axis=0) + 1e-6)) + 1e-12) ** _SHARPNESS
+def _sharpened(shares: Floats, priors: NDArray[Any], power: float) -> Floats:
+    """Agreeing is easiest if all rows get one class, so the classes are first scaled toward their shares."""
+    shares = (shares * (priors / (shares.mean(axis=0) + 1e-6)) ** _PULL_TO_SHARES + 1e-12) ** power
     return shares / shares.sum(axis=1, keepdims=True)

@@ -149,7 +149,8 @@ def test_workers_share_the_cores_and_compile_nothing():
         search = GridSearchCV(RandomForestRegressor(8), {"max_depth": [3, 9]}, scoring=report, refit=False)
         search.fit(*table(2000))
         results = search.set_params(n_jobs=2).fit(*table(2000)).cv_results_
-        print(results["mean_test_threads"].max() == max(joblib.cpu_count() // 2, 1), results["mean_test_compiled"].max())
+        n_threads, n_compiled = results["mean_test_threads"].max(), results["mean_test_compiled"].max()
+        print(n_threads == max(joblib.cpu_count() // 2, 1), n_compiled)
     """
     assert run_python(code) == "True 0.0"
 

@@ -4,6 +4,7 @@ A layer's *matrix* has a row per input and then one of intercepts, which meets a
 It is stored in panels as wide as the tile.
 """
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,7 @@ class Layout:
         pitches[0] *= not is_sparse
         starts = np.cumsum([0, *pitches]) * (n_rows + BLOCK)
         self.n_values, self.n_parameters, self.n_flipped = int(starts[-1]), 0, 0
-        for index, (n_inputs, n_outputs) in enumerate(zip(sizes, sizes[1:], strict=False)):
+        for index, (n_inputs, n_outputs) in enumerate(itertools.pairwise(sizes)):
             layer = Layer(n_inputs=n_inputs, n_outputs=n_outputs, start=self.n_parameters, flipped_start=self.n_flipped)
             layer.inputs, layer.outputs = starts[index : index + 2]
             layer.input_pitch, layer.output_pitch = pitches[index : index + 2]

@@ -1,5 +1,6 @@
 """A block of rows on its way forward through the layers, and its deltas on their way back."""
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -183,7 +184,7 @@ def scores_of(
 ) -> NDArray[np.float64]:
     """Return the last layer's sums. The parameters are the coefficients and the intercepts, or already packed."""
     n_rows, passes = X.shape[0], PASSES[is_single]
-    n_products = X.size * sizes[1] // n_rows + sum(a * b for a, b in zip(sizes[1:], sizes[2:], strict=False)) + 100
+    n_products = X.size * sizes[1] // n_rows + sum(map(math.prod, itertools.pairwise(sizes[1:]))) + 100
     n_parts = max(min(n_threads, n_rows // BLOCK, n_rows * n_products // _PRODUCTS_WORTH_A_THREAD), 1)
     layout = Layout(sizes, is_single, (2 * n_parts - 1) * BLOCK, is_sparse=not isinstance(X, np.ndarray))
     network = layout.new_network(activation, parameters if isinstance(parameters, Values) else layout.pack(*parameters))
