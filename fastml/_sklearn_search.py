@@ -14,6 +14,8 @@ from sklearn.model_selection._search import BaseSearchCV
 class StepwiseSearch(BaseSearchCV):
     """Subclasses define `_search`. A fit that fails leaves the search as it was."""
 
+    cv_results_: dict[str, Any]
+
     def _search(self, trials: Trials) -> None:
         raise NotImplementedError
 

@@ -65,7 +65,7 @@ class BayesSearchCV(StepwiseSearch):
         error_score: Any = np.nan,
         return_train_score: bool = False,
     ) -> None:
-        vars(self).update((name, value) for name, value in locals().items() if name != "self")
+        self.__dict__.update((name, value) for name, value in locals().items() if name != "self")
 
     def _search(self, trials: Trials) -> None:
         random = check_random_state(self.random_state)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import clone, is_classifier
 from sklearn.utils import check_array, check_consistent_length, check_random_state, check_scalar, get_tags, indexable
+from sklearn.utils.multiclass import unique_labels
 from sklearn.utils.parallel import Parallel, delayed
 
 from fastml._sklearn_bridge import take_rows
@@ -43,7 +44,7 @@ def bias_variance(
     estimator : estimator
         It is left as it is. Each `random_state` in it that is None gets a new seed in each round.
     X_train, y_train, X_test, y_test
-        Whatever the estimator takes.
+        Whatever the estimator takes, but y must be dense.
     loss : {"auto", "squared", "0-1"}, default="auto"
         "auto" is "0-1" for classifiers. With several targets, all count alike.
     n_rounds : int, default=100
@@ -59,13 +60,17 @@ def bias_variance(
     if loss not in ("auto", "squared", "0-1"):
         raise ValueError(f'loss must be "auto", "squared" or "0-1", got {loss!r}.')
     check_scalar(n_rounds, "n_rounds", (int, np.integer), min_val=2)
+    if y_train is None:
+        raise ValueError("y_train is needed, to draw the samples from.")
     check_consistent_length(X_test, y_test)
     is_squared = loss == "squared" or (loss == "auto" and not is_classifier(estimator))
     truth = check_array(y_test, ensure_2d=False, dtype=np.float64 if is_squared else None, input_name="y_test").ravel()
-    tables, seeds = (
-        (*indexable(X_train, y_train), *indexable(X_test)),
-        check_random_state(random_state).randint(2**31 - 1, size=n_rounds),
-    )
+    if not is_squared:
+        unique_labels(y_train, y_test)  # Refuses continuous targets, and text beside numbers.
+    if get_tags(estimator).input_tags.pairwise and np.shape(X_test)[1] != len(y_train):
+        raise ValueError(f"X_test needs a column for each of the {len(y_train)} training rows.")
+    tables = (*indexable(X_train, y_train), *indexable(X_test))
+    seeds = (check_random_state(random_state).randint(2**31 - 1, size=n_rounds))
     rounds = Parallel(n_jobs, return_as="generator")(
         delayed(_predict_once)(estimator, *tables, len(truth), seed) for seed in seeds
     )

@@ -1,6 +1,7 @@
 """Where to look next: by the expected improvement under a Gaussian process."""
 
 import warnings
+from collections.abc import Hashable
 
 import numpy as np
 from scipy.stats import norm, qmc
@@ -16,7 +17,8 @@ _STEP_SIZES = 0.2, 0.07, 0.02
 _FEWEST_SPREAD = 6
 _ALWAYS_REFITTED = 60  # After so many points, the kernel is only fitted again now and then.
 _WARP = 0.3
-_SCALES = 0.15, 5.0
+# Length scales, in shares of an axis. With longer ones, a plateau of fair scores hides a narrow peak beside it.
+_SHORTEST, _LONGEST_PER_PARAMETER = 0.08, 0.15
 _NOISE = 1e-4, 0.3
 
 
@@ -29,38 +31,38 @@ class Proposer:
         self._spread = list(qmc.LatinHypercube(space.n_dimensions, rng=self._random).random(n_spread))
         self._points, self._scores = np.empty((0, space.n_dimensions)), np.empty(0)
         self._kernel = None
+        self._seen: set[Hashable] = set()
 
     def record(self, point: Floats, score: float) -> None:
         self._points, self._scores = np.vstack([self._points, point]), np.append(self._scores, score)
+        self._seen.add(self._space.key(point))
 
     def propose(self) -> Floats | None:
         """Return a point whose parameters are new, or None if none is found."""
         while self._spread:
-            if len(fresh := self._unseen(self._spread.pop()[None])):
-                return fresh[0]
-        anywhere = self._random.random((_N_CANDIDATES, self._space.n_dimensions))
-        merits = self._merits()
+            if self._space.key(point := self._spread.pop()) not in self._seen:
+                return point
+        anywhere, merits = self._random.random((_N_CANDIDATES, self._space.n_dimensions)), self._merits()
         leaders = self._points[np.argsort(-merits)[:_N_LEADERS]]
-        candidates = self._unseen(np.vstack([anywhere, *(self._around(leaders, size) for size in _STEP_SIZES)]))
-        if not (len(candidates) and merits.any()):
-            return candidates[0] if len(candidates) else None
+        candidates = np.vstack([anywhere, *(self._around(leaders, size) for size in _STEP_SIZES)])
+        features, firsts = np.unique(self._space.features(candidates), axis=0, return_index=True)
+        order = firsts[np.argsort(-self._promise(features, merits))] if merits.any() else np.sort(firsts)
+        return next((point for point in candidates[order] if self._space.key(point) not in self._seen), None)
+
+    def _promise(self, features: Floats, merits: Floats) -> Floats:
         with one_blas_thread():
             process, seen = self._process(merits), self._space.features(self._points)
             best, noise = process.predict(seen).max(), process.kernel_.k2.noise_level
-            means, spreads = process.predict(self._space.features(candidates), return_std=True)
+            means, spreads = process.predict(features, return_std=True)
         spreads = np.sqrt(np.maximum(spreads**2 - noise, 1e-12))
         gains = (means - best) / spreads
-        return candidates[(spreads * (gains * norm.cdf(gains) + norm.pdf(gains))).argmax()]
+        return spreads * (gains * norm.cdf(gains) + norm.pdf(gains))
 
     def _around(self, points: Floats, size: float) -> Floats:
         near = points.repeat(_N_CANDIDATES // 10, axis=0)
         near += self._random.normal(0, size, near.shape)
         is_redrawn = self._random.random(near.shape) < size / 2  # Or a leader's choices would hardly ever change.
         return np.where(is_redrawn, self._random.random(near.shape), near).clip(0, 1)
-
-    def _unseen(self, points: Floats) -> Floats:
-        seen = {row.tobytes() for row in self._space.features(self._points)}
-        return points[[row.tobytes() not in seen for row in self._space.features(points)]]
 
     def _merits(self) -> Floats:
         """Standardise the scores. A logarithm keeps the worst from hiding what the best differ by."""
@@ -77,7 +79,8 @@ class Proposer:
     def _process(self, merits: Floats) -> GaussianProcessRegressor:
         features = self._space.features(self._points)
         is_kept = self._kernel is not None and len(merits) > _ALWAYS_REFITTED and len(merits) % 10
-        smooth = ConstantKernel(1.0, (0.3, 10.0)) * Matern(np.full(features.shape[1], 0.5), _SCALES, nu=2.5)
+        scales = _SHORTEST, _LONGEST_PER_PARAMETER * max(self._space.n_parameters, 2)
+        smooth = ConstantKernel(1.0, (0.3, 10.0)) * Matern(np.full(features.shape[1], 0.3), scales, nu=2.5)
         kernel = self._kernel if is_kept else smooth + WhiteKernel(0.01, _NOISE)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # The bounds are meant to bind.
             process = GaussianProcessRegressor(kernel, optimizer=None if is_kept else "fmin_l_bfgs_b").fit(

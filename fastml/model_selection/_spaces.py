@@ -1,16 +1,23 @@
 """Distributions of parameters, as points in a unit cube and as a Gaussian process's features."""
 
-from collections.abc import Iterable, Mapping
-from numbers import Real
+from collections.abc import Hashable, Iterable, Mapping
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-import scipy.stats
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 _TAIL = 1e-3  # Of a distribution without end, no more is left out.
+_EDGE = 1e-9  # Drawing never gives the very ends of a range, which are often invalid.
 _DRAWS = 512
+
+
+def _identity(value: Any) -> Any:
+    try:
+        return type(value), value, hash(value)
+    except TypeError:
+        return id(value)
 
 
 class _Quantiles:
@@ -19,15 +26,16 @@ class _Quantiles:
     n_features = 1
 
     def __init__(self, distribution: Any) -> None:
-        self._distribution = distribution
-        self._is_discrete = isinstance(getattr(distribution, "dist", distribution), scipy.stats.rv_discrete)
+        self._distribution, self._is_discrete = distribution, hasattr(distribution, "pmf")
+        low, high = np.where(np.isfinite(distribution.support()), _EDGE, _TAIL)
+        self._range = low, 1 - high
 
     def values(self, shares: Floats) -> list[Any]:
-        values = self._distribution.ppf(shares.clip(_TAIL, 1 - _TAIL))
-        return (values.astype(np.int64) if self._is_discrete and not (values % 1).any() else values).tolist()
+        values = self._distribution.ppf(shares.clip(*self._range))
+        return (values.astype(np.int64) if self._is_discrete else values).tolist()
 
     def features(self, shares: Floats) -> Floats:
-        shares = shares.clip(_TAIL, 1 - _TAIL)
+        shares = shares.clip(*self._range)
         if self._is_discrete:  # All shares that give one value are one point.
             values = self._distribution.ppf(shares)
             shares = self._distribution.cdf(values) - self._distribution.pmf(values) / 2
@@ -38,7 +46,7 @@ class _Choices:
     """A list. Numbers are near those next to them in size, and anything else is equally far from all."""
 
     def __init__(self, choices: Iterable[Any]) -> None:
-        self._choices = list(choices)
+        self._choices = list({_identity(each): each for each in choices}.values())
         self._is_ordered = all(isinstance(each, Real) for each in self._choices)
         self._choices = sorted(self._choices) if self._is_ordered else self._choices
         self.n_features = 1 if self._is_ordered or len(self._choices) <= 2 else len(self._choices)
@@ -58,11 +66,24 @@ class _Choices:
         )
 
 
+def _has_quantiles(given: Any, example: Any) -> bool:
+    """SciPy may search for ever for those of a discrete distribution without end."""
+    if not (hasattr(given, "ppf") and hasattr(given, "support") and np.ndim(example) == 0):
+        return False
+    is_bounded = np.isfinite(given.support()).all()
+    return bool(is_bounded and isinstance(example, Integral) if hasattr(given, "pmf") else np.isfinite(given.ppf(0.5)))
+
+
 def _axis_for(name: str, given: Any, random: np.random.RandomState) -> _Quantiles | _Choices:
-    if hasattr(given, "ppf"):
-        return _Quantiles(given)
+    if hasattr(given, "xk"):  # A table of values and their odds.
+        return _Choices(given.xk[given.pk > 0].tolist())
     if hasattr(given, "rvs"):
-        return _Choices(given.rvs(random_state=random) for _ in range(_DRAWS))
+        first = given.rvs(random_state=random)  # This checks its arguments.
+        return (
+            _Quantiles(given)
+            if _has_quantiles(given, first)
+            else _Choices([given.rvs(random_state=random) for _ in range(_DRAWS)])
+        )
     if isinstance(given, str) or not isinstance(given, Iterable) or not (choices := list(given)):
         raise TypeError(f"The parameter {name!r} needs a distribution or a list that is not empty, got {given!r}.")
     return _Choices(choices)
@@ -87,8 +108,11 @@ class Space:
         chosen, axes = self._fork.places(point[:1])[0], zip(self._axes, point[1:, None], strict=True)
         return {name: axis.values(share)[0] for (branch, name, axis), share in axes if branch == chosen}
 
+    def key(self, point: Floats) -> Hashable:
+        """Return something that is equal for points that give the same parameters."""
+        return tuple((name, _identity(value)) for name, value in self.parameters(point).items())
+
     def features(self, points: Floats) -> Floats:
-        """Two points have the same features just if they give the same parameters."""
         chosen, axes = self._fork.places(points[:, 0])[:, None], zip(self._axes, points.T[1:], strict=True)
         parts = [np.where(chosen == branch, axis.features(shares), 0.5) for (branch, _, axis), shares in axes]
         return np.hstack([self._fork.features(points[:, 0]), *parts])

@@ -9,6 +9,7 @@ from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils import column_or_1d
 from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import type_of_target
 
 from fastml._base.docstrings import documented
 from fastml._base.targets import Weights, read_labels, read_more_labels, read_targets
@@ -115,9 +116,11 @@ class MLPClassifier(NetworkClassifier, SupervisedNetwork):
         y = read_targets(self, y.toarray() if scipy.sparse.issparse(y) else y, n_rows, numeric=False)
         is_multilabel, earlier = y.ndim == 2 and y.shape[1] > 1, None if is_new else self.classes_
         if is_multilabel:
-            if not np.isin(y, (0, 1)).all():
+            if type_of_target(y) != "multilabel-indicator":
                 raise ValueError("Multioutput target data is not supported: y with several columns must be 0 or 1.")
-            self.classes_ = np.arange(y.shape[1])
+            self.classes_, y = np.arange(y.shape[1]), y == max(y.max(), 1)
+            if classes is not None and not np.array_equal(np.unique(classes), self.classes_):
+                raise ValueError(f"classes must be the numbers of y's {y.shape[1]} columns, got {classes!r}.")
         else:
             y = read_labels(self, y, n_rows) if classes is None else read_more_labels(self, y, n_rows, classes)
         if earlier is not None and not np.array_equal(earlier, self.classes_):
@@ -226,5 +229,7 @@ class MLPRegressor(RegressorMixin, SupervisedNetwork):
     def predict(self, X: Any) -> NDArray[Any]:
         """Return a value per row, or a column per target."""
         scores, dtype = self._scores(X)
-        predictions = self._predictions_of(scores).astype(dtype, copy=False)
+        if self.out_activation_ == "exp" and scores.max() > np.log(np.finfo(dtype).max):
+            raise ValueError(f"The predictions for these rows are too large for {np.dtype(dtype)}.")
+        predictions: NDArray[Any] = self._predictions_of(scores).astype(dtype, copy=False)
         return predictions[:, 0] if self.n_outputs_ == 1 else predictions

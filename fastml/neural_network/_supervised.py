@@ -97,8 +97,8 @@ class SupervisedNetwork(BaseNetwork):
         is_new = "coefs_" not in vars(self) or not (self.warm_start or is_partial)
         X = read_points(self, given, reset=is_new)
         y, weights = self._read_targets(y, X.shape[0], is_new, classes), read_usable_weights(sample_weight, X)
-        rows, random = rows_with_weight(weights), check_random_state(self.random_state)
-        rows = (np.arange(len(y)) if rows is None else rows).astype(np.int32)
+        kept, random = rows_with_weight(weights), check_random_state(self.random_state)
+        rows = (np.arange(len(y)) if kept is None else kept).astype(np.int32)
         if is_new:
             self._start(random, float_type(given, X))
             for name in ("loss_curve_", "validation_scores_", "best_validation_score_", "best_loss_"):
@@ -157,17 +157,13 @@ class SupervisedNetwork(BaseNetwork):
 
         def evaluate(point: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
             loss, (by_coef, by_intercept) = trainer.gradient(shaped(point), rows)
-            gradient, coefs = (
-                np.concatenate([each.ravel() for each in by_coef + by_intercept], dtype=float),
-                point[: ends[n_layers - 1]],
-            )
+            gradient = np.concatenate([each.ravel() for each in by_coef + by_intercept], dtype=float)
+            coefs = point[: ends[n_layers - 1]]
             gradient[: len(coefs)] += self.alpha * coefs
-            return (loss + self.alpha * (coefs @ coefs) / 2) / total + constant, gradient / total
+            return float((loss + self.alpha * (coefs @ coefs) / 2) / total + constant), gradient / total
 
-        constant, point = (
-            self._constant_loss(y, rows, weights),
-            np.concatenate([each.ravel() for each in arrays], dtype=float),
-        )
+        constant = (self._constant_loss(y, rows, weights))
+        point = (np.concatenate([each.ravel() for each in arrays], dtype=float))
         options = {"maxfun": self.max_fun, "maxiter": self.max_iter, "gtol": self.tol}
         with one_blas_thread(), np.errstate(all="ignore"):
             found = scipy.optimize.minimize(evaluate, point, method="L-BFGS-B", jac=True, options=options)
@@ -192,7 +188,7 @@ class SupervisedNetwork(BaseNetwork):
         is_partial: bool,
     ) -> Parameters:
         self._resume(trainer, is_partial)
-        best, n_given = trainer.parameters() if held_out else None, len(rows)
+        best, n_given = None, len(rows)
         try:
             for epoch in range(1, 2 if is_partial else self.max_iter + 1):
                 self.n_iter_ = epoch
@@ -200,10 +196,8 @@ class SupervisedNetwork(BaseNetwork):
                 if self.dropout or self.input_noise:  # `partial_fit` gets the same stream every time.
                     trainer.draw(random.randint(2**31 - 1) + (self.t_ << 31) % 2**62, n_given)
                 loss, penalty = trainer.run(rows)
-                self.loss_, self.t_ = (
-                    self._reported(loss / n_given, (loss + penalty) / n_given) + constant,
-                    self.t_ + n_given,
-                )
+                self.loss_ = (self._reported(loss / n_given, (loss + penalty) / n_given) + constant)
+                self.t_ = (self.t_ + n_given)
                 self.loss_curve_.append(self.loss_)
                 self._say(f"Iteration {self.n_iter_}, loss = {self.loss_:.8f}")
                 best = trainer.parameters() if self._review(trainer, held_out) and held_out else best
@@ -221,12 +215,18 @@ class SupervisedNetwork(BaseNetwork):
     def _resume(self, trainer: Trainer, is_partial: bool) -> None:
         """Copy the lists that will grow, or start them. Only `partial_fit` continues the optimiser's state."""
         trainer.job.rate, steps = self.learning_rate_init, vars(self).get("_steps")
-        if is_partial and steps and steps["solver"] == self.solver:
+        shapes = [np.shape(each) for each in self.coefs_]
+        if (
+            is_partial
+            and steps
+            and (steps["solver"], list(map(np.shape, steps["moments"][0][0]))) == (self.solver, shapes)
+        ):
             trainer.job.rate, trainer.job.n_steps = steps["rate"], steps["count"]
             trainer.set_moments(steps["moments"])
         self.loss_curve_, earlier = list(vars(self).get("loss_curve_", [])), vars(self).get("validation_scores_")
-        if "best_loss_" not in vars(self) or (earlier is not None) != self.early_stopping:
-            earlier, self._no_improvement_count = [], 0
+        # Each fit holds out rows of its own, so an earlier one's best score says nothing.
+        if self.early_stopping or vars(self).get("best_loss_") is None:
+            self._no_improvement_count = 0
             self.best_loss_, self.best_validation_score_ = (None, -np.inf) if self.early_stopping else (np.inf, None)
         self.validation_scores_ = list(earlier or []) if self.early_stopping else None
 
@@ -238,10 +238,8 @@ class SupervisedNetwork(BaseNetwork):
                 score = self._validation_score(scores, *held_out[1:]) if np.isfinite(scores).all() else math.nan
             self.validation_scores_.append(score)
             self._say(f"Validation score: {score:f}")
-            gain, self.best_validation_score_ = (
-                score - self.best_validation_score_,
-                max(self.best_validation_score_, score),
-            )
+            gain = (score - self.best_validation_score_)
+            self.best_validation_score_ = (max(self.best_validation_score_, score))
         else:
             gain, self.best_loss_ = self.best_loss_ - self.loss_, min(self.best_loss_, self.loss_)
         self._no_improvement_count = 0 if gain >= self.tol else self._no_improvement_count + 1

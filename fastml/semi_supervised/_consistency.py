@@ -29,6 +29,7 @@ _NEIGHBOURS, _WALK = 6, 12
 _ALONG, _ACROSS = 0.8, 0.5
 _LEAST_LENGTH = 5  # Of a usual row, in the network's units. In few columns, shorter ones give blunt boundaries.
 _MOST_INDEXED = 20_000
+_FAR = 100
 
 
 @documented(**NETWORK_DOCS)
@@ -102,14 +103,15 @@ class ConsistencyClassifier(NetworkClassifier):
     def _fit(self, given: Any, y: Any) -> None:
         X = read_points(self, given, reset=True)
         y = read_single_target(self, y, X.shape[0], numeric=False)
-        if y.dtype.kind in "US" and (y == y.dtype.type("-1")).any():
-            raise ValueError(
-                'y holds the text "-1". To mark rows as unlabelled among text labels, give y the type object.'
-            )
+        if y.dtype.kind in "OU" and (y == "-1").any():
+            raise ValueError('y holds the text "-1". Mark unlabelled rows by the integer -1, in an array of objects.')
         labelled = np.arange(len(y)) if y.dtype.kind in "US" else np.flatnonzero(y != -1)
         if not len(labelled):
             raise ValueError("Every label is -1, so there is no class to learn.")
-        labels, state = read_labels(self, y[labelled], len(labelled)), check_random_state(self.random_state)
+        known = (
+            np.array(y[labelled].tolist()) if y.dtype == object and not isinstance(y[labelled[0]], str) else y[labelled]
+        )
+        labels, state = read_labels(self, known, len(labelled)), check_random_state(self.random_state)
         self._set_outputs()
         self._start(state, float_type(given, X))
         self._train(X, labelled, labels, np.random.default_rng(state.randint(2**31 - 1)))
@@ -137,6 +139,8 @@ class ConsistencyClassifier(NetworkClassifier):
             trainer.draw(int(random.integers(2**62)), 2 * count)
             self.loss_curve_.append(sum(trainer.run(order)) / (2 * count))
         coefs, intercepts = trainer.parameters()
+        if np.abs(centre).max() > _FAR * unit:  # The intercepts will cancel most of the first layer's sums.
+            coefs, intercepts = ([each.astype(np.float64) for each in arrays] for arrays in (coefs, intercepts))
         coefs[0] /= unit
         intercepts[0] -= centre @ coefs[0]
         self._keep((coefs, intercepts))
@@ -161,6 +165,8 @@ class _LocalNoise:
 
     def __init__(self, X: Any, sample: NDArray[Any], size: float, random: np.random.Generator) -> None:
         self._X, self._size, self._random = X, size, random
+        fingerprints = X[sample] @ random.normal(size=X.shape[1])  # A row's copies would be all its neighbours.
+        sample = sample[np.sort(np.unique(fingerprints, return_index=True)[1])]
         distances, nearest = NearestNeighbors().fit(X[sample]).kneighbors(X, min(_NEIGHBOURS + 1, len(sample)))
         self._neighbours = sample[nearest[:, min(1, len(sample) - 1) :]]
         self._spreads = distances[:, -1:] * (size * _ACROSS / np.sqrt(X.shape[1]))

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import sklearn.model_selection
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.stats import loguniform, norm, randint, uniform
+from scipy.stats import loguniform, norm, randint, rv_discrete, uniform, zipf
 from sklearn.base import BaseEstimator
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.exceptions import FitFailedWarning
@@ -121,6 +121,8 @@ def test_a_search_that_fails_changes_nothing():
     ):
         with pytest.raises(ValueError, match=message):
             search.set_params(**options).fit(X)
+    with pytest.raises(ValueError, match="Domain error"):
+        search.set_params(param_distributions={"rate": loguniform(0, 1)}).fit(X)
     with pytest.raises(TypeError, match="'rate' needs a distribution"):
         search.set_params(param_distributions={"rate": 1}).fit(X)
     assert (search.best_params_, len(search.cv_results_["params"])) == (before, 3)
@@ -132,6 +134,23 @@ def test_a_small_space_is_tried_once_through():
         search = BayesSearchCV(Hill(), spaces, n_iter=12, cv=ONE_SPLIT, random_state=0).fit(X)
     assert len(set(map(str, search.cv_results_["params"]))) == 9
     assert search.best_params_ == {"kind": "b", "depth": 7}
+
+
+@pytest.mark.filterwarnings("ignore:Only .* different")
+@pytest.mark.parametrize(
+    ("given", "best"),
+    [
+        (randint(7, 5000), 7),
+        (zipf(1.5), 7),
+        (rv_discrete(values=([0.5, 7.0], [0.9999, 0.0001])), 7.0),
+        (uniform(3, 0), 3.0),
+        ([1, 1, 7, 7, 7.5], 7),
+    ],
+)
+def test_any_distribution_gives_its_own_values_once(given, best):
+    search = BayesSearchCV(Hill(), [{"depth": given}] * 2, n_iter=20, cv=ONE_SPLIT, random_state=0).fit(X)
+    found, tried = search.best_params_["depth"], search.cv_results_["param_depth"].tolist()
+    assert (found, isinstance(found, float), len(set(tried))) == (best, isinstance(best, float), len(tried))
 
 
 def test_workers_share_the_cores_and_compile_nothing():
@@ -199,6 +218,8 @@ def test_frames_kernels_and_workers_change_nothing():
     )
     with pytest.raises(ValueError, match="loss must be"):
         decomposed(SVC(), y, loss="hinge")
+    with pytest.raises(ValueError, match="Mix of label"):
+        bias_variance(SVC(), X, y.astype(str), X, y * 1)
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")

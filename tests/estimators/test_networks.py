@@ -88,6 +88,19 @@ def test_training_continues_as_scikit_learns(task, solver):
     assert_same(*models)
 
 
+def test_a_warm_fit_with_early_stopping_learns_a_new_target():
+    options = {"early_stopping": True, "warm_start": True, "learning_rate_init": 0.01, "random_state": 0}
+    model = MLPRegressor(**options).fit(X, X[:, 0])
+    assert model.fit(X, SIGNAL).score(X, SIGNAL) > 0.4
+    with pytest.raises(ValueError, match="non-finite"):
+        model.set_params(solver="sgd", activation="identity").fit(X * 1e200, SIGNAL)
+
+
+def test_labels_may_be_coded_by_any_two_numbers():
+    ours, _, y = both("labels")
+    assert_array_equal(ours.fit(X, 2 * y - 1).predict_proba(X), ours.fit(X, y).predict_proba(X))
+
+
 def test_rows_of_weight_zero_count_for_nothing():
     weights, options = (np.arange(330) > 300) * 1.0, {"batch_size": 5, "max_iter": 3, "random_state": 0}
     found = MLPRegressor(**options).fit(X, SIGNAL, weights).predict(X)
@@ -129,6 +142,8 @@ def test_edited_coefficients_count_and_are_checked():
     before = model.predict(X)
     model.intercepts_[1] += 1
     assert_allclose(model.predict(X), before + 1)
+    model.coefs_, model.intercepts_[0] = [model.coefs_[0][:, 1:], model.coefs_[1][1:]], model.intercepts_[0][1:]
+    assert model.partial_fit(X, SIGNAL).coefs_[0].shape == (6, 2)
     model.coefs_[0] = model.coefs_[0][1:]
     with pytest.raises(ValueError, match="shapes"):
         model.predict(X)
@@ -194,6 +209,12 @@ def test_consistency_beats_the_labels_alone(rows, y, count):
     assert errors[1] < 0.6 * errors[0]
 
 
+def test_copies_of_rows_dont_stop_labels_from_spreading():
+    rows, y = make_moons(400, noise=0.08, random_state=0)
+    few = np.r_[with_few_labels(rows, y, 5, 0), [-1] * 2800].astype(object)
+    assert ConsistencyClassifier(random_state=0).fit(np.tile(rows, (8, 1)), few).score(rows, y) > 0.98
+
+
 def test_the_penalty_is_what_helps_and_takes_the_users_perturbation():
     rows, y = make_moons(600, noise=0.05, random_state=0)
     few, seen = with_few_labels(rows, y, 3, 0), []
@@ -210,12 +231,22 @@ def test_the_penalty_is_what_helps_and_takes_the_users_perturbation():
         shaken.set_params(perturbation=lambda some, _: some[:1]).fit(rows, few)
 
 
-@pytest.mark.parametrize("form", [np.float32, scipy.sparse.csr_array, lambda rows: rows * 1e-6 + 1])
+@pytest.mark.parametrize(
+    "form",
+    [
+        np.float32,
+        scipy.sparse.csr_array,
+        lambda rows: rows * 1e-6 + 1,
+        lambda rows: np.c_[rows, [1.7e9] * len(rows)].astype("f4"),
+    ],
+)
 def test_consistency_takes_any_form_and_text_labels(form):
     rows, y = make_moons(300, noise=0.05, random_state=0)
     names = np.array(["a", "b", -1], object)
     model = ConsistencyClassifier(max_iter=60, random_state=0).fit(form(rows), names[with_few_labels(rows, y, 20, 0)])
     assert model.score(form(rows), names[y]) > 0.97
+    with pytest.raises(ValueError, match="the text"):
+        model.fit(form(rows), names.astype(str).astype(object)[y - 1])
     with pytest.raises(ValueError, match="Every label is -1"):
         model.fit(form(rows), -np.ones(300))
 

@@ -122,10 +122,8 @@ def _passes(is_single: bool) -> Passes:
                 shape = count, layer.n_inputs + 1, layer.n_outputs
                 multiply((outputs, pitch), inputs, span(network.parameters)[layer.start :], shape)
             for i in range(count if index + 1 < len(network.layers) else 0):
-                own, mask = (
-                    outputs[i * pitch :],
-                    mask_for(network, index, place + i) if network.n_masks else outputs[:0],
-                )
+                own = (outputs[i * pitch :])
+                mask = (mask_for(network, index, place + i) if network.n_masks else outputs[:0])
                 for j in range(0, layer.n_outputs, LANES):
                     some = activated(load(own, j), activation)
                     store(own, j, some * load(mask, j) if len(mask) else some)
