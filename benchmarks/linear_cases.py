@@ -30,11 +30,12 @@ LINEAR_MODELS = list(_SHORT_NAMES)
 def linear(model: str, table: Any, n_rows: int, n_columns: int, n_classes: int = 0, **parameters: Any) -> LinearCase:
     """Peers sit out where they would only call scikit-learn, or lack the penalty.
 
-    celer's CV fails beside this scikit-learn, and intelex takes minutes over the products of a wide table's columns.
+    celer's CV, and intelex's logistic regression and PCA, fail beside scikit-learn 1.10. intelex takes minutes over
+    the products of a wide table's columns.
     """
     is_sparse, peers = table in (datasets.words, datasets.topics), ["scikit-learn"]
     is_tall = n_rows > n_columns and not is_sparse
-    if model in ("ols", "ridge", "logistic", "pca") and not is_sparse and (is_tall or model == "logistic"):
+    if model in ("ols", "ridge") and is_tall:
         peers.append("intelex")
     if model in ("lasso", "enet"):
         peers += ["celer", "skglm", *["sklearn-gram"] * is_tall]

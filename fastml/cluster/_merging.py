@@ -26,6 +26,8 @@ from fastml._engines.linkage.ward import ward_edges
 _SMALL = 1024  # Up to so many rows, all linkages take the matrix, and so settle ties as SciPy does.
 _LARGEST = 1e290  # Sums of distances must stay finite.
 _BAND = 256
+_MIRRORED_FROM = 48  # Columns. With fewer, measuring a pair twice costs less than copying it.
+_ROWS_PER_COLUMN, _MOST_IN_MATRIX = 8, 8192  # Up to these, Ward's matrix is at most some times X, and saves time.
 
 Floats = NDArray[np.float64]
 
@@ -55,7 +57,7 @@ class _Distances:
         return self.between([row], slice(None))
 
     def matrix(self) -> Floats:
-        if self.native:
+        if self.native and self.X.shape[1] < _MIRRORED_FROM:
             return self.between(slice(None), slice(None))
         size = len(self.X)
         matrix = np.empty((size, size))
@@ -128,7 +130,7 @@ def _free_merges(distances: _Distances, linkage: str) -> Edges:
         if native and not is_small:
             return edges_between_points(X, native[0], distances.n_threads)
         return edges_by_rows(distances.matrix() if is_small else distances.from_row, len(X))
-    if linkage == "ward" and not is_small:
+    if linkage == "ward" and not is_small and len(X) > min(_ROWS_PER_COLUMN * X.shape[1], _MOST_IN_MATRIX):
         return ward_edges(X, distances.n_threads)
     return edges_of_matrix(distances.matrix(), LINKAGES.index(linkage))
 

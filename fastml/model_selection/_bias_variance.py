@@ -70,7 +70,7 @@ def bias_variance(
     if get_tags(estimator).input_tags.pairwise and np.shape(X_test)[1] != len(y_train):
         raise ValueError(f"X_test needs a column for each of the {len(y_train)} training rows.")
     tables = (*indexable(X_train, y_train), *indexable(X_test))
-    seeds = (check_random_state(random_state).randint(2**31 - 1, size=n_rounds))
+    seeds = check_random_state(random_state).randint(2**31 - 1, size=n_rounds)
     rounds = Parallel(n_jobs, return_as="generator")(
         delayed(_predict_once)(estimator, *tables, len(truth), seed) for seed in seeds
     )

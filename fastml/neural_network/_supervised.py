@@ -120,9 +120,8 @@ class SupervisedNetwork(BaseNetwork):
         size = _USUAL_BATCH if self.batch_size == "auto" or self.solver == "lbfgs" else self.batch_size
         if size > n_rows and self.batch_size != "auto" and self.solver != "lbfgs":
             warnings.warn("Got `batch_size` larger than the sample size, so it is clipped.", stacklevel=5)
-        method = {"sgd": "nesterov" if self.nesterovs_momentum else "momentum", "lbfgs": "gradient"}.get(
-            self.solver, "adam"
-        )
+        methods = {"adam": "adam", "sgd": "nesterov" if self.nesterovs_momentum else "momentum", "lbfgs": "gradient"}
+        method = methods[self.solver]
         recipe = Recipe(self.activation, LOSS_NAMES[self.out_activation_], method, self.alpha, min(size, n_rows))
         decays = {"first_decay": self.beta_1 if method == "adam" else self.momentum, "second_decay": self.beta_2}
         return recipe._replace(**decays, epsilon=self.epsilon, dropout=self.dropout, input_noise=self.input_noise)  # type: ignore[arg-type]
@@ -162,8 +161,8 @@ class SupervisedNetwork(BaseNetwork):
             gradient[: len(coefs)] += self.alpha * coefs
             return float((loss + self.alpha * (coefs @ coefs) / 2) / total + constant), gradient / total
 
-        constant = (self._constant_loss(y, rows, weights))
-        point = (np.concatenate([each.ravel() for each in arrays], dtype=float))
+        constant = self._constant_loss(y, rows, weights)
+        point = np.concatenate([each.ravel() for each in arrays], dtype=float)
         options = {"maxfun": self.max_fun, "maxiter": self.max_iter, "gtol": self.tol}
         with one_blas_thread(), np.errstate(all="ignore"):
             found = scipy.optimize.minimize(evaluate, point, method="L-BFGS-B", jac=True, options=options)
@@ -196,8 +195,8 @@ class SupervisedNetwork(BaseNetwork):
                 if self.dropout or self.input_noise:  # `partial_fit` gets the same stream every time.
                     trainer.draw(random.randint(2**31 - 1) + (self.t_ << 31) % 2**62, n_given)
                 loss, penalty = trainer.run(rows)
-                self.loss_ = (self._reported(loss / n_given, (loss + penalty) / n_given) + constant)
-                self.t_ = (self.t_ + n_given)
+                self.loss_ = self._reported(loss / n_given, (loss + penalty) / n_given) + constant
+                self.t_ += n_given
                 self.loss_curve_.append(self.loss_)
                 self._say(f"Iteration {self.n_iter_}, loss = {self.loss_:.8f}")
                 best = trainer.parameters() if self._review(trainer, held_out) and held_out else best
@@ -216,11 +215,8 @@ class SupervisedNetwork(BaseNetwork):
         """Copy the lists that will grow, or start them. Only `partial_fit` continues the optimiser's state."""
         trainer.job.rate, steps = self.learning_rate_init, vars(self).get("_steps")
         shapes = [np.shape(each) for each in self.coefs_]
-        if (
-            is_partial
-            and steps
-            and (steps["solver"], list(map(np.shape, steps["moments"][0][0]))) == (self.solver, shapes)
-        ):
+        is_same = steps and steps["solver"] == self.solver and list(map(np.shape, steps["moments"][0][0])) == shapes
+        if is_partial and steps and is_same:
             trainer.job.rate, trainer.job.n_steps = steps["rate"], steps["count"]
             trainer.set_moments(steps["moments"])
         self.loss_curve_, earlier = list(vars(self).get("loss_curve_", [])), vars(self).get("validation_scores_")
@@ -238,8 +234,8 @@ class SupervisedNetwork(BaseNetwork):
                 score = self._validation_score(scores, *held_out[1:]) if np.isfinite(scores).all() else math.nan
             self.validation_scores_.append(score)
             self._say(f"Validation score: {score:f}")
-            gain = (score - self.best_validation_score_)
-            self.best_validation_score_ = (max(self.best_validation_score_, score))
+            gain = score - self.best_validation_score_
+            self.best_validation_score_ = max(self.best_validation_score_, score)
         else:
             gain, self.best_loss_ = self.best_loss_ - self.loss_, min(self.best_loss_, self.loss_)
         self._no_improvement_count = 0 if gain >= self.tol else self._no_improvement_count + 1

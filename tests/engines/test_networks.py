@@ -36,9 +36,9 @@ def forward(X, parameters, activation):
 def trainer_for(sizes, n_rows, recipe, is_sparse=False, dtype="f8", n_threads=1):
     random = np.random.default_rng(0)
     X = random.normal(size=(n_rows, sizes[0])) * (random.random((n_rows, sizes[0])) < 0.5)
-    y = (softmax(random.normal(size=(n_rows, sizes[-1])), axis=1))
-    weights = (random.random(n_rows) + 0.1)
-    start = (drawn(sizes, random, dtype))
+    y = softmax(random.normal(size=(n_rows, sizes[-1])), axis=1)
+    weights = random.random(n_rows) + 0.1
+    start = drawn(sizes, random, dtype)
     trainer, given_X = Trainer(start, recipe, is_sparse, n_threads), scipy.sparse.csr_array(X) if is_sparse else X
     trainer.set_rows(given_X, y, weights)
     return trainer, given_X, X, y, weights, start

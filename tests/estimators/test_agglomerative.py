@@ -20,7 +20,9 @@ def points(n_rows, n_columns=4):
 
 
 @every_linkage
-@pytest.mark.parametrize("X", [points(2), points(1300), points(400).round(), points(1100).astype("f4")])
+@pytest.mark.parametrize(
+    "X", [points(2), points(1300), points(400).round(), points(1100).astype("f4"), points(1100, 150)]
+)
 def test_the_tree_is_scipys(linkage, X):
     model = AgglomerativeClustering(linkage=linkage, compute_distances=True).fit(X)
     assert_allclose(model.linkage_matrix_, hierarchy.linkage(X, linkage), rtol=1e-10)

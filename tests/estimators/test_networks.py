@@ -42,7 +42,8 @@ def assert_same(ours, theirs, tolerance=1e-7):
         assert hasattr(ours, name) == hasattr(theirs, name)
         assert getattr(ours, name, None) == pytest.approx(getattr(theirs, name, None), abs=tolerance), name
     method = "predict_proba" if hasattr(ours, "predict_proba") else "predict"
-    assert_allclose(getattr(ours, method)(X), getattr(theirs, method)(X), atol=tolerance)
+    for rows in (X, X[:1], scipy.sparse.csr_array(X[:3])):
+        assert_allclose(getattr(ours, method)(rows), getattr(theirs, method)(rows), atol=tolerance)
 
 
 @pytest.mark.parametrize("task", TASKS)

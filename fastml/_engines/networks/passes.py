@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import expit
 
+from fastml._core.blas import one_blas_thread
 from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.memory import Float64s, Routine, Struct, invoke
 from fastml._core.precision import Values, span_of
@@ -20,6 +22,8 @@ from fastml._engines.linear.tile import BEST_HEIGHT, register_tile, widths_for
 from fastml._engines.networks.layers import BLOCK, IDENTITY, LOGISTIC, RELU, TANH, Layer, Layout, Network
 
 _PRODUCTS_WORTH_A_THREAD, _PRODUCTS_PER_CALL = 1 << 18, 1 << 31
+_FEW_ROWS = 8
+_IN_NUMPY: dict[str, Any] = {"identity": np.positive, "logistic": expit, "tanh": np.tanh, "relu": lambda x: x.clip(0)}
 
 
 class Passes(NamedTuple):
@@ -122,8 +126,8 @@ def _passes(is_single: bool) -> Passes:
                 shape = count, layer.n_inputs + 1, layer.n_outputs
                 multiply((outputs, pitch), inputs, span(network.parameters)[layer.start :], shape)
             for i in range(count if index + 1 < len(network.layers) else 0):
-                own = (outputs[i * pitch :])
-                mask = (mask_for(network, index, place + i) if network.n_masks else outputs[:0])
+                own = outputs[i * pitch :]
+                mask = mask_for(network, index, place + i) if network.n_masks else outputs[:0]
                 for j in range(0, layer.n_outputs, LANES):
                     some = activated(load(own, j), activation)
                     store(own, j, some * load(mask, j) if len(mask) else some)
@@ -177,10 +181,20 @@ def _score(job: _Scoring, part: int) -> None:
         invoke(job.write, network, part * 2 * BLOCK, min(BLOCK, stop - first), job.scores[first * n_scores :])
 
 
+def _scores_of_few(values: Matrix, activation: str, parameters: Any) -> NDArray[np.float64]:
+    """Packing the parameters would take longer than using them."""
+    with one_blas_thread(), np.errstate(all="ignore"):
+        for index, (coef, intercept) in enumerate(zip(*parameters, strict=True)):
+            values = (_IN_NUMPY[activation](values) if index else values) @ coef + intercept
+    return np.ascontiguousarray(values, np.float64)
+
+
 def scores_of(
     X: Matrix, sizes: list[int], activation: str, parameters: Any, is_single: bool, n_threads: int
 ) -> NDArray[np.float64]:
     """Return the last layer's sums. The parameters are the coefficients and the intercepts, or already packed."""
+    if X.size <= _FEW_ROWS * X.shape[1] and X.shape[0] <= BLOCK and not isinstance(parameters, Values):
+        return _scores_of_few(X.astype(np.float32 if is_single else np.float64), activation, parameters)
     n_rows, passes = X.shape[0], PASSES[is_single]
     n_products = X.size * sizes[1] // n_rows + sum(map(math.prod, itertools.pairwise(sizes[1:]))) + 100
     n_parts = max(min(n_threads, n_rows // BLOCK, n_rows * n_products // _PRODUCTS_WORTH_A_THREAD), 1)

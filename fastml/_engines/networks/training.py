@@ -136,10 +136,10 @@ def _kernels(is_single: bool) -> tuple[Kernel, Kernel]:
     @helper
     def step(job: _Job, start: int, stop: int, n_penalised: int) -> float:
         """Move a stretch of the parameters, and return the squares that its first so many had."""
-        parameters = (span(job.network.parameters))
-        firsts = (span(job.firsts))
-        seconds = (span(job.seconds))
-        squares = (floats(0.0))
+        parameters = span(job.network.parameters)
+        firsts = span(job.firsts)
+        seconds = span(job.seconds)
+        squares = floats(0.0)
         method, decay, second_decay, unit = job.method, job.first_decay, job.second_decay, 1 / job.weight
         for at in range(start, stop, LANES):
             values, slopes = load(parameters, at), load(span(job.slopes), at)
@@ -215,9 +215,9 @@ class Trainer:
         for name in ("alpha", "batch_size", "first_decay", "second_decay", "epsilon"):
             setattr(job, name, getattr(recipe, name))
         job.network, (job.find_deltas, job.move) = layout.new_network(recipe.activation, Values()), _KERNELS[is_single]
-        job.deltas = (new_values(layout.n_values, is_single))
-        job.scores = (np.empty(size * self.sizes[-1]))
-        job.losses = (np.empty(size))
+        job.deltas = new_values(layout.n_values, is_single)
+        job.scores = np.empty(size * self.sizes[-1])
+        job.losses = np.empty(size)
         job.slopes, job.firsts, job.seconds = (new_values(layout.n_parameters, is_single) for _ in range(3))
         job.squares = np.zeros(
             sum((each.n_inputs // _PIECE + 1) * (each.n_outputs // layout.width + 1) for each in layout.layers)

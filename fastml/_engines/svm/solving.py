@@ -183,9 +183,8 @@ class Solver:
         return job
 
     def _run(self, work: Any, job: Any, spreading: Spreading, n_values: float) -> None:
-        spreading.n_parts = max(
-            min(self._settings.n_threads, int(n_values * self._space.cost) // _CYCLES_WORTH_A_THREAD), 1
-        )
+        n_worth = int(n_values * self._space.cost) // _CYCLES_WORTH_A_THREAD
+        spreading.n_parts = max(min(self._settings.n_threads, n_worth), 1)
         run_parallel(work, job, spreading.n_parts)
 
     def _fill_square(self, job: Round) -> None:
@@ -221,10 +220,8 @@ class Solver:
         self._step(job.inner, job.square, max(goal / 2, _INNER_GAIN * gap_of(dual)), 16 * len(job.members))
         rounds.settle(job)
         if self._is_linear:  # The changes add up to one row.
-            count = spreading.n_changed
-            dual.residuals[: dual.size] -= self._rows @ (
-                spreading.changes[:count] @ self._space.X[spreading.left.rows[:count]]
-            )
+            changed = self._space.X[spreading.left.rows[: spreading.n_changed]]
+            dual.residuals[: dual.size] -= self._rows @ (spreading.changes[: spreading.n_changed] @ changed)
         else:
             self._spread(spreading)
         rounds.review(dual)
