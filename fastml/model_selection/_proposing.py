@@ -16,7 +16,8 @@ _N_CANDIDATES, _N_LEADERS = 1000, 3
 _STEP_SIZES = 0.2, 0.07, 0.02
 _FEWEST_SPREAD = 6
 _ALWAYS_REFITTED = 60  # After so many points, the kernel is only fitted again now and then.
-_WARP = 0.3
+_WARP = 0.6  # Gaps below this quantile of all count about in proportion, and larger ones by their logarithm.
+_EXPLORES_EVERY, _HOPE = 3, 0.3
 # Length scales, in shares of an axis. With longer ones, a plateau of fair scores hides a narrow peak beside it.
 _SHORTEST, _LONGEST_PER_PARAMETER = 0.08, 0.15
 _NOISE = 1e-4, 0.3
@@ -55,6 +56,9 @@ class Proposer:
             best, noise = process.predict(seen).max(), process.kernel_.k2.noise_level
             means, spreads = process.predict(features, return_std=True)
         spreads = np.sqrt(np.maximum(spreads**2 - noise, 1e-12))
+        if len(merits) % _EXPLORES_EVERY == 0 and merits.argmax() < len(merits) - 1:
+            # Improvement alone keeps polishing a plateau. Now and then, go where least is known and some hope remains.
+            return spreads * norm.cdf((means - np.quantile(merits, _HOPE)) / spreads)
         gains = (means - best) / spreads
         return spreads * (gains * norm.cdf(gains) + norm.pdf(gains))
 
