@@ -47,7 +47,7 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     n_iter_without_progress : int, default=300
         Stop after so many steps that don't lower the divergence. It is checked every 50.
     min_grad_norm : float, default=1e-7
-        End a phase once the gradient is no longer than this.
+        End a phase once the gradient's length is at most this.
     metric : str or callable, default="euclidean"
         Any that `fastml.neighbors.NearestNeighbors` takes. With "precomputed", X holds distances.
     metric_params : dict, default=None

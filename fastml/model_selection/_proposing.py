@@ -74,10 +74,11 @@ class Proposer:
         if not is_sound.any():
             return np.zeros(len(self._scores))
         gaps = self._scores[is_sound].max() - self._scores
+        usual = np.quantile(gaps[is_sound & (gaps > 0)], _WARP) if gaps[is_sound].any() else 1.0
         gaps[~is_sound] = 2 * gaps[is_sound].max() or 1.0
         if not gaps.any():
             return gaps
-        merits = -np.log(gaps + np.quantile(gaps[gaps > 0], _WARP))
+        merits = -np.log(gaps + usual)
         return (merits - merits.mean()) / merits.std()
 
     def _process(self, merits: Floats) -> GaussianProcessRegressor:

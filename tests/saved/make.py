@@ -80,10 +80,9 @@ def describe_linear(model, X):
     names = [name for name in dir(model) if name[0] != "_" == name[-1] and hasattr(model, name)]
     facts = {name: getattr(model, name) for name in names}
     facts = {name: value.toarray() if scipy.sparse.issparse(value) else value for name, value in facts.items()}
-    facts = {
-        name: np.concatenate(list(map(np.ravel, value))) if isinstance(value, list) else np.asarray(value)
-        for name, value in facts.items()
-    }
+    if "coefs_" in facts:
+        facts["coefs_"] = [each.ravel() for each in model.coefs_]
+    facts = {name: np.hstack(value) if isinstance(value, list) else np.asarray(value) for name, value in facts.items()}
     for name in ("predict", "predict_proba", "decision_function", "transform", "score_samples"):
         if hasattr(model, name):
             facts[name] = getattr(model, name)(X)

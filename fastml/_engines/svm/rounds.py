@@ -48,7 +48,7 @@ class Round(Struct):
     slot_of: Int32s
     owners: Int32s  # Per slot.
     n_used: int
-    hand: int  # The slot to look at next, for a row that no longer needs it.
+    hand: int  # The slot to look at next, for a row that has reached a limit.
     n_changes: int
     heap: Heap
     members: Int32s  # The working set, oldest first,
