@@ -17,6 +17,7 @@ from fastml._engines.linear.newton import minimise, start_from_sample
 from fastml._engines.linear.objectives import Objective
 from fastml._engines.linear.table import Floats, Table
 from fastml._engines.linear.tallying import tally
+from fastml._engines.svm.active_rows import solve_small
 from fastml._engines.svm.ascending import Outcome, ascend
 from fastml._sklearn_bridge import Interval, StrOptions, validates_parameters
 from fastml.linear_model._base import POSITIVE, LinearClassifier
@@ -180,6 +181,8 @@ class LinearSVC(LinearClassifier):
     def _solve(self, table: Table, is_own: NDArray[np.bool_], limits: Floats, cancellation: Cancellation) -> Outcome:
         X, l1, point = table.X, float(self.penalty == "l1"), np.zeros((1, table.n_columns + 1))
         is_hinge, is_wide = self.loss == "hinge", table.n_rows < table.n_columns
+        if table.is_dense and not (is_hinge or l1) and (exact := solve_small(X, is_own, limits, self.max_iter)):
+            return exact
         is_easy = not table.is_dense and limits.mean() * (X.data @ X.data) < _EASY_ASCENT * len(limits)
         if is_hinge or ((is_wide or is_easy) and not l1):
             n_epochs = self.max_iter if is_hinge else min(self.max_iter, _TRIED_EPOCHS)

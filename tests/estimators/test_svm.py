@@ -264,6 +264,15 @@ def test_a_linear_machine_ignores_classes_of_weight_zero(options, n_classes):
     assert_array_equal(LinearSVC(class_weight={1: 0}, **options).fit(X, y).predict(X), expected)
 
 
+@pytest.mark.parametrize(("n_rows", "unit"), [(300, 1), (300, 1e6), (50_000, 1)])
+def test_the_squared_hinge_reaches_its_minimum_at_any_size(n_rows, unit):
+    X, y = data(n_rows)
+    X, signs = X * [unit, 1, 1, 1, 1, 1], 2.0 * y - 1
+    model = LinearSVC(tol=1e-8).fit(X, y)
+    pulls = 2 * signs * np.maximum(1 - signs * model.decision_function(X), 0)
+    assert_allclose((pulls @ X - model.coef_[0]) / np.linalg.norm(X, axis=0), 0, atol=1e-4)
+
+
 def test_a_linear_machine_warns_if_it_runs_out_of_rounds():
     with pytest.warns(ConvergenceWarning, match="max_iter"):
         assert LinearSVC(loss="hinge", max_iter=2).fit(*data(200)).n_iter_ == 2
