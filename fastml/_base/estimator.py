@@ -4,7 +4,7 @@ import contextlib
 import functools
 from abc import ABCMeta
 from collections.abc import Iterator
-from types import ModuleType
+from types import EllipsisType, ModuleType
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -14,7 +14,7 @@ from sklearn.base import BaseEstimator
 from fastml._sklearn_bridge import as_configured_sparse
 
 STATE_VERSION = 2
-_IMMUTABLE = {type(None), bool, int, float, str}
+_IMMUTABLE = {type(None), bool, int, float, str, EllipsisType}
 
 
 class Cache(dict[str, Any]):
@@ -39,7 +39,10 @@ class Estimator(BaseEstimator, metaclass=ABCMeta):
 
     def _validate_params(self) -> None:
         """Check plain values only once: the check costs as much as a small fit."""
-        values = self.get_params(deep=False).values()
+        values = []
+        for name in self._get_param_names():
+            value = getattr(self, name)
+            values += [len(value), *value, ...] if type(value) is tuple else [value]
         is_plain = all(type(value) in _IMMUTABLE for value in values)
         if not (passed := _passed_checks(type(self), *values) if is_plain else []):
             super()._validate_params()

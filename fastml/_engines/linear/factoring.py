@@ -60,18 +60,18 @@ def factorise(design: Design, moments: Moments, ridge: float, error: float) -> F
     factor = cholesky(moments.products[:width, :width], moments.squares[:width], ridge, error)
     if error > TRUSTED**2:
         return factor if factor and factor.error < 1e-2 else None
-    noise = _noise_of(design, moments, ridge)
+    noise = noise_of(design, moments.squares, ridge)
     if factor and error / factor.error > max(1e-10, 10 * noise.max() ** 2):
         return factor
     return _factorise_by_rank(root_of(design, moments), noise, ridge)
 
 
-def _noise_of(design: Design, moments: Moments, ridge: float = 0.0) -> Floats:
+def noise_of(design: Design, squares: Floats, ridge: float = 0.0) -> Floats:
     """Return the share of each column's length that the rounding of its values can make up.
 
     Under a ridge the answer is unique, and even float32's rounding is data.
     """
-    squares = moments.squares[: len(design.origin)]
+    squares = squares[: len(design.origin)]
     of_sums, of_values = (1e-6, 6e-8) if design.is_float32 and not ridge else (2e-15, 1e-15)
     sizes = np.abs(design.origin) * np.sqrt(design.weight) / np.where(squares > 0, np.sqrt(squares), np.inf)
     return (of_sums + of_values * sizes).clip(*_NOISE_RANGE)
@@ -159,7 +159,7 @@ def shortest_equivalent(design: Design, coef: Floats) -> Floats:
     """Return the coefficients of least norm that give the same centred scores, if those can be told."""
     moments, _ = design.moments()
     root = root_of(design, moments)
-    basic, _, spread = find_dependence(root, _noise_of(design, moments))
+    basic, _, spread = find_dependence(root, noise_of(design, moments.squares))
     if len(basic) in (0, np.count_nonzero(moments.squares)):
         return coef
     scores, lengths = root @ coef.T, np.linalg.norm(root[:, basic], axis=0)

@@ -8,7 +8,7 @@ import scipy.linalg
 import scipy.optimize
 
 from fastml._engines.linear.design import Design, Solution
-from fastml._engines.linear.factoring import Factor, cholesky, factorise, root_of
+from fastml._engines.linear.factoring import Factor, cholesky, factorise, find_dependence, noise_of, root_of
 from fastml._engines.linear.moments import MAX_SIDE
 from fastml._engines.linear.products import product
 from fastml._engines.linear.table import Floats, Table, check_finite
@@ -148,14 +148,23 @@ def solve_positive(design: Design, targets: Floats, ridges: Floats) -> Solution:
     else:
         root, wanted = design.copy(), (targets - levels) * design.root_weights[:, None]
         check_finite(root)
-    coef = np.zeros((len(ridges), width))
+    coef, squares = np.zeros((len(ridges), width)), np.square(root).sum(axis=0)
+    noise = noise_of(design, squares)
     for row, ridge, column in zip(coef, ridges, wanted.T, strict=True) if len(root) else ():
-        matrix = np.vstack([root, np.sqrt(ridge) * np.eye(width)]) if ridge else root
-        lengths = np.linalg.norm(matrix, axis=0)
-        lengths[lengths == 0] = 1
-        padded = np.concatenate([column, np.zeros(len(matrix) - len(column))])
-        row[:] = scipy.optimize.nnls(matrix / lengths, padded, maxiter=30 * width)[0] / lengths
+        row[:] = _non_negative(root, column, np.full(width, ridge))
+        used = np.flatnonzero(row)
+        if not ridge and len(find_dependence(root[:, used], noise[used]).basic) < len(used):
+            # Columns cancelled each other to fit their own rounding. A ridge of that size takes away the gain.
+            row[:] = _non_negative(root, column, noise * squares)
     return Solution(coef, levels - coef @ design.means, design.origin)
+
+
+def _non_negative(root: Floats, wanted: Floats, ridges: Floats) -> Floats:
+    matrix = np.vstack([root, np.diag(np.sqrt(ridges))]) if ridges.any() else root
+    lengths = np.linalg.norm(matrix, axis=0)
+    lengths[lengths == 0] = 1
+    padded = np.concatenate([wanted, np.zeros(len(matrix) - len(wanted))])
+    return scipy.optimize.nnls(matrix / lengths, padded, maxiter=30 * len(ridges))[0] / lengths
 
 
 def solve_iteratively(design: Design, targets: Floats, ridges: Floats, tol: float, max_iter: int | None) -> Solution:

@@ -1,38 +1,33 @@
 """Minimising an objective by Newton's method, with as little of the Hessian as pays.
 
 Each *round* estimates the Hessian anew. Without an L1 penalty, L-BFGS then corrects that estimate for as many steps
-as it cost. With one, coordinate descent minimises the estimated quadratic. All tests are in units of the objective,
+as it cost. With one, `proximal` minimises the estimated quadratic. All tests are in units of the objective,
 so those of the columns don't matter.
 """
 
 import collections
-import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
-from numpy.typing import NDArray
-from scipy.special import softmax
 
-from fastml._engines.linear import quadratic
-from fastml._engines.linear.coordinates import Rules, descend
 from fastml._engines.linear.design import Design
 from fastml._engines.linear.factoring import cholesky
 from fastml._engines.linear.gradients import Differentiator
 from fastml._engines.linear.lasso import more_columns
 from fastml._engines.linear.moments import moments_of
-from fastml._engines.linear.objectives import Metric, Objective, Sample
-from fastml._engines.linear.products import product
+from fastml._engines.linear.objectives import Metric, Objective
+from fastml._engines.linear.proximal import Stepper
 from fastml._engines.linear.table import Floats, Table
 
 _MEMORY, _MOST_HALVINGS = 10, 40
 _THINNING, _ROWS_PER_PARAMETER = 16, 20
 _LEAST_GAIN = 0.1  # Of what a step's slope promises. With less, it may have run far into where a log-loss is flat.
 _ROUNDING = 1e-14  # Of an objective's value.
-_INNER_RULES = Rules(tol=0.03, max_rounds=20)
-_WIDEST_SOFTMAX_GRAM, _MOST_SPANNING_ROWS = 1024, 1000
+_MOST_SPANNING_ROWS = 1000
+_USUAL_ROUNDS = 20
 
 
 class Outcome(NamedTuple):
@@ -164,7 +159,7 @@ def _quasi_newton(objective: Objective, point: Floats, tol: float, max_rounds: i
 
 
 def _proximal(objective: Objective, point: Floats, l1: float, tol: float, max_rounds: int) -> Outcome:
-    design = objective.design
+    design, stepper = objective.design, Stepper(objective, l1)
 
     def evaluate(point: Floats) -> tuple[float, Floats]:
         value, gradient = objective.evaluate(point)
@@ -174,7 +169,8 @@ def _proximal(objective: Objective, point: Floats, l1: float, tol: float, max_ro
     for n_rounds in range(1, max_rounds + 1):
         sizes, support = np.abs(here.gradient[:, :-1]).max(axis=0), np.flatnonzero(here.point[:, :-1].any(axis=0))
         columns = more_columns(support, sizes, l1, lengths, design.table.is_dense)
-        step = _proximal_step(objective, here, columns, l1)
+        stepper.is_exact |= n_rounds > _USUAL_ROUNDS
+        step = stepper.step(here.point, here.gradient, columns)
         sizes[columns], coef = 0, here.point[:, :-1]
         gain = l1 * (np.abs(coef) - np.abs(coef + step[:, :-1])).sum() - float(np.vdot(step, here.gradient))
         if gain <= max(_goal(objective, here, tol), _ROUNDING**2 * here.value) and sizes.max() <= l1:
@@ -186,46 +182,3 @@ def _proximal(objective: Objective, point: Floats, l1: float, tol: float, max_ro
             objective.sample_size *= 2
         here, earlier_gain = trial, gain
     return Outcome(here.point, max_rounds, False)
-
-
-def _proximal_step(objective: Objective, here: _Trial, columns: NDArray[np.int64], l1: float) -> Floats:
-    design, curvatures, width = objective.design, objective.curvatures, len(columns)
-    sample = objective.sample(curvatures.mean(axis=1) if objective.n_scores > 1 else curvatures[:, 0])
-    chosen = np.append(columns, -1) if design.centres else columns
-    if objective.n_scores > 1:
-        model = _softmax_model(design, sample, here.point, columns)
-    elif quadratic.suits_gram(sample.table, width):
-        model = quadratic.from_gram(
-            _gram(design, sample.table.with_columns(columns), curvatures[sample.rows, 0] * sample.factors)
-        )
-    else:
-        weights = (curvatures[sample.rows, 0] * sample.factors)[:, None]
-        model = quadratic.from_columns(sample.table, columns, design.centres, weights)
-    # The L2 penalty is in the slopes already, and its curvature goes in with the damping.
-    damping = np.append(objective.l2 + sample.damping + 1e-12 * design.squares, 1e-12 * design.weight)
-    model.damping[:], model.slopes[:] = np.tile(damping[chosen], objective.n_scores), here.gradient[:, chosen].ravel()
-    model.start[:] = model.point[: model.start.size] = here.point[:, chosen].ravel()
-    step, model.max_rank = np.zeros_like(here.point), sample.table.n_rows * objective.n_scores * (not objective.l2)
-    found = descend(model, width, np.array([l1]), np.zeros(1), _INNER_RULES).path[0]
-    step[:, chosen] = (found - model.start).reshape(objective.n_scores, -1)
-    return step
-
-
-def _gram(design: Design, table: Table, weights: Floats) -> Floats:
-    """With a column of ones for any intercept."""
-    return moments_of(table, weights, np.ones((table.n_rows, 1)) if design.centres else None, centres=False).products
-
-
-def _softmax_model(design: Design, sample: Sample, point: Floats, columns: NDArray[np.int64]) -> quadratic.Quadratic:
-    table, n_scores, size = sample.table, len(point), len(columns) + design.centres
-    shares = softmax(product(table, point[:, :-1], point[:, -1]), axis=1)
-    weights = sample.factors * (np.ones(table.n_rows) if design.weights is None else design.weights[sample.rows])
-    if n_scores * size > _WIDEST_SOFTMAX_GRAM or not quadratic.suits_gram(table, size):
-        return quadratic.from_columns(table, columns, design.centres, shares * weights[:, None], shares)
-    table, gram = table.with_columns(columns), np.zeros((n_scores, size, n_scores, size))
-    for one, other in itertools.combinations(range(n_scores), 2):
-        block = _gram(design, table, weights * shares[:, one] * shares[:, other])
-        gram[one, :, other] = gram[other, :, one] = -block
-        gram[one, :, one] += block
-        gram[other, :, other] += block
-    return quadratic.from_gram(gram.reshape(n_scores * size, -1), n_scores)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 import scipy.linalg
+from scipy.linalg import lapack
 
 from fastml._core.rows import round_up
 from fastml._engines.linear.design import Design
@@ -18,8 +19,10 @@ _BLOCKS_PER_RESTART, _BLOCKS_KEPT = 7, 2
 def _leading(products: Floats, count: int) -> tuple[Floats, Floats]:
     """Return eigenvalues, and eigenvectors as rows."""
     size = len(products)
-    options = {"subset_by_index": (size - count, size - 1)} if 0 < count <= size // 6 else {"driver": "evd"}
-    values, vectors = scipy.linalg.eigh(products, check_finite=False, **options)
+    if 0 < count <= size // 6:
+        values, vectors = scipy.linalg.eigh(products, subset_by_index=(size - count, size - 1), check_finite=False)
+    else:
+        values, vectors = np.linalg.eigh(products)
     return np.maximum(values[::-1][:count], 0), vectors.T[::-1][:count]
 
 
@@ -30,12 +33,26 @@ def _is_accurate(least: float, largest: float, squares: Floats, design: Design, 
     return least >= max(largest, squares.max()) * (TRUSTED / 1000 if design.is_float32 else TRUSTED)
 
 
+def _has_kept_digits(products: Floats, squares: Floats, values: Floats, vectors: Floats, ridge: float) -> bool:
+    """Check all eigenpairs of the products plus a ridge, each by its own size and not by the largest."""
+    if len(values) < len(products) or not (values > TRUSTED * (np.square(vectors) @ squares)).all():
+        return False  # The products' own rounding is too much for some.
+    whitener = vectors / np.sqrt(values)[:, None]
+    identity = whitener @ products @ whitener.T + np.diag(ridge / values)
+    return bool(np.abs(identity - np.eye(len(values))).max() < 1e-9)
+
+
 def _svd(matrix: Floats, *, completes: bool) -> tuple[Floats, Floats, Floats]:
-    """Pivoting grades the matrix, and QR iteration then finds even tiny singular values to most digits."""
+    """Pivoting grades the matrix. Where that is steep, Jacobi's method keeps the digits of tiny values and entries."""
     left, triangle, order = scipy.linalg.qr(matrix, mode="economic", pivoting=True)
-    driver = "gesdd" if abs(triangle.diagonal()[-1]) > 1e-6 * abs(triangle[0, 0]) else "gesvd"
-    inner, values, right = scipy.linalg.svd(triangle, completes, lapack_driver=driver)
-    return left @ inner, values**2, right[:, np.argsort(order)]
+    size, width = triangle.shape
+    if abs(triangle.diagonal()[-1]) > 1e-6 * abs(triangle[0, 0]):
+        inner, values, right = scipy.linalg.svd(triangle, completes)
+    else:
+        square = np.vstack([triangle, np.zeros((width - size, width))])
+        values, inner, right, scales, _, _ = lapack.dgejsv(square, joba=0, jobr=0, jobp=0)
+        inner, values, right = inner[:size, :size], values[:size] * (scales[0] / scales[1]), right.T
+    return left @ inner, values**2, right[: None if completes else size, np.argsort(order)]
 
 
 def by_columns(
@@ -45,15 +62,18 @@ def by_columns(
     moments, error = design.moments(may_be_single=may_be_single)
     width = design.table.n_columns
     products, squares = moments.products[:width, :width], moments.squares[:width]
-    live = np.flatnonzero(squares)
+    # With the longest columns first, LAPACK tends to keep the digits of small values too.
+    live = np.argsort(-squares, kind="stable")[: np.count_nonzero(squares)]
     values, vectors, total = np.zeros(count), np.zeros((count, width)), float(products.trace())
     n_live = min(count, len(live))
     if n_live:
-        found, rows = _leading(products if len(live) == width else products[np.ix_(live, live)], n_live)
+        products = products.take(live, 0).take(live, 1)
+        found, rows = _leading(products, n_live)
         if not _is_accurate(found[-1] + ridge, found[0], squares, design, error):
             if error > TRUSTED**2:
                 return by_columns(design, count, ridge)
-            _, found, rows = _svd(root_of(design, moments)[:, live], completes=True)
+            if not _has_kept_digits(products, squares[live], found + ridge, rows, ridge):
+                _, found, rows = _svd(root_of(design, moments)[:, live], completes=True)
         values[: min(n_live, len(found))], vectors[:n_live, live] = found[:n_live], rows[:n_live]
     vectors[np.arange(n_live, count), np.flatnonzero(squares == 0)[: count - n_live]] = 1
     return values, vectors, total

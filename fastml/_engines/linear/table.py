@@ -9,7 +9,8 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
-from fastml._core.memory import as_records
+from fastml._core.jit import helper, kernel
+from fastml._core.memory import Float64s, as_records
 from fastml._core.rows import round_up
 from fastml._core.simd import LANES
 from fastml._core.simd import padded as aligned
@@ -18,6 +19,8 @@ from fastml._engines.linear.blocks import ONE_PANEL, READERS, Block, Source
 Floats = NDArray[np.float64]
 Weights = Floats | None  # None stands for all ones.
 _CELLS_PER_SHARD, _MOST_SHARDS = 1 << 17, 32
+_CELLS_PER_ROW = 12  # What each row costs beside its values.
+_NINTHS = np.arange(0.5, 9) / 9
 _FAR = 2  # A sparse column is shifted if it lies so many times its range from zero.
 _FIELDS = {dtype: f"{dtype.name}s" for dtype, _ in READERS}
 
@@ -58,32 +61,36 @@ class Table:
             self.n_rows * self.n_columns if self.is_dense else X.nnz * self.n_rows // X.shape[0] + self.n_rows
         )
 
+    def _with(self, **changes: Any) -> Self:
+        """Do as `dataclasses.replace`, in half the time."""
+        return type(self)(**{name: getattr(self, name) for name in self.__dataclass_fields__} | changes)
+
     def with_rows(self, rows: Any) -> Self:
-        return dataclasses.replace(self, rows=np.asarray(rows, np.int64) if self.rows is None else self.rows[rows])
+        return self._with(rows=np.asarray(rows, np.int64) if self.rows is None else self.rows[rows])
 
     def with_columns(self, columns: NDArray[np.int64]) -> Self:
         if len(columns) == self.n_columns:
             return self
         if not self.is_dense:
-            return dataclasses.replace(self, X=self._sparse_rows()[:, columns], rows=None)
+            return self._with(X=self._sparse_rows()[:, columns], rows=None)
         chosen = columns if self.columns is None else self.columns[columns]
-        return dataclasses.replace(self, columns=chosen, shift=None if self.shift is None else self.shift[columns])
+        return self._with(columns=chosen, shift=None if self.shift is None else self.shift[columns])
 
     def shifted(self, shift: Floats) -> Self:
         """Subtract a row. A sparse table is copied for that, unless the row is zero."""
         if self.is_dense:
-            return dataclasses.replace(self, shift=shift if self.shift is None else self.shift + shift)
+            return self._with(shift=shift if self.shift is None else self.shift + shift)
         if not shift.any():
             return self
         ones = scipy.sparse.csr_array(np.ones((self.n_rows, 1)))
-        return dataclasses.replace(self, X=self._sparse_rows() - ones @ scipy.sparse.csr_array(shift[None]), rows=None)
+        return self._with(X=self._sparse_rows() - ones @ scipy.sparse.csr_array(shift[None]), rows=None)
 
     def transposed(self) -> Self:
         if self.is_dense:
-            return dataclasses.replace(
-                self, X=self.X.T, rows=self.columns, columns=self.rows, shift=self.row_shifts, row_shifts=self.shift
+            return self._with(
+                X=self.X.T, rows=self.columns, columns=self.rows, shift=self.row_shifts, row_shifts=self.shift
             )
-        return dataclasses.replace(self, X=self._sparse_rows().T.tocsr(), rows=None)
+        return self._with(X=self._sparse_rows().T.tocsr(), rows=None)
 
     def canonical(self) -> Self:
         """Return a table whose sparse rows have each column at most once, and in order."""
@@ -91,7 +98,7 @@ class Table:
             return self
         X = self.X.copy()
         X.sum_duplicates()
-        return dataclasses.replace(self, X=X)
+        return self._with(X=X)
 
     def _sparse_rows(self) -> Any:
         return self.X if self.rows is None else self.X[self.rows]
@@ -122,7 +129,8 @@ class Table:
 
         `cost` is per cell, as a multiple of reading it. A power of two suits the usual numbers of cores.
         """
-        return 1 << int(max(min(self.n_cells * cost / _CELLS_PER_SHARD, most, _MOST_SHARDS), 1)).bit_length() - 1
+        n_cells = self.n_cells + _CELLS_PER_ROW * self.n_rows
+        return 1 << int(max(min(n_cells * cost / _CELLS_PER_SHARD, most, _MOST_SHARDS), 1)).bit_length() - 1
 
     def new_blocks(
         self, count: int, n_rows: int, *, n_scores: int = 0, width: int = 0, panel: int = 0, **fields: Any
@@ -188,16 +196,32 @@ def in_whole_vectors(values: NDArray[Any], dtype: Any = np.float64) -> NDArray[A
 
 def typical_rows(n_rows: int, weights: Weights) -> NDArray[np.int64]:
     """Return nine rows from all over, with odds by their weights."""
-    shares = np.arange(0.5, 9) / 9
     if weights is None:
-        return (shares * n_rows).astype(np.int64)
+        return (_NINTHS * n_rows).astype(np.int64)
     sums = weights.cumsum()
-    return sums.searchsorted(shares * sums[-1], "right")
+    return sums.searchsorted(_NINTHS * sums[-1], "right")
 
 
 def rough_median(nine_rows: Floats) -> Floats:
     """Return the median of three medians of three, which needs no sort."""
-    for _ in range(2):
-        first, second, third = nine_rows.reshape(3, -1, nine_rows.shape[1])
-        nine_rows = np.maximum(np.minimum(first, second), np.minimum(np.maximum(first, second), third))
-    return nine_rows[0]
+    medians = np.empty(nine_rows.shape[1])
+    _fill_medians(np.ascontiguousarray(nine_rows), medians)
+    return medians
+
+
+@helper
+def _middle(first: float, second: float, third: float) -> float:
+    return max(min(first, second), min(max(first, second), third))
+
+
+@helper
+def _middle_from(values: Float64s, at: int, step: int) -> float:
+    return _middle(values[at], values[at + step], values[at + 2 * step])
+
+
+@kernel
+def _fill_medians(rows: Float64s, medians: Float64s) -> None:
+    width = len(medians)
+    for at in range(width):
+        first, second = _middle_from(rows, at, 3 * width), _middle_from(rows, at + width, 3 * width)
+        medians[at] = _middle(first, second, _middle_from(rows, at + 2 * width, 3 * width))
