@@ -16,6 +16,7 @@ from fastml._core.simd import (
     maximum,
     minimum,
     single_to_bits,
+    where,
 )
 
 _SQRT_HALF_BITS = int(np.sqrt(0.5).view(np.int64))
@@ -68,6 +69,18 @@ def new_decay(is_single: bool) -> Any:
         return from_bits(to_bits(power) + (to_bits(rounded) << n_bits))
 
     return decay
+
+
+def new_tanh(is_single: bool) -> Any:
+    """Return a helper that is good to a few units in the last place of 1."""
+    decay = new_decay(is_single)
+
+    @helper
+    def tanh(values: Vector) -> Vector:
+        small = decay(maximum(values, 0.0 - values) * (-2 / math.log(2)))
+        return where(values < 0.0, small - 1.0, 1.0 - small) / (1.0 + small)
+
+    return tanh
 
 
 @helper

@@ -102,7 +102,7 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
             check_is_fitted(self, "cluster_centers_")
         centres = np.asarray(self.cluster_centers_, np.float64, order="C")
         self.__dict__.setdefault("n_features_in_", centres.shape[-1])  # Centres may be all that a user has set.
-        if not is_finite(centres) and not np.isfinite(centres).all():
+        if not is_finite(centres):
             raise ValueError("cluster_centers_ contains NaN or infinity.")
         return self._checked_centres(centres, "cluster_centers_", len(centres))
 

@@ -119,7 +119,7 @@ def merge_all(X: Matrix, linkage: str, metric: Any, connectivity: Any) -> tuple[
         )
     with np.errstate(over="ignore", invalid="ignore"):
         heights = edges.heights * distances.unit
-    if not (is_finite(heights) or np.isfinite(heights).all()):
+    if not is_finite(heights):
         raise ValueError("The distances between clusters are too large for float64. Rescale X.")
     return linkage_matrix(edges._replace(heights=heights), n_rows), n_parts
 

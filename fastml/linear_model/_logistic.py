@@ -152,7 +152,8 @@ class LogisticRegression(LinearClassifier):
             found = None if l1 else minimise_by_rows(objective, point, self.tol, self.max_iter)
             point = start_from_sample(objective, point, l1)
         point, n_iter, has_converged = found or minimise(objective, point, l1, self.tol, self.max_iter)
-        warn_unless(has_converged, f"LogisticRegression failed to converge in {n_iter} iterations. Raise max_iter.")
+        advice = "Raise max_iter." if n_iter == self.max_iter else "Centre the columns, or fit an intercept."
+        warn_unless(has_converged, f"LogisticRegression failed to converge in {n_iter} iterations. {advice}")
         self.n_iter_ = np.array([n_iter], np.int32)
         self.solver_ = self.solver if self.solver != "auto" else "newton-cd" if l1 else "lbfgs"
         coef, levels = point[:, :-1], point[:, -1]

@@ -17,7 +17,8 @@ class BayesSearchCV(StepwiseSearch):
     """Bayesian optimisation, with the interface and the results of `RandomizedSearchCV`.
 
     After a few evenly spread candidates, each is the one that a Gaussian process expects to improve most on the best
-    score. None is tried twice, and all get the same splits. One that fails counts as very bad.
+    score. While the best stands still, every third goes instead where least is known. None is tried twice, and all get
+    the same splits. One that fails counts as very bad.
 
     Parameters
     ----------

@@ -52,7 +52,8 @@ class Proposer:
 
     def _promise(self, features: Floats, merits: Floats) -> Floats:
         with one_blas_thread():
-            process, seen = self._process(merits), self._space.features(self._points)
+            seen = self._space.features(self._points)
+            process = self._process(seen, merits)
             best, noise = process.predict(seen).max(), process.kernel_.k2.noise_level
             means, spreads = process.predict(features, return_std=True)
         spreads = np.sqrt(np.maximum(spreads**2 - noise, 1e-12))
@@ -81,8 +82,7 @@ class Proposer:
         merits = -np.log(gaps + usual)
         return (merits - merits.mean()) / merits.std()
 
-    def _process(self, merits: Floats) -> GaussianProcessRegressor:
-        features = self._space.features(self._points)
+    def _process(self, features: Floats, merits: Floats) -> GaussianProcessRegressor:
         is_kept = self._kernel is not None and len(merits) > _ALWAYS_REFITTED and len(merits) % 10
         scales = _SHORTEST, _LONGEST_PER_PARAMETER * max(self._space.n_parameters, 2)
         smooth = ConstantKernel(1.0, (0.3, 10.0)) * Matern(np.full(features.shape[1], 0.3), scales, nu=2.5)

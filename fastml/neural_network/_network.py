@@ -103,7 +103,7 @@ class BaseNetwork(Estimator):
         dtype = float_type(given, X) if coefs[0].dtype == np.float32 else np.float64
         sizes = [X.shape[1], *map(len, intercepts)]
         scores = scores_of(X, sizes, self.activation, (coefs, intercepts), dtype is np.float32, thread_count(None))
-        if not (is_finite(scores) or np.isfinite(scores).all()):
+        if not is_finite(scores):
             raise ValueError(f"The network's outputs on these rows are not finite in {np.dtype(dtype)}.")
         return scores, dtype
 

@@ -208,3 +208,11 @@ def test_large_sparse_columns_in_all_units():
     assert_allclose(
         LinearRegression().fit(scaled, y).predict(scaled), LinearRegression().fit(X, y).predict(X), atol=1e-3
     )
+
+
+def test_positive_coefficients_of_opposite_columns_do_not_fit_rounding():
+    for seed in range(300):
+        random = np.random.default_rng(seed)
+        X, y = random.normal(size=(30, 10)), random.normal(size=30)
+        X[:, 1] = -0.3 * X[:, 0]
+        assert LinearRegression(positive=True).fit(X, y).coef_.max() < 100

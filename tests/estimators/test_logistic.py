@@ -183,3 +183,32 @@ def test_hubers_scale_waits_for_rare_columns(noise):
     model = HuberRegressor().fit(X, y)
     assert_allclose(model.coef_[2], coef[2], rtol=1e-4)
     assert noise / 2 < model.scale_ < noise + 1e-7
+
+
+@pytest.mark.parametrize("n_classes", [2, 4])
+@pytest.mark.parametrize("ratio", [0, 0.5, 1])
+@pytest.mark.parametrize("offset", [1e3, 1e6])
+def test_far_columns_without_an_intercept_reach_the_minimum(n_classes, ratio, offset):
+    X, y, _ = problem((300, 12), n_classes)
+    X[:, :8] += offset * np.arange(1, 9)
+    model = LogisticRegression(l1_ratio=ratio, fit_intercept=False).fit(X, y)
+    # The farthest column can stand in for an intercept at almost no cost, so the others' model is a bound.
+    bound = LogisticRegression(l1_ratio=ratio).fit(np.delete(X, 7, axis=1), y)
+    bound.coef_, bound.intercept_ = np.insert(bound.coef_, 7, bound.intercept_ / X[:, 7].mean(), axis=1), 0.0
+    bound.n_features_in_ = 12
+    reached = objective(model, X, y, ratio, 1 - ratio)
+    assert reached < objective(bound, X, y, ratio, 1 - ratio)
+    polished = model.set_params(tol=1e-6, warm_start=True).fit(X, y)
+    assert reached == pytest.approx(objective(polished, X, y, ratio, 1 - ratio), rel=1e-6)
+    gradient = naive.logistic_gradient(polished, X, y, np.ones(len(y)), 1 - ratio)[0]
+    assert naive.violation(gradient, polished.coef_, ratio)[:, 8:].max() < 1e-2
+
+
+def test_far_columns_of_a_wide_sparse_table():
+    X, y, _ = problem((100, 900), 3)
+    X[:, :8] += 1e6 * np.arange(1, 9)
+    dense, sparse = (
+        objective(LogisticRegression(l1_ratio=0.5, fit_intercept=False).fit(each, y), X, y, 0.5, 0.5)
+        for each in (X, scipy.sparse.csr_array(X))
+    )
+    assert sparse == pytest.approx(dense, rel=1e-6)

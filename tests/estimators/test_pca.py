@@ -121,5 +121,14 @@ def test_a_column_of_nanoseconds_hides_no_other(shape):
     X = np.random.default_rng(0).normal(size=shape)
     ordinary, huge = (PCA(3, whiten=True).fit(X * np.r_[size, np.ones(shape[1] - 1)]) for size in (1e4, 1e16))
     assert_allclose(huge.explained_variance_[1:], ordinary.explained_variance_[1:], rtol=1e-6)
-    assert_allclose(huge.transform(X * np.r_[1e16, np.ones(shape[1] - 1)]).std(axis=0, ddof=1), 1, rtol=0.1)
+    assert_allclose(huge.transform(X * np.r_[1e16, np.ones(shape[1] - 1)]).std(axis=0, ddof=1), 1, rtol=1e-6)
     assert PCA(3).fit(X * np.r_[1e8, np.ones(shape[1] - 1)]).noise_variance_ == pytest.approx(ordinary.noise_variance_)
+
+
+@given(st.sampled_from([(6, 4), (14, 9), (14, 18)]), st.integers(0, 99), st.sampled_from([1e3, 1e7, 1e12, 1e16]))
+def test_whitening_is_exact_beside_a_column_in_any_unit(shape, seed, unit):
+    random = np.random.default_rng(seed)
+    X = random.normal(size=shape) @ (np.eye(shape[1]) + random.normal(size=(shape[1],) * 2) / 2)
+    X[:, 1], X[:, -1] = -2 * X[:, 0], unit * X[:, -1]
+    rank = min(shape) - 1
+    assert_allclose(np.cov(PCA(whiten=True).fit_transform(X)[:, :rank].T), np.eye(rank), atol=1e-6)

@@ -49,14 +49,15 @@ class _Check(Struct):
 
 
 def is_finite(values: NDArray[Any], n_jobs: int | None = None) -> bool:
-    """Whether contiguous floats are all finite. Sums that overflow can make it False too."""
-    if values.size <= _FEW_VALUES:
-        return math.isfinite(sum(values.ravel().tolist()))
-    if values.size < _VALUES_WORTH_THREADS:
-        return bool(np.isfinite(values).all())
-    job = _Check(points=as_points(values.reshape(1, -1)), totals=np.empty(thread_count(n_jobs)))
-    run_parallel(_add_up, job, len(job.totals))
-    return bool(np.isfinite(job.totals).all())
+    """Whether contiguous floats are all finite."""
+    if values.size <= _FEW_VALUES and math.isfinite(sum(values.ravel().tolist())):
+        return True
+    if values.size >= _VALUES_WORTH_THREADS:
+        job = _Check(points=as_points(values.reshape(1, -1)), totals=np.empty(thread_count(n_jobs)))
+        run_parallel(_add_up, job, len(job.totals))
+        if np.isfinite(job.totals).all():
+            return True
+    return bool(np.isfinite(values).all())  # A sum may only have overflowed.
 
 
 @kernel

@@ -11,7 +11,7 @@ from fastml._core.rows import round_up
 from fastml._core.simd import padded
 from fastml._core.threads import run_parallel
 from fastml._engines.linear.gradients import Differentiator
-from fastml._engines.linear.stepping import DERIVERS, ROWS_AT_ONCE, SCHEDULES, Epoch, Learner, run_epoch, shuffle
+from fastml._engines.linear.stepping import DERIVERS, ROWS_AT_ONCE, RUNNERS, SCHEDULES, Epoch, Learner, shuffle
 from fastml._engines.linear.table import Floats, Table, Weights
 
 _MARGIN_LOSSES = {"hinge", "squared_hinge", "perceptron", "binomial", "modified_huber"}  # Their targets are 0 and 1.
@@ -56,6 +56,7 @@ class Stochastic:
             problem.rows
         )
         self._job = job = _new_epoch(problem, table, settings)
+        self._runner = RUNNERS[table.is_dense and settings.batch_size == 1 and not settings.l1]
         self._arrays, learners = padded(3 * n_scores * round_up(width), np.float64), []
         self._arrays = self._arrays[: 3 * n_scores * round_up(width)].reshape(3, n_scores, -1)
         self.coef, self.coef_sums = self._arrays[:2, :, :width]
@@ -80,7 +81,7 @@ class Stochastic:
         if seed is not None:
             shuffle(self._table.source.rows, seed)
         self._job.waiting = np.array(waiting)
-        run_parallel(run_epoch, self._job, len(self._job.blocks))
+        run_parallel(self._runner, self._job, len(self._job.blocks))
 
 
 def _new_epoch(problem: Problem, table: Table, settings: Settings) -> Epoch:

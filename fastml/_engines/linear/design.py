@@ -12,6 +12,7 @@ from fastml._engines.linear.tallying import tally
 
 _DOUBLE_ERROR, _SINGLE_ERROR = 4e-16, 1e-7
 _MOST_CANCELLED = 1e-3  # If centring leaves less of a sum of squares, the origin was badly chosen.
+_FAR = 1e-3  # A column is far from zero if centring would leave less of its squares.
 _SINGLES_FROM = 96  # Columns. With fewer, float32 products save less than mending their errors costs.
 
 
@@ -27,6 +28,8 @@ class Solution(NamedTuple):
 
 class Design:
     """`table` is X less an `origin` among its rows. `means` are what is left to centre, once a pass has found them."""
+
+    is_far: bool  # Whether several columns are far from zero and stay uncentred, which makes them nearly parallel.
 
     def __init__(self, table: Table, weights: Weights, centres: bool) -> None:
         self.weights, self.centres = weights, centres
@@ -81,8 +84,9 @@ class Design:
 
     @functools.cached_property
     def squares(self) -> Floats:
-        """Each column's sum of squares. Finding them sets `means`."""
+        """Each column's sum of squares. Finding them sets `means` and `is_far`."""
         counts = tally(self.table, self.weights)
+        self.is_far = not self.centres and np.count_nonzero(counts.centred_squares < _FAR * counts.squares) > 1
         if self.centres:
             self.means = counts.means[0]
         return (counts.centred_squares if self.centres else counts.squares)[0]

@@ -168,16 +168,16 @@ def _proximal(objective: Objective, point: Floats, l1: float, tol: float, max_ro
     here, lengths, earlier_gain = _Trial(point, *evaluate(point), 1.0), np.sqrt(design.squares), math.inf
     for n_rounds in range(1, max_rounds + 1):
         sizes, support = np.abs(here.gradient[:, :-1]).max(axis=0), np.flatnonzero(here.point[:, :-1].any(axis=0))
-        columns = more_columns(support, sizes, l1, lengths, design.table.is_dense)
+        columns = more_columns(support, sizes, l1, lengths, design.table.is_dense or design.is_far)
         stepper.is_exact |= n_rounds > _USUAL_ROUNDS
         step = stepper.step(here.point, here.gradient, columns)
         sizes[columns], coef = 0, here.point[:, :-1]
         gain = l1 * (np.abs(coef) - np.abs(coef + step[:, :-1])).sum() - float(np.vdot(step, here.gradient))
         if gain <= max(_goal(objective, here, tol), _ROUNDING**2 * here.value) and sizes.max() <= l1:
-            return Outcome(_last_step(evaluate, here, step), n_rounds, True)
+            return Outcome(_last_step(evaluate, here, step), n_rounds, stepper.was_sound)
         trial = _search(evaluate, here, step, gain)
         if trial is None or earlier_gain <= gain < _ROUNDING * here.value:
-            return Outcome(here.point, n_rounds, gain < 1e-9 * here.value)
+            return Outcome(here.point, n_rounds, stepper.was_sound and gain < 1e-9 * here.value)
         if trial.length < 1 or (n_rounds > 3 and gain > earlier_gain / 10):
             objective.sample_size *= 2
         here, earlier_gain = trial, gain

@@ -94,9 +94,10 @@ class Objective:
         """Return what tolerances are shares of."""
         return max(value, 1e-4 * self.design.weight)
 
-    def sample(self, curvatures: Floats) -> Sample:
-        """Draw rows evenly, with odds by their curvatures."""
-        design, size, total = self.design, int(self.sample_size), curvatures.sum()
+    def sample(self, curvatures: Floats, share: float = 1.0) -> Sample:
+        """Draw rows evenly, with odds by their curvatures. Fewer will do for a `share` of the columns."""
+        design, total = self.design, curvatures.sum()
+        size = int(max(self.sample_size * min(2 * share, 1), _FEWEST_SAMPLED))
         if 2 * size > len(curvatures) or not total > 0:
             return Sample(design.table, slice(None), 1.0, 0.0)
         marks = (np.arange(size) + np.arange(size) * 0.6180339887498949 % 1) * (total / size)
@@ -111,7 +112,8 @@ class Objective:
 
     def metric(self, factor: float = 1.0) -> Metric:
         """Return one for where the objective was last evaluated. It treats each score by itself."""
-        solvers = [self._solver(np.ascontiguousarray(column), factor) for column in self.curvatures.T]
+        solver = self._far_solver if self.design.is_far else self._solver
+        solvers = [solver(np.ascontiguousarray(column), factor) for column in self.curvatures.T]
 
         def divide(gradient: Floats) -> Floats:
             step = np.array([solve(row) for solve, row in zip(solvers, gradient, strict=True)])
@@ -125,10 +127,8 @@ class Objective:
         if self.is_factored:
             sample = self.sample(curvatures)
             moments = moments_of(sample.table, curvatures[sample.rows] * sample.factors, centres=centres)
-            weight, means, ridge = moments.weight, moments.means, floor + sample.damping + _JITTER * moments.squares
-            while not (found := cholesky(moments.products, moments.squares, ridge, 0.0)):
-                ridge = 1000 * ridge
-            solve = found.solve
+            weight, means = moments.weight, moments.means
+            solve = _factored(moments.products, moments.squares, floor + sample.damping)
         else:
             counts = tally(design.table, curvatures)
             weight, means = counts.weights[0], counts.means[0] * centres
@@ -143,3 +143,42 @@ class Objective:
             return step / factor
 
         return divide
+
+    def _far_solver(self, curvatures: Floats, factor: float) -> Metric:
+        """Let the farthest column stand in for an intercept. Multiples of it centre the others."""
+        design, curvatures = self.design, curvatures + _JITTER * (curvatures.mean() + _JITTER)
+        centre = design.table.rough_centre(design.weights)
+        if self.is_factored:
+            sample = self.sample(curvatures)
+            moments = moments_of(sample.table.shifted(centre), curvatures[sample.rows] * sample.factors)
+            weight, means, products = moments.weight, centre + moments.means, moments.products
+            products.flat[:: len(centre) + 1] += self.l2 / factor + sample.damping
+            squares = products.diagonal().clip(0)
+        else:
+            counts = tally(design.table.shifted(centre), curvatures)
+            weight, means = counts.weights[0], centre + counts.means[0]
+            squares = counts.centred_squares[0].clip(0) + self.l2 / factor
+        pivot = int(np.argmax(means**2 / (squares + 1e-30 * means**2 + 1e-300)))
+        is_pivot = np.arange(len(means)) == pivot
+        shares = ~is_pivot * means / means[pivot]
+        squares = squares + shares**2 * squares[pivot] + is_pivot * weight * means**2
+        if self.is_factored:
+            products = products - np.outer(shares, products[pivot])
+            products -= np.outer(products[:, pivot], shares)
+            products[pivot, pivot] = squares[pivot]
+            solve = _factored(products, squares, _JITTER**2 * design.squares)
+        else:
+            solve = (1 / np.where(squares > 0, squares, np.inf)).__mul__
+
+        def divide(gradient: Floats) -> Floats:
+            step = solve((gradient[:-1] - shares * gradient[pivot])[None])[0]
+            return np.append(step - is_pivot * (shares @ step), 0) / factor
+
+        return divide
+
+
+def _factored(products: Floats, squares: Floats, ridge: Floats) -> Metric:
+    ridge = ridge + _JITTER * squares
+    while not (found := cholesky(products, squares, ridge, 0.0)):
+        ridge = 1000 * ridge
+    return found.solve

@@ -14,29 +14,26 @@ from fastml._engines.linear.moments import moments_of
 from fastml._engines.linear.objectives import Objective, Sample
 from fastml._engines.linear.products import product
 from fastml._engines.linear.table import Floats, Table
-from fastml._engines.linear.tallying import tally
 
-_RULES = Rules(tol=0.03, max_rounds=20)
+_RULES = Rules(tol=0.1, max_rounds=20)
 _WIDEST_SOFTMAX_GRAM, _MOST_EXACT = 1024, 1200  # In coordinates.
 _DAMPING = 1e-12
-_FAR = 1e-3  # A column is far from zero if centring leaves less of its squares.
 
 
 class Stepper:
     """Uses coordinate descent. That crawls if columns are nearly parallel, and an exact method then takes over."""
 
     def __init__(self, objective: Objective, l1: float) -> None:
-        design = objective.design
-        self._objective, self._l1, self._design, self.is_exact = objective, l1, design, False
-        if not design.centres:
-            centred = tally(design.table, design.weights).centred_squares[0]
-            self.is_exact = np.count_nonzero(centred < _FAR * design.squares) > 1
+        self._objective, self._l1, self._design = objective, l1, objective.design
+        self.is_exact = objective.design.is_far
+        self.was_sound = True  # Whether a small last step means that the minimum is near.
 
     def step(self, point: Floats, gradient: Floats, columns: NDArray[np.int64]) -> Floats:
         """The objective must last have been evaluated at this point."""
         objective, chosen = self._objective, np.append(columns, -1) if self._design.centres else columns
-        sample = objective.sample(objective.curvatures.mean(axis=1))
+        sample = objective.sample(objective.curvatures.mean(axis=1), len(columns) / self._design.table.n_columns)
         is_exact = self.is_exact and 0 < len(point) * len(chosen) <= _MOST_EXACT
+        self.was_sound = is_exact or not (self._design.is_far and len(chosen))
         solve, step = self._by_active_set if is_exact else self._by_descent, np.zeros_like(point)
         found = solve(sample, columns, point[:, chosen], gradient[:, chosen], *self._curvatures(sample, point))
         step[:, chosen] = found.reshape(len(point), -1) - point[:, chosen]

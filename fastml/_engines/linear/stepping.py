@@ -53,9 +53,8 @@ class Learner(Struct):
     own_weight: float  # and the weights of the two sides.
     other_weight: float
     objective: float  # The last epoch's.
-    loss: float  # The last row's, as are the next two.
+    loss: float  # The last row's, as is the next.
     slope: float
-    reach: float  # How much of its error a step at rate 1 would take away.
 
 
 class Epoch(Struct):
@@ -104,51 +103,65 @@ def shuffle(rows: Int64s, seed: int) -> None:
         rows[i], rows[other] = rows[other], rows[i]
 
 
-@kernel
-def run_epoch(job: Epoch, part: int) -> None:
-    for index in range(part, len(job.waiting), len(job.blocks)):
-        learner, block, n_rows = job.learners[job.waiting[index]], job.blocks[part], job.source.n_rows
-        first_seen, total, loaded = learner.n_seen, 0.0, -1
-        for first in range(0, n_rows, job.batch_size):
-            count = min(job.batch_size, n_rows - first)
-            losses = squares = rates = 0.0
-            for i in range(first, first + count):
-                if i // ROWS_AT_ONCE != loaded:
-                    loaded = _load(job, block, i)
-                    store(block.sums, 0, _rates(job, learner, first_seen + loaded * ROWS_AT_ONCE))
-                weight = _derive(job, learner, block, i)
-                block.scores[2 * (i - first)], block.scores[2 * (i - first) + 1] = weight * learner.slope, learner.reach
-                losses, squares = losses + weight * learner.loss, squares + weight * learner.slope * learner.slope
-                rates += block.sums[i % ROWS_AT_ONCE]
-            total = total + losses
-            rate = _batch_rate(job, learner, rates, count, losses / squares if job.spread else 0.0)
-            learner.scale *= max(1 - job.l2 * rate, 0.0)
-            if learner.scale < _LEAST_SCALE:
-                _fold(learner)
+def _runner(is_plain: bool) -> Kernel:
+    """A *plain* epoch takes dense rows one by one, without an L1 penalty. Knowing that drops most branches."""
+
+    def run_epoch(job: Epoch, part: int) -> None:
+        for index in range(part, len(job.waiting), len(job.blocks)):
+            _learn(job, job.learners[job.waiting[index]], job.blocks[part], is_plain)
+
+    return Kernel(run_epoch, variant=str(is_plain))
+
+
+RUNNERS = [_runner(False), _runner(True)]
+
+
+@helper
+def _learn(job: Epoch, learner: Learner, block: Block, is_plain: bool) -> None:
+    n_rows, first_seen, total, loaded = job.source.n_rows, learner.n_seen, 0.0, -1
+    batch_size, is_dense = 1 if is_plain else job.batch_size, is_plain or bool(block.read)
+    for first in range(0, n_rows, batch_size):
+        count = 1 if is_plain else min(batch_size, n_rows - first)
+        losses = squares = rates = slope = reach = 0.0
+        for i in range(first, first + count):
+            if i // ROWS_AT_ONCE != loaded:
+                loaded = _load(job, block, i)
+                store(block.sums, 0, _rates(job, learner, first_seen + loaded * ROWS_AT_ONCE))
+            weight, loss, slope, reach = _derive(job, learner, block, i, is_dense)
+            losses, squares, slope = losses + weight * loss, squares + weight * slope * slope, weight * slope
+            rates += block.sums[i % ROWS_AT_ONCE]
+            if not is_plain:
+                block.scores[2 * (i - first)], block.scores[2 * (i - first) + 1] = slope, reach
+        total = total + losses
+        rate = rates if is_plain else _batch_rate(job, learner, rates, count, losses / squares if job.spread else 0.0)
+        learner.scale *= max(1 - job.l2 * rate, 0.0)
+        if learner.scale < _LEAST_SCALE:
+            _fold(learner)
+        share = -1.0 if job.schedule >= _PA1 else -rate / count if count > 1 else -rate
+        for i in range(first, first + count):
+            if not is_plain:
+                loaded = _load(job, block, i) if i // ROWS_AT_ONCE != loaded else loaded
+                slope, reach = block.scores[2 * (i - first)], block.scores[2 * (i - first) + 1]
+            if -share * reach > 2 - (count > 1):  # The row would end up worse off, and such steps feed each other.
+                slope /= -share * reach
+            if slope:
+                _add_row(job, learner, block, i, share * slope, is_dense)
+        if not is_plain and job.l1:
             learner.owed += job.l1 * rate
-            share = -1.0 if job.schedule >= _PA1 else -rate / count if count > 1 else -rate
-            for i in range(first, first + count):
-                if i // ROWS_AT_ONCE != loaded:
-                    loaded = _load(job, block, i)
-                slope, reach = block.scores[2 * (i - first)], -share * block.scores[2 * (i - first) + 1]
-                if reach > 2 - (count > 1):  # The row would end up worse off, and such steps feed each other.
-                    slope /= reach
-                if slope:
-                    _add_row(job, learner, block, i, share * slope)
-            for i in range(first if not block.read else first + count - 1, first + count if job.l1 else 0):
-                _pay_l1(job, learner, i, bool(block.read))
-            learner.n_seen += count
-            n_averaged = min(learner.n_seen - job.average_from, count)
-            if n_averaged > 0:
-                learner.scale_sum += learner.scale * n_averaged
-                learner.intercept_sum += learner.intercept * n_averaged
-        _fold(learner)
-        sizes = squared = floats(0.0)
-        for column in range(0, job.source.n_columns, LANES):
-            values = load(learner.coef, column)
-            sizes, squared = sizes + absolute(values), squared + values * values
-        penalty = (job.l1 * sum_of(sizes) + job.l2 * sum_of(squared) / 2) * (job.schedule < _PA1)
-        learner.objective = total / n_rows + penalty
+            for i in range(first + count - 1 if is_dense else first, first + count):
+                _pay_l1(job, learner, i, is_dense)
+        learner.n_seen += count
+        n_averaged = min(learner.n_seen - job.average_from, count)
+        if n_averaged > 0:
+            learner.scale_sum += learner.scale * n_averaged
+            learner.intercept_sum += learner.intercept * n_averaged
+    _fold(learner)
+    sizes = squared = floats(0.0)
+    for column in range(0, job.source.n_columns, LANES):
+        values = load(learner.coef, column)
+        sizes, squared = sizes + absolute(values), squared + values * values
+    penalty = (job.l1 * sum_of(sizes) + job.l2 * sum_of(squared) / 2) * (job.schedule < _PA1)
+    learner.objective = total / n_rows + penalty
 
 
 @helper
@@ -206,8 +219,8 @@ def _batch_rate(job: Epoch, learner: Learner, rates: float, count: int, loss_per
 
 
 @helper
-def _derive(job: Epoch, learner: Learner, block: Block, i: int) -> float:
-    """Leave a row's loss and slope with the learner; return its weight."""
+def _derive(job: Epoch, learner: Learner, block: Block, i: int, is_dense: bool) -> tuple[float, float, float, float]:
+    """Return a row's weight, loss and slope, and its *reach*: how much of its error a step at rate 1 takes away."""
     source, row = job.source, job.source.rows[i]
     target, weight = job.targets[row], or_else(job.weights, row, 1.0)
     if job.is_classifier:
@@ -216,7 +229,7 @@ def _derive(job: Epoch, learner: Learner, block: Block, i: int) -> float:
         weight = weight * where(is_own, learner.own_weight, learner.other_weight)
     total = other = square = 0.0
     needs_square = job.schedule >= _PA1 or job.curvature > 0
-    if block.read:
+    if is_dense:
         values, even, odd = _values_of(job, block, i, False), floats(0.0), floats(0.0)
         for column in range(0, source.n_columns, LANES):
             even, odd = odd, fused(load(values, column), load(learner.coef, column), even)
@@ -234,22 +247,20 @@ def _derive(job: Epoch, learner: Learner, block: Block, i: int) -> float:
             square += entry_at(source, entry) * entry_at(source, entry)
     score = (total + other) * learner.scale + learner.intercept
     invoke(job.derive, learner, target, score, job.epsilon)
-    learner.loss += (score + square) * 0.0  # Some losses would hide NaN.
-    learner.reach = job.curvature * weight * (square + job.intercept_share)
-    if job.is_absolute:
-        learner.reach /= learner.loss
+    loss, slope = learner.loss + (score + square) * 0.0, learner.slope  # Some losses would hide NaN.
+    reach = job.curvature * weight * (square + job.intercept_share)
     if job.schedule == _PA1:  # Passive-aggressive steps (Crammer et al., 2006) go in place of the slope.
-        learner.slope *= min(learner.rate, learner.loss / square) if square else 0.0
+        slope *= min(learner.rate, loss / square) if square else 0.0
     elif job.schedule > _PA1:
-        learner.slope *= learner.loss / (square + 0.5 / learner.rate)
-    return weight
+        slope *= loss / (square + 0.5 / learner.rate)
+    return weight, loss, slope, reach / loss if job.is_absolute else reach
 
 
 @helper
-def _add_row(job: Epoch, learner: Learner, block: Block, i: int, step: float) -> None:
+def _add_row(job: Epoch, learner: Learner, block: Block, i: int, step: float, is_dense: bool) -> None:
     source, factor = job.source, step * (1 / learner.scale)
     learner.intercept += step * job.intercept_share
-    if block.read:
+    if is_dense:
         values = _values_of(job, block, i, job.batch_size == 1)
         for column in range(0, source.n_columns, LANES):
             store(learner.coef, column, fused(load(values, column), factor, load(learner.coef, column)))

@@ -16,7 +16,7 @@ from fastml._core.random import below, random_bits
 from fastml._core.rows import filled_like, fused, load_floats, narrow, store_some, widen
 from fastml._core.simd import LANES, Vector, load, loader, maximum, store, where
 from fastml._core.threads import batches, run_parallel
-from fastml._core.vector_math import new_decay
+from fastml._core.vector_math import new_decay, new_tanh
 from fastml._engines.distances.points import Matrix, as_points, extent_of, prefetch_row, value_at, values_at
 from fastml._engines.linear.tile import BEST_HEIGHT, register_tile, widths_for
 from fastml._engines.networks.layers import BLOCK, IDENTITY, LOGISTIC, RELU, TANH, Layer, Layout, Network
@@ -53,6 +53,7 @@ def _random_place(network: Network, stream: int, row: int, n_places: int) -> int
 def _passes(is_single: bool) -> Passes:
     span, width, tile = span_of[is_single], widths_for(is_single)[1], new_product(is_single)
     rounded, decay, load_panel = narrow if is_single else widen, new_decay(is_single), loader(width)
+    tanh = new_tanh(is_single)
 
     @helper
     def multiply(out: Any, left: Any, panels: Any, shape: tuple[int, int, int]) -> None:
@@ -94,10 +95,10 @@ def _passes(is_single: bool) -> Passes:
     def activated(sums: Vector, activation: int) -> Vector:
         if activation in (RELU, IDENTITY):
             return where(sums < (0.0 if activation == RELU else -math.inf), filled_like(sums, 0.0), sums)
-        small = decay(maximum(sums, 0.0 - sums) * ((-2 if activation == TANH else -1) / math.log(2)))
-        if activation == LOGISTIC:
-            return where(sums < 0.0, small, 1.0) / (1.0 + small)
-        return where(sums < 0.0, small - 1.0, 1.0 - small) / (1.0 + small)
+        if activation == TANH:
+            return tanh(sums)
+        small = decay(maximum(sums, 0.0 - sums) * (-1 / math.log(2)))
+        return where(sums < 0.0, small, 1.0) / (1.0 + small)
 
     @helper
     def times_slope(deltas: Vector, values: Vector, activation: int) -> Vector:

@@ -12,9 +12,9 @@ from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.memory import Int64s, Routine, Struct, invoke
 from fastml._core.precision import Values, new_values, span_of
 from fastml._core.rows import filled_like, round_up
-from fastml._core.simd import LANES, Vector, load_16, maximum, store, where
+from fastml._core.simd import LANES, Vector, load_16, store
 from fastml._core.threads import run_parallel
-from fastml._core.vector_math import new_decay
+from fastml._core.vector_math import new_decay, new_tanh
 from fastml._engines.distances.metrics import EUCLIDEAN, total_between
 from fastml._engines.distances.points import Matrix, Points, as_points
 from fastml._engines.distances.sparse import merged_total
@@ -66,11 +66,11 @@ def _finishers(is_single: bool) -> dict[int, Kernel]:
             powers *= bases
         return powers
 
+    tanh = new_tanh(is_single)
+
     @helper
     def squashed(function: Function, products: Vector) -> Vector:
-        sums = products + function.coef0
-        small = decay(maximum(sums, 0.0 - sums) * (-2 / math.log(2)))
-        return where(sums > 0.0, 1.0 - small, small - 1.0) / (1.0 + small)
+        return tanh(products + function.coef0)
 
     def of_products(apply: Any) -> Kernel:
         def finish(
