@@ -101,9 +101,7 @@ def embedding(table: Any, n_rows: int, n_columns: int) -> Case:
 
 def linkage(table: Any, n_rows: int, n_columns: int, name: str) -> Case:
     """fastcluster has one method that takes a matrix, and for two linkages another that takes the rows."""
-    peers = ["fastcluster"] * (n_rows <= 20_000) + ["fastcluster-rows"] * (
-        name in ("ward", "single") and n_rows <= 50_000
-    )
+    peers = ["fastcluster"] * (n_rows <= 20_000) + ["fastcluster-rows"] * (name in ("ward", "single"))
     parameters = {"linkage": name, "compute_distances": True}
     return LinkageCase("cluster.AgglomerativeClustering", table, n_rows, n_columns, 0, parameters, tuple(peers), 1)
 
