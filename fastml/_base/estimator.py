@@ -89,13 +89,16 @@ class Estimator(BaseEstimator, metaclass=ABCMeta):
         return self._plain_state() | {"_format": STATE_VERSION}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        state = dict(saved)
-        if state.pop("_format") > STATE_VERSION:
-            raise ValueError(
-                f"This model was saved in format {saved['_format']} by a newer fastml; "
-                f"this one reads formats up to {STATE_VERSION}."
-            )
-        self._restore(self._migrate(state, saved["_format"]))
+        self._restore(self._migrate(*split_version(saved)))
+
+
+def split_version(saved: dict[str, Any]) -> tuple[dict[str, Any], int]:
+    state = dict(saved)
+    if (version := state.pop("_format")) > STATE_VERSION:
+        raise ValueError(
+            f"This model was saved in format {version} by a newer fastml; this one reads formats up to {STATE_VERSION}."
+        )
+    return state, version
 
 
 @functools.lru_cache(typed=True)

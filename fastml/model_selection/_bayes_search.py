@@ -5,10 +5,13 @@ from numbers import Integral
 from typing import Any, ClassVar
 
 import numpy as np
+from sklearn.metrics import check_scoring
 from sklearn.utils import check_random_state
 
+from fastml._base.estimator import STATE_VERSION, split_version
 from fastml._sklearn_bridge import Interval
 from fastml._sklearn_search import StepwiseSearch, Trials
+from fastml._sklearn_settings import without_splits
 from fastml.model_selection._proposing import Proposer
 from fastml.model_selection._spaces import Space
 
@@ -68,6 +71,23 @@ class BayesSearchCV(StepwiseSearch):
     ) -> None:
         self.__dict__.update((name, value) for name, value in locals().items() if name != "self")
 
+    def _migrate(self, state: dict[str, Any], version: int) -> dict[str, Any]:
+        return state
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Scorers that have a name are made anew, since their classes are private to scikit-learn."""
+        state = without_splits(self.__dict__) | {"_format": STATE_VERSION}
+        if _names_in(self.scoring) is not None:
+            state.pop("scorer_", None)
+        return state
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        self.__dict__.update(self._migrate(*split_version({"_format": 2} | without_splits(saved))))
+        if "cv_results_" in saved and "scorer_" not in saved:
+            names = (_names_in(self.scoring) or {}).items()
+            scorers = {key: check_scoring(self.estimator, name) for key, name in names}
+            self.scorer_ = scorers if self.multimetric_ else scorers["score"]
+
     def _search(self, trials: Trials) -> None:
         random = check_random_state(self.random_state)
         space = Space(self.param_distributions, random)
@@ -77,3 +97,11 @@ class BayesSearchCV(StepwiseSearch):
                 warnings.warn(f"Only {count} different candidates were found, for n_iter={self.n_iter}.", stacklevel=5)
                 return
             proposer.record(point, trials.score(space.parameters(point)))
+
+
+def _names_in(scoring: Any) -> dict[str, str | None] | None:
+    """Return the scorers' names by their keys in the results, or None if any is a function."""
+    if isinstance(scoring, list | tuple | set):
+        return {name: name for name in scoring}
+    named = scoring if isinstance(scoring, dict) else {"score": scoring}
+    return None if any(map(callable, named.values())) else named

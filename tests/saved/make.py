@@ -1,4 +1,4 @@
-"""Write the pickles that the current format lacks: `python -m tests.saved.make`. Never rewrite an old one."""
+"""Write the pickles and files that the current formats lack: `python -m tests.saved.make`. Never rewrite an old one."""
 
 import copy
 import gzip
@@ -7,9 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import scipy.sparse
+import scipy.stats
 from sklearn.base import is_classifier
 
 from fastml._base.estimator import STATE_VERSION
+from fastml.io import save
+from fastml.io._archive import FILE_VERSION
+from fastml.model_selection import BayesSearchCV, KFold
 from fastml.tree import export_text
 from tests.support import (
     BOOSTERS,
@@ -35,6 +39,9 @@ FOLDER = Path(__file__).parent
 
 def describe(model, X):
     """Return all that a loaded model must reproduce."""
+    if type(model) is BayesSearchCV:
+        results = {name: np.asarray(value) for name, value in model.cv_results_.items() if name != "params"}
+        return results | {"output": model.predict(X), "score": model.score(X, np.sign(X[:, 0]))}
     if type(model) in UNSUPERVISED_FORESTS:
         return {"output": model.transform(X) if hasattr(model, "transform") else model.decision_function(X)}
     if type(model) in BY_PASSES + BY_PAIRS + NETWORKS:
@@ -180,7 +187,25 @@ def networks():
     yield consistent(7, max_iter=2, random_state=0).fit(X, np.where(np.arange(60) % 2, labels, -1)), X
 
 
+def searches():
+    X, _ = table(60)
+    space = {"C": scipy.stats.loguniform(0.1, 10), "kernel": ["rbf", "linear"], "degree": scipy.stats.randint(1, 4)}
+    several = {"scoring": ["accuracy", "f1"], "refit": "f1", "cv": KFold(2, shuffle=True, random_state=0)}
+    for options in ({"cv": 2}, several):
+        yield BayesSearchCV(BY_PAIRS[0](), space, n_iter=3, random_state=0, **options).fit(X, np.sign(X[:, 0])), X
+
+
+def first_of_each_class():
+    """Return a model, its rows and its facts by the name of its class, from the pickles of format 2."""
+    found = {}
+    for path in sorted(FOLDER.glob("version_2*.gz")):
+        for example in pickle.loads(gzip.decompress(path.read_bytes())):
+            found.setdefault(type(example[0]).__name__, example)
+    return found
+
+
 FAMILIES = {
+    "_searches": searches,
     "_networks": networks,
     "_pairwise": pairwise_models,
     "_linear": linear_models,
@@ -194,3 +219,7 @@ if __name__ == "__main__":
     for suffix, examples in FAMILIES.items():
         if not (path := FOLDER / f"version_{STATE_VERSION}{suffix}.pickle.gz").exists():
             path.write_bytes(gzip.compress(pickle.dumps([(model, X, describe(model, X)) for model, X in examples()])))
+    (FOLDER / f"files_{FILE_VERSION}").mkdir(exist_ok=True)
+    for name, (model, _, _) in first_of_each_class().items():
+        if not (path := FOLDER / f"files_{FILE_VERSION}" / f"{name}.fastml").exists():
+            save(model, path)

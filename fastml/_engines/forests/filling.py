@@ -68,6 +68,13 @@ class Grove:
     def _nodes_of(self, X: NDArray[np.float64], n_threads: int) -> NDArray[np.int64]:
         return self._predictor.find_leaves(X, False, n_threads) + self._node_starts[:-1]
 
+    def votes_only_for(self, n_categories: int) -> bool:
+        """Whether each leaf has a vote, and all are for categories below this number."""
+        votes, is_leaf = self._votes, np.concatenate([tree.is_leaf for tree in self._predictor.trees])
+        return (
+            votes.shape[0] == len(is_leaf) and votes.shape[1] <= n_categories and np.diff(votes.indptr)[is_leaf].all()
+        )
+
     def packed(self) -> dict[str, Any]:
         votes = self._votes
         parts = None if votes is None else (votes.data, votes.indices, votes.indptr)

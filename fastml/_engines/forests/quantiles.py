@@ -8,6 +8,7 @@ trees less their own share.
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,7 +37,7 @@ _SPREADS = {"squared_error": 0, "absolute_error": 1, "poisson": 2}
 
 Calibration = dict[str, Any]  # It is saved with the forest,
 Targets = dict[str, Any]  # and this with each tree.
-ANY_TARGETS = {"low": -math.inf, "high": math.inf, "is_whole": False, "is_clipped": False}
+ANY_TARGETS = {"low": -sys.float_info.max, "high": sys.float_info.max, "is_whole": False, "is_clipped": False}
 
 
 def default_calibration(neighbours: int) -> Calibration:

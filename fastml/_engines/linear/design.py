@@ -86,7 +86,7 @@ class Design:
     def squares(self) -> Floats:
         """Each column's sum of squares. Finding them sets `means` and `is_far`."""
         counts = tally(self.table, self.weights)
-        self.is_far = not self.centres and np.count_nonzero(counts.centred_squares < _FAR * counts.squares) > 1
+        self.is_far = not self.centres and int((counts.centred_squares < _FAR * counts.squares).sum()) > 1
         if self.centres:
             self.means = counts.means[0]
         return (counts.centred_squares if self.centres else counts.squares)[0]

@@ -93,7 +93,7 @@ class Stepper:
         ridge = np.append(np.broadcast_to(self._objective.l2 + sample.damping, design.origin.shape)[columns], 0)
         damping = np.diag(np.sqrt(ridge + _DAMPING * units**2)[:, :size].ravel())
         root = np.linalg.qr(np.vstack([root[..., :size].reshape(-1, start.size), damping]), "r")
-        penalties = np.tile(self._l1 * (np.arange(size) < len(columns)), n_scores)
+        penalties = np.tile(np.where(np.arange(size) < len(columns), self._l1, 0.0), n_scores)
         return _least_with_l1(root, start.ravel(), slopes.ravel(), penalties)
 
 

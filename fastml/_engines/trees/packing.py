@@ -5,14 +5,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastml._core.jit import kernel
+from fastml._core.memory import Float64s, Int32s, Int64s, Records, Struct
 from fastml._engines.trees.store import (
     FEATURE_MASK,
     HAS_LARGE_SET,
     IS_CATEGORICAL,
     MISSING_GOES_LEFT,
     NODE,
+    StoredNode,
     Tree,
-    box_all,
+    box,
     unbox_all,
 )
 
@@ -40,28 +43,63 @@ def pack_tree(tree: Tree) -> dict[str, Any]:
     }
 
 
+class _Unpacking(Struct):
+    inner: Int64s  # The nodes that split, and for each of them the next three.
+    tests: Int32s
+    thresholds: Float64s
+    left_leaves: Int32s
+    leaves: Int64s
+    value_rows: Int64s
+    sizes: Int32s  # Per node: of its subtree.
+    nodes: Records[StoredNode]
+
+
+@kernel
+def _link_nodes(job: _Unpacking) -> bool:
+    """Return whether they form one tree, in pre-order."""
+    nodes, sizes = job.nodes, job.sizes
+    for rank in range(len(job.leaves)):
+        leaf = nodes[job.leaves[rank]]
+        leaf.threshold, leaf.test, leaf.skip, sizes[job.leaves[rank]] = box(job.value_rows[rank]), 0, 0, 1
+    for rank in range(len(job.inner) - 1, -1, -1):
+        index, skip, test = job.inner[rank], 2 * job.left_leaves[rank], job.tests[rank]
+        if not (0 < skip < len(nodes) - index and sizes[index + 1] == skip - 1):
+            return False
+        node, threshold, sizes[index] = nodes[index], job.thresholds[rank], skip + sizes[index + skip]
+        node.threshold, node.test, node.skip = box(int(threshold)) if test & IS_CATEGORICAL else threshold, test, skip
+    return sizes[0] == len(nodes)
+
+
+def flags_of(bits: NDArray[np.uint8], n_splits: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Return whether each node is a leaf, and a row for each of the splits' flags."""
+    n_nodes = 2 * n_splits + 1
+    flags = np.unpackbits(bits, count=n_nodes + len(_FLAGS) * n_splits).view(bool)
+    return flags[:n_nodes], flags[n_nodes:].reshape(len(_FLAGS), n_splits)
+
+
 def unpack_tree(packed: dict[str, Any]) -> Tree:
-    features, counts = _unpack(packed["features"], np.int32), _unpack(packed["counts"], np.int32)
-    n_splits, n_nodes = len(features), 2 * len(features) + 1
-    bits = np.unpackbits(packed["bits"], count=n_nodes + len(_FLAGS) * n_splits).view(bool)
-    is_leaf, tests = bits[:n_nodes], features | _FLAGS @ bits[n_nodes:].reshape(len(_FLAGS), n_splits)
-    is_categorical = tests & IS_CATEGORICAL != 0
-    thresholds = _unpack(packed["thresholds"], np.float64)
-    thresholds[is_categorical] = box_all(thresholds[is_categorical])
-    nodes, inner, leaves = np.zeros(n_nodes, NODE), np.flatnonzero(~is_leaf), np.flatnonzero(is_leaf)
-    nodes["threshold"][inner] = thresholds
-    nodes["test"][inner] = tests
-    nodes["skip"][inner] = 2 * _unpack(packed["left_leaves"], np.int32)
-    own_rows = leaves if len(counts) == n_nodes else np.arange(len(leaves))
-    value_rows = own_rows if packed["value_rows"] is None else _unpack(packed["value_rows"], np.int64)
-    nodes["threshold"][leaves] = box_all(value_rows)
+    tests, counts = unpack_array(packed["features"], np.int32), unpack_array(packed["counts"], np.int32)
+    n_nodes, (is_leaf, flags) = 2 * len(tests) + 1, flags_of(packed["bits"], len(tests))
+    for flag, is_set in zip(_FLAGS, flags, strict=True):
+        if is_set.any():
+            tests |= is_set * np.int32(flag)
+    job = _Unpacking(inner=np.flatnonzero(~is_leaf), leaves=np.flatnonzero(is_leaf), tests=tests)
+    job.thresholds = unpack_array(packed["thresholds"], np.float64)
+    job.left_leaves = unpack_array(packed["left_leaves"], np.int32)
+    if packed["value_rows"] is None:
+        job.value_rows = job.leaves if len(counts) == n_nodes else np.arange(len(tests) + 1)
+    else:
+        job.value_rows = unpack_array(packed["value_rows"], np.int64)
+    job.sizes, job.nodes = np.empty(n_nodes, np.int32), (nodes := np.empty(n_nodes, NODE))
+    if len(job.inner) != len(tests) or not _link_nodes(job):
+        raise ValueError("The links between a tree's nodes are corrupt.")
     return Tree(
         nodes=nodes,
         counts=counts,
-        categories=_unpack(packed["categories"], np.int32),
-        values=_unpack(packed["values"], np.float64),
-        weights=_unpack(packed["weights"], np.float64),
-        impurities=_unpack(packed["impurities"], np.float64),
+        categories=unpack_array(packed["categories"], np.int32),
+        values=unpack_array(packed["values"], np.float64),
+        weights=unpack_array(packed["weights"], np.float64),
+        impurities=unpack_array(packed["impurities"], np.float64),
         criterion=packed["criterion"],
         n_outputs=packed["n_outputs"],
         needs_float64=packed["needs_float64"],
@@ -85,5 +123,5 @@ def _pack(array: NDArray[Any]) -> Packed:
     return array
 
 
-def _unpack(packed: Packed, dtype: type[np.generic]) -> NDArray[Any]:
-    return np.array(packed[1][packed[0]] if isinstance(packed, tuple) else packed, dtype, order="C")
+def unpack_array(packed: Packed, dtype: type[np.generic]) -> NDArray[Any]:
+    return packed[1].astype(dtype).take(packed[0]) if isinstance(packed, tuple) else np.array(packed, dtype, order="C")

@@ -1,0 +1,130 @@
+"""The labels and parameters that a file can hold beside plain values. Each kind has a tag, and plain *parts*."""
+
+import datetime
+import decimal
+import inspect
+import math
+import operator
+import zoneinfo
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+import scipy.stats
+import sklearn.model_selection
+
+from fastml.io._rules import RANDOM_STATE, require, sparse
+
+_SPLITTERS = "KFold StratifiedKFold GroupKFold StratifiedGroupKFold TimeSeriesSplit LeaveOneOut LeaveOneGroupOut "
+_SPLITTERS += "ShuffleSplit StratifiedShuffleSplit GroupShuffleSplit RepeatedKFold RepeatedStratifiedKFold"
+_SPLITTER_CLASSES = {name: getattr(sklearn.model_selection, name) for name in _SPLITTERS.split()}
+_DISTRIBUTIONS = "uniform loguniform reciprocal randint norm lognorm truncnorm expon gamma beta geom poisson triang"
+_FAMILIES = {name: getattr(scipy.stats, name) for name in _DISTRIBUTIONS.split()}
+
+
+class Kind(NamedTuple):
+    matches: Callable[[Any], bool]
+    parts: Callable[[Any], list[Any]]
+    rebuild: Callable[..., Any]
+
+
+def _of(*types: type) -> Callable[[Any], bool]:
+    return lambda value: type(value) in types
+
+
+def _pandas(name: str, parts: Callable[[Any], list[Any]], build: Callable[..., Any]) -> Kind:
+    """`build` gets the class and the parts. Only a model with such values needs pandas."""
+
+    def rebuild(*parts: Any) -> Any:
+        import pandas  # type: ignore[import-untyped]
+
+        return build(getattr(pandas, name), *parts)
+
+    return Kind(lambda value: type(value).__name__ == name and type(value).__module__[:6] == "pandas", parts, rebuild)
+
+
+def _moment_parts(moment: Any) -> list[Any]:
+    return [moment.isoformat(), getattr(moment.tzinfo, "key", None)]
+
+
+def _in_zone(moment: Any, zone: str | None) -> Any:
+    return moment if zone is None else moment.astimezone(zoneinfo.ZoneInfo(zone))
+
+
+def _by_iso_text(kind: Any) -> Kind:
+    return Kind(_of(kind), lambda value: [value.isoformat()], kind.fromisoformat)
+
+
+def _random_state(state: Any) -> np.random.RandomState:
+    RANDOM_STATE(state, {})
+    random = np.random.RandomState(0)
+    random.set_state(state)
+    return random
+
+
+def _sparse_parts(value: Any) -> list[Any]:
+    matrix = scipy.sparse.csr_array(value)
+    return [{name: getattr(matrix, name) for name in ("data", "indices", "indptr", "shape")}]
+
+
+def _sparse_array(parts: dict[str, Any]) -> Any:
+    sparse("rows columns")(parts, {})
+    return scipy.sparse.csr_array((parts["data"], parts["indices"], parts["indptr"]), parts["shape"])
+
+
+def _splitter_parts(splitter: Any) -> list[Any]:
+    known = vars(splitter) | getattr(splitter, "cvargs", {})
+    return [type(splitter).__name__, {name: known[name] for name in inspect.signature(type(splitter)).parameters}]
+
+
+def _is_distribution(value: Any) -> bool:
+    family = getattr(value, "dist", None)
+    return hasattr(value, "kwds") and type(family) is type(_FAMILIES.get(getattr(family, "name", "")))
+
+
+def _distribution(name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    require(all(isinstance(each, Real) for each in (*arguments, *keywords.values())), "must have numbers as parameters")
+    return _FAMILIES[name](*arguments, **keywords)
+
+
+def _object_array(shape: list[int], values: list[Any]) -> Any:
+    require(math.prod(shape) == len(values), "declares another size than it has")
+    return np.fromiter(values, object, len(values)).reshape(shape)
+
+
+KINDS = {
+    "float": Kind(_of(float), lambda value: [repr(value)], float),  # JSON lacks NaN and the infinities.
+    "tuple": Kind(_of(tuple), list, lambda *parts: parts),
+    "set": Kind(_of(set, frozenset), list, lambda *parts: set(parts)),
+    "bytes": Kind(_of(bytes), lambda value: [value.hex()], bytes.fromhex),
+    "scalar": Kind(lambda value: isinstance(value, np.generic), lambda value: [np.array(value)], lambda part: part[()]),
+    "objects": Kind(
+        lambda value: type(value) is np.ndarray and value.dtype == object,
+        lambda value: [list(value.shape), value.ravel().tolist()],
+        _object_array,
+    ),
+    "masked": Kind(_of(np.ma.MaskedArray), lambda value: [value.data, np.ma.getmaskarray(value)], np.ma.MaskedArray),
+    "sparse": Kind(scipy.sparse.issparse, _sparse_parts, _sparse_array),
+    "decimal": Kind(_of(decimal.Decimal), lambda value: [str(value)], decimal.Decimal),
+    "date": _by_iso_text(datetime.date),
+    "time": _by_iso_text(datetime.time),
+    "datetime": Kind(
+        _of(datetime.datetime), _moment_parts, lambda text, zone: _in_zone(datetime.datetime.fromisoformat(text), zone)
+    ),
+    "timedelta": Kind(
+        _of(datetime.timedelta), lambda span: [span.days, span.seconds, span.microseconds], datetime.timedelta
+    ),
+    "pandas timestamp": _pandas("Timestamp", _moment_parts, lambda kind, text, zone: _in_zone(kind(text), zone)),
+    "pandas timedelta": _pandas("Timedelta", lambda span: [span.to_timedelta64()], operator.call),
+    "pandas period": _pandas(
+        "Period", lambda span: [span.ordinal, span.freqstr], lambda kind, count, unit: kind(ordinal=count, freq=unit)
+    ),
+    "pandas interval": _pandas("Interval", lambda span: [span.left, span.right, span.closed], operator.call),
+    "random state": Kind(_of(np.random.RandomState), lambda value: [value.get_state()], _random_state),
+    "splitter": Kind(
+        _of(*_SPLITTER_CLASSES.values()), _splitter_parts, lambda name, options: _SPLITTER_CLASSES[name](**options)
+    ),
+    "distribution": Kind(_is_distribution, lambda value: [value.dist.name, value.args, value.kwds], _distribution),
+}
