@@ -3,6 +3,7 @@
 import sklearn.ensemble
 
 from fastml._base.estimator import publish
+from fastml._missing_names import refer_to_sklearn
 from fastml.ensemble._adaboost import AdaBoostClassifier, AdaBoostRegressor
 from fastml.ensemble._bagging import BaggingClassifier, BaggingRegressor
 from fastml.ensemble._forest import (
@@ -32,3 +33,4 @@ __all__ = [
 ]
 
 publish(__name__, sklearn.ensemble, [globals()[name] for name in __all__])
+refer_to_sklearn(__name__)

@@ -3,6 +3,7 @@
 import sklearn.linear_model
 
 from fastml._base.estimator import publish
+from fastml._missing_names import refer_to_sklearn
 from fastml.linear_model._huber import HuberRegressor
 from fastml.linear_model._lasso import ElasticNet, Lasso, enet_path, lasso_path
 from fastml.linear_model._lasso_cv import ElasticNetCV, LassoCV
@@ -28,3 +29,4 @@ __all__ = [
 ]
 
 publish(__name__, sklearn.linear_model, [globals()[name] for name in __all__ if name[0].isupper()])
+refer_to_sklearn(__name__)

@@ -3,6 +3,7 @@
 import sklearn.model_selection
 from sklearn.model_selection import *  # noqa: F403
 
+from fastml._missing_names import refer_to_sklearn
 from fastml.model_selection._bayes_search import BayesSearchCV
 from fastml.model_selection._bias_variance import Decomposition, bias_variance
 
@@ -10,3 +11,4 @@ __all__ = ["BayesSearchCV", "Decomposition", "bias_variance"]
 __all__ += sklearn.model_selection.__all__
 
 BayesSearchCV.__module__ = Decomposition.__module__ = __name__  # Pickles then name this package.
+refer_to_sklearn(__name__)

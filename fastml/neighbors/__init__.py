@@ -3,6 +3,7 @@
 import sklearn.neighbors
 
 from fastml._base.estimator import publish
+from fastml._missing_names import refer_to_sklearn
 from fastml.neighbors._outliers import LocalOutlierFactor
 from fastml.neighbors._supervised import (
     KNeighborsClassifier,
@@ -24,3 +25,4 @@ __all__ = [
 ]
 
 publish(__name__, sklearn.neighbors, [globals()[name] for name in __all__ if name[0].isupper()])
+refer_to_sklearn(__name__)
