@@ -1,8 +1,12 @@
 """The layering of the package, and its command line."""
 
 import ast
+import importlib
+import re
 import subprocess
 from pathlib import Path
+
+import pytest
 
 import fastml
 from tests.support import python_command, run_python
@@ -54,3 +58,14 @@ def test_a_warm_up_that_cannot_save_fails(tmp_path):
     result = subprocess.run(**command, capture_output=True)
     assert result.returncode == 1
     assert "NUMBA_CACHE_DIR" in result.stderr
+
+
+def test_importing_the_package_loads_next_to_nothing():
+    added = run_python("import sys; before = set(sys.modules); import fastml; print(*set(sys.modules) - before)")
+    assert {name.partition("._")[0] for name in added.split()} <= {"fastml", "importlib"}
+
+
+@pytest.mark.parametrize("name", ["load", "patch_sklearn", "save", "to_onnx", "unpatch_sklearn"])
+def test_functions_of_the_package_are_those_that_type_checkers_see(name):
+    (home,) = re.findall(rf"from (\S+) import {name} as {name}", (PACKAGE / "__init__.py").read_text())
+    assert getattr(fastml, name) is getattr(importlib.import_module(home), name)
