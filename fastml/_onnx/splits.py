@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fastml._engines.trees.statistics import node_depths
 from fastml._engines.trees.store import (
     FEATURE_MASK,
     HAS_LARGE_SET,
@@ -19,7 +20,10 @@ from fastml._onnx.graph import Graph
 
 LEAST_BYTES_PER_SPLIT = 31  # With one leaf: two floats, a byte, and seven integers of two bytes or more.
 _BRANCH_LEQ, _BRANCH_MEMBER = 0, 6
+# Every set gets this member too. onnxruntime merges sets of only small codes if their subtrees look alike, and
+# overlooks where those send missing values.
 _NO_CATEGORY = -1.0
+_MAX_DEPTH = 5000  # onnxruntime loads a tree by recursion, and overflows an 8 MB stack at about twice this.
 _IDLE_SPLIT = np.array([(0.0, 0, 2)], NODE)
 
 
@@ -35,7 +39,10 @@ class _Shape(NamedTuple):
 
 def look_up(graph: Graph, X: str, trees: Sequence[Tree], tables: Sequence[NDArray[Any]]) -> str:
     """Return a column per tree, with its table's entry for the row of `values` that each row of X reaches."""
-    # The operator has no form for a tree without splits on which runtimes agree.
+    depth = max((node_depths(tree).max() for tree in trees if len(tree.nodes) > _MAX_DEPTH), default=0)
+    if depth > _MAX_DEPTH:
+        raise ValueError(f"A tree is {depth} levels deep, but at most {_MAX_DEPTH} can be exported. Set max_depth.")
+    # A root must be a split, so a lone leaf goes on both sides of one.
     node_lists = [t.nodes if len(t.nodes) > 1 else np.concatenate([_IDLE_SPLIT, t.nodes, t.nodes]) for t in trees]
     nodes, owners = np.concatenate(node_lists), np.arange(len(trees)).repeat(list(map(len, node_lists)))
     is_split = nodes["skip"] > 0
@@ -92,7 +99,7 @@ def _add_ensemble(graph: Graph, X: str, splits: NDArray[Any], members: NDArray[n
 
 
 def _list_members(splits: NDArray[Any], categories: NDArray[np.int32], offsets: NDArray[Any]) -> NDArray[np.float64]:
-    """Return the categorical splits' sets in turn, each ended by NaN. `offsets` is where each split's tree's begin."""
+    """Return the sets in turn, each ended by NaN. Per split, `offsets` has where its tree's `categories` start."""
     sets, boxed = np.flatnonzero(splits["test"] & IS_CATEGORICAL), unbox_all(splits["threshold"])
     is_large = splits["test"][sets] & HAS_LARGE_SET != 0
     small, large = sets[~is_large], sets[is_large]

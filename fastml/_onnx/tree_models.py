@@ -64,7 +64,8 @@ def _boosted_scores(graph: Graph, model: BaseBoosting, layout: Layout) -> str:
 
 def write_adaboost_classifier(graph: Graph, model: AdaBoostClassifier, layout: Layout) -> None:
     (X, predictor), n_classes = _read(graph, model, layout), model.n_classes_
-    decisions = graph.add("Div", _sums(graph, X, predictor), model._members_weights().cumsum()[-1])
+    # Negated twice, as onnxruntime drops a division by any constant that float32 rounds to 1.
+    decisions = graph.add("Neg", graph.add("Div", _sums(graph, X, predictor), -model._members_weights().cumsum()[-1]))
     write_labels(graph, [winner(graph, decisions, n_classes)], [model.classes_])
     probabilities = softmax(graph, graph.add("Div", decisions, max(n_classes - 1.0, 1.0)), n_classes)
     write_values(graph, "predict_proba", probabilities, n_classes, keeps_column=True)

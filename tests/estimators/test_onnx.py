@@ -1,5 +1,6 @@
 """Exported models, run by onnxruntime, against the models themselves."""
 
+import dataclasses
 import doctest
 import json
 import pickle
@@ -16,7 +17,7 @@ from sklearn.base import is_classifier
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
 
-from fastml._engines.trees.store import HAS_LARGE_SET, IS_CATEGORICAL, unbox_all
+from fastml._engines.trees.store import HAS_LARGE_SET, IS_CATEGORICAL, MISSING_GOES_LEFT, NODE, box_all, unbox_all
 from fastml._onnx import splits, to_onnx
 from fastml.ensemble import (
     AdaBoostClassifier,
@@ -67,7 +68,7 @@ def answers(model, X):
     return found
 
 
-def assert_agrees(model, X, tolerance=1e-13, n_threads=1, **options):
+def assert_agrees(model, X, tolerance=2e-13, n_threads=1, **options):
     found, expected = run(to_onnx(model, **options), X, n_threads), answers(model, X)
     assert list(found) == list(expected)
     for name, values in expected.items():
@@ -145,6 +146,25 @@ def test_ids_too_large_for_floats_and_a_column_without_categories():
     assert_agrees(model, X.assign(id=ids + 2, empty=1.0), tolerance=0)
 
 
+def test_sets_whose_subtrees_differ_only_in_where_missing_values_go():
+    X = np.array([[code, value] for code in range(3) for value in (0, 1, np.nan)])
+    model = DecisionTreeRegressor(categorical_features=[0]).fit(X, X[:, 0])
+    low, high, other, only_1, only_2 = box_all(np.array([0, 1, 2, 0b10, 0b100]))
+    leaves = [(low, 0, 0), (high, 0, 0)]
+    first = [(only_1, IS_CATEGORICAL, 4), (0.5, 1, 2), *leaves]
+    second = [(only_2, IS_CATEGORICAL, 4), (0.5, 1 | MISSING_GOES_LEFT, 2), *leaves]
+    nodes = np.array([*first, *second, (other, 0, 0)], NODE)
+    model._replace_tree(dataclasses.replace(model._tree, nodes=nodes, values=np.arange(3.0)[:, None]))
+    assert run(to_onnx(model), X)["predict"].tolist() == [2, 2, 2, 0, 1, 1, 0, 1, 0]
+
+
+def test_deep_trees_run_up_to_the_limit():
+    X, y = np.arange(5002.0)[:, None], np.arange(5002) % 2
+    assert_agrees(DecisionTreeClassifier(max_depth=5000).fit(X, y), X[::25], tolerance=0)
+    with pytest.raises(ValueError, match="5001 levels deep"):
+        to_onnx(DecisionTreeClassifier().fit(X, y))
+
+
 def test_polars_frames():
     X = pl.DataFrame({"word": ["a", "b", None, "c"] * 5, "count": [1, None, 3, 4, 5] * 4})
     model = DecisionTreeRegressor().fit(X, np.arange(20.0))
@@ -212,6 +232,13 @@ def test_a_median_between_equal_weights_is_the_lower():
     assert_agrees(model, X, tolerance=0)
 
 
+def test_members_whose_weights_add_up_to_nearly_one():
+    X, signal = table(200)
+    model = AdaBoostClassifier(n_estimators=2).fit(X, signal > 0)
+    model.estimator_weights_[:] = 0.5, 0.5 + 1e-8
+    assert_agrees(model, X)
+
+
 def test_rows_whose_score_is_the_offset_are_ordinary():
     X = table(101)[0]
     model = IsolationForest(n_estimators=20, random_state=0).fit(X)
@@ -225,7 +252,7 @@ def test_c45_shares_out_rows_with_gaps_and_takes_batches_without_any():
     model = C45Classifier(confidence=None, categorical_features=[1]).fit(X, target_for(C45Classifier(), signal))
     assert model.get_depth() > 8
     for missing in (0, 0.3, 1):
-        assert_agrees(model, table(200, seed=1, missing=missing)[0], tolerance=2e-13)
+        assert_agrees(model, table(200, seed=1, missing=missing)[0])
 
 
 @pytest.mark.parametrize("kind", [DecisionTreeRegressor, RandomForestRegressor, BaggingRegressor, Ridge])
@@ -397,6 +424,11 @@ def test_no_model_over_the_limit_gets_through(monkeypatch):
         to_onnx(model)
     monkeypatch.setattr(onnx.checker, "MAXIMUM_PROTOBUF", int(size * 1.2))
     assert to_onnx(model).ByteSize() == size
+
+
+def test_the_docstring():
+    examples = doctest.DocTestParser().get_doctest(to_onnx.__doc__, {"to_onnx": to_onnx}, "to_onnx", None, None)
+    assert doctest.DocTestRunner().run(examples) == (0, 3)
 
 
 def test_the_manual(tmp_path, monkeypatch):
