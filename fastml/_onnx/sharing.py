@@ -16,9 +16,11 @@ def share_gaps(graph: Graph, X: str, sharer: Sharer, means: str) -> str:
     has_gaps = graph.add("ReduceMax", graph.cast(graph.add("IsNaN", X), np.uint8), [1], keepdims=0)
     places = graph.add("Transpose", graph.add("NonZero", has_gaps))
     tree = sharer.tree
-    values = tree.values[unbox_all(tree.nodes["threshold"][tree.is_leaf])]
-    shares = _leaf_shares(graph, graph.add("GatherND", X, places), sharer)
-    shared = graph.add("Gemm", shares, values, transA=1)
+    if sharer.depth:
+        values = tree.values[unbox_all(tree.nodes["threshold"][tree.is_leaf])]
+        shared = graph.add("Gemm", _leaf_shares(graph, graph.add("GatherND", X, places), sharer), values, transA=1)
+    else:  # There is nothing to share out, but the rounding still settles ties.
+        shared = graph.add("GatherND", means, places)
     rounded = graph.add("Div", graph.add("Round", graph.add("Mul", shared, _ROUNDING)), _ROUNDING)
     return graph.add("ScatterND", means, places, rounded)
 

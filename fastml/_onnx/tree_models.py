@@ -26,7 +26,7 @@ def write_mean_regressor(graph: Graph, model: Any, layout: Layout) -> None:
 def write_mean_classifier(graph: Graph, model: Any, layout: Layout) -> None:
     X, predictor = _read(graph, model, layout)
     means = _means(graph, X, predictor)
-    if isinstance(model, C45Classifier) and model.get_depth():
+    if isinstance(model, C45Classifier):
         means = share_gaps(graph, X, model._sharer(), means)
     classes = model.classes_ if isinstance(model.classes_, list) else [model.classes_]
     counts = list(map(len, classes))

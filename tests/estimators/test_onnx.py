@@ -225,10 +225,10 @@ def test_losses_and_options(model):
     assert_agrees(model.fit(X, target_for(model, np.exp(signal), n_classes=2)), table(300, seed=1, missing=0.1)[0])
 
 
-def test_a_median_between_equal_weights_is_the_lower():
+def test_half_of_the_weight_makes_a_median_however_its_sum_is_rounded():
     X, signal = table(200)
-    model = AdaBoostRegressor(n_estimators=6, random_state=0).fit(X, signal)
-    model.estimator_weights_[:] = 0.1
+    model = AdaBoostRegressor(n_estimators=3, random_state=0).fit(X, signal)
+    model.estimator_weights_[:] = 0.1, 0.7, 0.8
     assert_agrees(model, X, tolerance=0)
 
 
@@ -245,6 +245,12 @@ def test_rows_whose_score_is_the_offset_are_ordinary():
     for score in model.score_samples(X[:20]):
         model.offset_ = score
         assert_agrees(model, X)
+
+
+def test_c45_rounds_for_rows_with_gaps_even_without_splits():
+    model = C45Classifier().fit([[1.0]] * 2, [0, 1], sample_weight=[1, 1 + 1e-15])
+    assert run(to_onnx(model), [[1], [np.nan]])["predict"].tolist() == [1, 0]
+    assert_agrees(model, np.array([[1], [np.nan]]), tolerance=0)
 
 
 def test_c45_shares_out_rows_with_gaps_and_takes_batches_without_any():
