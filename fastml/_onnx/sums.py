@@ -16,7 +16,7 @@ from fastml._onnx.graph import Graph, refuse_over_limit
 from fastml._onnx.splits import LEAST_BYTES_PER_SPLIT, look_up, starts_of
 
 # These bound a run's memory per row, whatever the number of trees. Each of the runtime's threads keeps a cell per tree.
-_TREES_AT_ONCE, _VALUES_AT_ONCE = 32, 256
+_TREES_AT_ONCE, _VALUES_AT_ONCE = 32, 128
 
 
 def sum_values(graph: Graph, X: str, trees: Sequence[Tree], start: NDArray[Any]) -> str:
