@@ -13,7 +13,7 @@ from fastml._core.spans import copy
 from fastml._core.threads import run_parallel
 
 # A share that the weights reach exactly counts as reached, however their sums were rounded.
-_SLACK = 1 - 2.0**-44
+SLACK = 1 - 2.0**-44
 _VALUES_PER_CALL = 1 << 24  # Python then gets to see Ctrl-C.
 
 
@@ -69,7 +69,7 @@ def select_quantile(values: Float64s, weights: Float64s, share: float, interpola
     for i in range(len(values)):
         total += weights[i]
     position = share * (len(values) - 1)
-    value = _select(values, weights, int(position) + 1.0 if interpolates else share * total * _SLACK)
+    value = _select(values, weights, int(position) + 1.0 if interpolates else share * total * SLACK)
     if not interpolates or position == int(position):
         return value
     following, n_up_to = float("inf"), 0

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from fastml._core.quantiles import _SLACK
+from fastml._core.quantiles import SLACK
 from fastml._engines.trees.predicting import Predictor
 from fastml._onnx.graph import Graph
 from fastml._onnx.inputs import Layout, read_features
@@ -78,7 +78,7 @@ def write_adaboost_regressor(graph: Graph, model: AdaBoostRegressor, layout: Lay
     predictions = sum_values(graph, X, predictor.trees, np.zeros(len(weights)))
     ascending, order = graph.add_many(2, "TopK", predictions, [len(weights)], axis=1, largest=0)
     weight_up_to = graph.add("CumSum", graph.add("Gather", weights, order), 1)
-    is_short = graph.add("Less", weight_up_to, 0.5 * weights.cumsum()[-1] * _SLACK)
+    is_short = graph.add("Less", weight_up_to, 0.5 * weights.cumsum()[-1] * SLACK)
     place = graph.add("ReduceSum", graph.cast(is_short, np.int64), [1])
     write_values(graph, "predict", graph.add("GatherElements", ascending, place, axis=1), 1)
 

@@ -16,7 +16,7 @@ from fastml._core.blas import one_blas_thread
 from fastml._core.threads import thread_count
 from fastml._engines.distances.points import dense_rows
 from fastml._engines.networks.training import Recipe, Trainer
-from fastml._sklearn_bridge import Interval, validates_parameters
+from fastml._sklearn_bridge import Interval, StrOptions, validates_parameters
 from fastml.neighbors import NearestNeighbors
 from fastml.neural_network._network import LOSS_NAMES, NETWORK_DOCS, BaseNetwork, NetworkClassifier
 
@@ -30,6 +30,7 @@ _ALONG, _ACROSS = 0.8, 0.5
 _LEAST_LENGTH = 5  # Of a usual row, in the network's units. In few columns, shorter ones give blunt boundaries.
 _MOST_INDEXED = 20_000
 _FAR = 100
+_MOST_STRAYS, _MOST_HALVINGS, _TRIED_ROWS = 0.2, 3, 1000
 
 
 @documented(**NETWORK_DOCS)
@@ -45,8 +46,9 @@ class ConsistencyClassifier(NetworkClassifier):
     {layers}
     consistency : float, default=2.0
         The penalty's weight, beside 1 for the labelled rows' log-loss.
-    perturbation : float or callable, default=1.0
+    perturbation : "auto", float or callable, default="auto"
         The size of Gaussian noise, in units of the distances between near rows, and mostly toward such rows.
+        "auto" is 1, halved while over a fifth of the labelled rows would be carried into another class.
         A callable gets an array of rows and a ``numpy.random.Generator``, and returns their perturbed copies.
     batch_size : int, default=128
         The rows of either kind in a step of Adam.
@@ -70,7 +72,7 @@ class ConsistencyClassifier(NetworkClassifier):
     _parameter_constraints: ClassVar = {
         **BaseNetwork._parameter_constraints,
         "consistency": [Interval(Real, 0, None, closed="left")],
-        "perturbation": [Interval(Real, 0, None, closed="left"), callable],
+        "perturbation": [Interval(Real, 0, None, closed="left"), callable, StrOptions({"auto"})],
         "batch_size": [Interval(Integral, 1, None, closed="left")],
     }
     consistency: float
@@ -85,7 +87,7 @@ class ConsistencyClassifier(NetworkClassifier):
         alpha: float = 1e-4,
         dropout: float = 0.0,
         consistency: float = 2.0,
-        perturbation: Any = 1.0,
+        perturbation: Any = "auto",
         batch_size: int = 128,
         learning_rate_init: float = 0.01,
         max_iter: int = 200,
@@ -120,7 +122,8 @@ class ConsistencyClassifier(NetworkClassifier):
 
     def _train(self, X: Any, labelled: NDArray[np.intp], labels: NDArray[Any], random: np.random.Generator) -> None:
         sample, count = random.permutation(X.shape[0])[:_MOST_INDEXED], self.batch_size * _STEPS_PER_ROUND
-        perturb, (centre, unit) = self._perturber(X, sample, random), _frame_of(dense_rows(X, sample[:1000]))
+        perturb = self._perturber(X, sample, labelled, labels, random)
+        centre, unit = _frame_of(dense_rows(X, sample[:1000]))
         loss = LOSS_NAMES[self.out_activation_]
         recipe = Recipe(self.activation, loss, "adam", self.alpha, 2 * self.batch_size, dropout=self.dropout)
         trainer = Trainer(self._parameters(), recipe, False, thread_count(None))
@@ -145,8 +148,14 @@ class ConsistencyClassifier(NetworkClassifier):
         intercepts[0] -= centre @ coefs[0]
         self._keep((coefs, intercepts))
 
-    def _perturber(self, X: Any, sample: NDArray[Any], random: np.random.Generator) -> Callable[[Any], Floats]:
+    def _perturber(
+        self, X: Any, sample: NDArray[Any], labelled: NDArray[Any], labels: NDArray[Any], random: np.random.Generator
+    ) -> Callable[[Any], Floats]:
         """Return a function from row numbers to perturbed copies of those rows."""
+        if self.perturbation == "auto":
+            noise = _LocalNoise(X, sample, 1.0, random)
+            noise.keep_within_classes(labelled, labels)
+            return noise.copies
         if not callable(self.perturbation):
             return _LocalNoise(X, sample, self.perturbation, random).copies
 
@@ -169,14 +178,29 @@ class _LocalNoise:
         sample = sample[np.sort(np.unique(fingerprints, return_index=True)[1])]
         distances, nearest = NearestNeighbors().fit(X[sample]).kneighbors(X, min(_NEIGHBOURS + 1, len(sample)))
         self._neighbours = sample[nearest[:, min(1, len(sample) - 1) :]]
-        self._spreads = distances[:, -1:] * (size * _ACROSS / np.sqrt(X.shape[1]))
+        self._spreads = distances[:, -1:] * (_ACROSS / np.sqrt(X.shape[1]))
 
-    def copies(self, rows: NDArray[Any]) -> Floats:
-        own, random, ends = dense_rows(self._X, rows).astype(np.float64, copy=False), self._random, rows
+    def keep_within_classes(self, labelled: NDArray[Any], labels: NDArray[Any]) -> None:
+        """Among few distinct rows a walk can end anywhere, and agreement would then wipe out the labels."""
+        random, step = np.random.default_rng(0), -(-len(labels) // _TRIED_ROWS)
+        labelled, labels = labelled[::step], labels[::step]
+        index, tried = NearestNeighbors(n_neighbors=1).fit(self._X[labelled]), np.resize(labelled, _TRIED_ROWS)
+
+        def classes_at(rows: Any) -> NDArray[Any]:
+            return labels[index.kneighbors(rows, return_distance=False)[:, 0]]
+
+        own = classes_at(self._X[tried])
+        for _ in range(_MOST_HALVINGS):
+            if np.mean(classes_at(self.copies(tried, random)) != own) <= _MOST_STRAYS:
+                return
+            self._size /= 2
+
+    def copies(self, rows: NDArray[Any], random: np.random.Generator | None = None) -> Floats:
+        own, random, ends = dense_rows(self._X, rows).astype(np.float64, copy=False), random or self._random, rows
         for choices in random.integers(self._neighbours.shape[1], size=(_WALK, len(rows))):
             ends = self._neighbours[ends, choices]
         along = (dense_rows(self._X, ends) - own) * np.abs(random.normal(0, self._size * _ALONG, (len(rows), 1)))
-        return own + along + random.standard_normal(own.shape, np.float32) * self._spreads[rows]
+        return own + along + random.standard_normal(own.shape, np.float32) * (self._size * self._spreads[rows])
 
 
 def _frame_of(rows: NDArray[Any]) -> tuple[Floats, float]:

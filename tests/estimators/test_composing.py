@@ -51,7 +51,7 @@ WEIGHTS = _random.uniform(0.1, 1, len(X)) * np.where(X.noise > 1, 10, 1)
 
 def new(kind):
     wanted = {"n_estimators": 10, "random_state": 0, "radius": 1.5, "hidden_layer_sizes": (8,), "n_clusters": 4}
-    wanted |= {"perturbation": 0.3, "learning_rate_init": 0.05, "max_iter": 250 if kind.__name__ == "TSNE" else 30}
+    wanted |= {"learning_rate_init": 0.05, "max_iter": 250 if kind.__name__ == "TSNE" else 30}
     wanted |= {"max_iter": -1} if kind.__name__ in ("SVC", "SVR") else {}
     wanted |= {"alpha": 0.01} if kind.__name__ in ("Lasso", "ElasticNet") else {}
     return kind(**{name: wanted[name] for name in wanted.keys() & kind().get_params().keys()})

@@ -263,3 +263,10 @@ def test_self_training_over_our_estimators(model):
     assert is_guessed.sum() > 800
     assert np.mean(trained.transduction_[is_guessed] == y[is_guessed]) > 0.88
     assert type(trained.estimator_) is type(model)
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_default_noise_does_not_wipe_out_the_labels_of_few_distinct_rows(form):
+    X = np.random.default_rng(0).integers(4, size=(200, 3)).astype(float)
+    y = np.minimum(X[:, 0], 2).astype(int)
+    assert ConsistencyClassifier(random_state=0).fit(form(X), y).score(X, y) > 0.95
