@@ -1,6 +1,5 @@
 """What a search of one candidate at a time needs of scikit-learn's private search class."""
 
-import copy
 import warnings
 from collections.abc import Callable
 from typing import Any, Self
@@ -10,10 +9,14 @@ from sklearn.exceptions import FitFailedWarning
 from sklearn.model_selection import check_cv
 from sklearn.model_selection._search import BaseSearchCV
 
+from fastml._sklearn_bridge import undone_on_error
+
 
 class StepwiseSearch(BaseSearchCV):
-    """Subclasses define `_search`. A fit that fails leaves the search as it was."""
+    """Subclasses define `_search`, of up to `n_iter` candidates. A failed fit leaves the search as it was."""
 
+    n_iter: int
+    verbose: int
     cv_results_: dict[str, Any]
 
     def _search(self, trials: Trials) -> None:
@@ -21,10 +24,9 @@ class StepwiseSearch(BaseSearchCV):
 
     def fit(self, X: Any, y: Any = None, **params: Any) -> Self:
         """Run the search. `params` go to the estimator, the scorer and the splitter as in `RandomizedSearchCV`."""
-        draft = copy.copy(self)
-        BaseSearchCV.fit(draft, X, y, **params)
-        del draft._splits, draft._outcomes
-        self.__dict__ = draft.__dict__
+        with undone_on_error(self):
+            BaseSearchCV.fit(self, X, y, **params)
+            del self._splits, self._outcomes
         return self
 
     def _check_input_parameters(self, X: Any, y: Any, split_params: dict[str, Any]) -> None:
@@ -36,9 +38,11 @@ class StepwiseSearch(BaseSearchCV):
         self._outcomes, self.cv_results_ = out, {}
         return self.cv_results_
 
-    def _run_search(self, evaluate_candidates: Callable[..., Any]) -> None:
-        trials = Trials(self, evaluate_candidates)
+    def _run_search(self, evaluate_candidates: Callable[..., Any], *, callback_ctx: Any) -> None:
+        task = callback_ctx.subcontext("search", max_subtasks=self.n_iter).call_on_fit_task_begin(estimator=self)
+        trials = Trials(self, evaluate_candidates, task)
         self._search(trials)
+        task.call_on_fit_task_end(estimator=self)
         outcomes = trials.outcomes()
         self.cv_results_.update(BaseSearchCV._format_results(self, trials.candidates, self.n_splits_, outcomes))
 
@@ -46,18 +50,29 @@ class StepwiseSearch(BaseSearchCV):
 class Trials:
     """The candidates so far. scikit-learn raises if all fits of one call fail, which here is just one candidate."""
 
-    def __init__(self, search: StepwiseSearch, evaluate: Callable[..., Any]) -> None:
-        self._search, self._evaluate = search, evaluate
+    def __init__(self, search: StepwiseSearch, evaluate: Callable[..., Any], task: Any) -> None:
+        self._search, self._evaluate, self._task = search, evaluate, task
+        self.is_stopped = False  # By a callback.
         self.candidates: list[dict[str, Any]] = []
         self._outcomes: list[Any] = []
         self._error: ValueError | None = None
 
     def score(self, parameters: dict[str, Any]) -> float:
         """Return the mean score, or NaN if any fit fails."""
+        search = self._search
+        task = self._task.subcontext("candidate", max_subtasks=search.n_splits_, sequential_subtasks=False)
+        task.call_on_fit_task_begin(estimator=search)
+        verbose, search.verbose = search.verbose, 0  # scikit-learn would announce each candidate as a whole search.
+        score = self._score(parameters, task)
+        search.verbose = verbose
+        self.is_stopped = task.call_on_fit_task_end(estimator=search)
+        return score
+
+    def _score(self, parameters: dict[str, Any], task: Any) -> float:
         search, n_splits = self._search, self._search.n_splits_
         self.candidates.append(parameters)
         try:
-            self._evaluate([parameters], cv=search._splits)
+            self._evaluate([parameters], cv=search._splits, callback_ctx=task)
         except ValueError as error:
             if search.error_score == "raise" or f"All the {n_splits} fits failed" not in str(error):
                 raise

@@ -30,7 +30,7 @@ _PARAMETERS = {
     ),
     "n_jobs": ("int or None", "The most threads to use. None and -1 use all cores. Results don't depend on it."),
     "random_state": ("int, RandomState or None", "Seeds all draws, and the breaking of ties between features."),
-    "verbose": ("int", "If positive, report on standard error as trees are finished."),
+    "verbose": ("int", "Whether to show a progress bar."),
     "warm_start": ("bool", "Keep the fitted trees and add to them, up to `n_estimators`."),
     "class_weight": (
         "dict, list of dict, str or None",

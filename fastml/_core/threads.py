@@ -9,9 +9,10 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import joblib
 import numba
@@ -50,22 +51,26 @@ def map_tasks[Task, Result](
     tasks: Sequence[Task],
     n_threads: int,
     cancellation: Cancellation | None = None,
-) -> list[Result]:
-    """Return `work(task)` for each task. With no threads, the caller does the work itself.
+    gather: Callable[[Iterable[Result]], list[Any]] = list,
+) -> list[Any]:
+    """Return what `gather` makes of `work(task)` for each task in turn. With no threads, the caller does the work.
 
-    The caller otherwise only waits, so Ctrl-C reaches it at once. On any exception, waiting tasks
-    are dropped and running ones are asked to stop through `cancellation`.
+    The caller otherwise only gathers, so Ctrl-C reaches it at once. On any exception, or if `gather` returns early,
+    waiting tasks are dropped and running ones are asked to stop through `cancellation`.
     """
     if n_threads == 0:
-        return [work(task) for task in tasks]
+        return gather(work(task) for task in tasks)
     with ThreadPoolExecutor(n_threads, thread_name_prefix="fastml") as pool:
+        is_done = False
         try:
-            return list(pool.map(work, tasks))
-        except BaseException:
-            if cancellation is not None:
+            futures = [pool.submit(work, task) for task in tasks]
+            results = gather(future.result() for future in futures)
+            is_done = all(future.done() for future in futures)
+            return results
+        finally:
+            if cancellation is not None and not is_done:
                 cancellation.requested = True
             pool.shutdown(cancel_futures=True)
-            raise
 
 
 def batches(start: int, stop: int, size: int) -> Iterator[tuple[int, int]]:

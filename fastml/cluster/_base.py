@@ -10,7 +10,7 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, Transfor
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
-from fastml._base.estimator import Estimator
+from fastml._base.progress import Reporting
 from fastml._base.tables import is_plain_row, read_points, result_type
 from fastml._base.targets import Weights, read_weights, rows_with_weight
 from fastml._core.threads import thread_count
@@ -24,7 +24,7 @@ from fastml._engines.kmeans.winners import winner_for
 from fastml._sklearn_bridge import Interval, StrOptions
 
 
-class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Estimator):
+class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Reporting):
     """A model that is its centres."""
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
@@ -41,7 +41,6 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
     n_init: Any
     max_iter: int
     tol: float
-    verbose: int
     random_state: Any
     cluster_centers_: NDArray[Any]
     labels_: NDArray[np.int32]

@@ -8,9 +8,11 @@ from numpy.typing import NDArray
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
+from fastml._base.progress import Progress
 from fastml._base.tables import result_type
+from fastml._core.reports import divided
 from fastml._core.threads import thread_count
-from fastml._engines.kmeans.lloyd import run_lloyd
+from fastml._engines.kmeans.lloyd import label_rows, run_lloyd
 from fastml._engines.kmeans.table import Table
 from fastml._sklearn_bridge import StrOptions, validates_parameters
 from fastml.cluster._base import BaseKMeans
@@ -31,7 +33,7 @@ class KMeans(BaseKMeans):
     tol : float, default=1e-4
         Stop once the centres' squared moves add up to at most this times the columns' mean variance.
     verbose : int, default=0
-        Whether to print each iteration's inertia.
+        Whether to show a progress bar.
     random_state : int, RandomState or None, default=None
     copy_x : bool, default=True
         Has no effect: X is never changed.
@@ -79,20 +81,28 @@ class KMeans(BaseKMeans):
     @validates_parameters
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Find the centres."""
-        with self._refitting() as draft:
-            draft._fit(X, sample_weight)
+        with self._refitting_in_steps(X, y, sample_weight=sample_weight) as (draft, progress):
+            draft._fit(X, sample_weight, progress)
         return self
 
-    def _fit(self, X: Any, sample_weight: Any) -> None:
+    def _fit(self, X: Any, sample_weight: Any, progress: Progress) -> None:
         table = Table(*self._read_training_rows(X, sample_weight), thread_count(None))
         random, tolerance, best = check_random_state(self.random_state), self.tol * table.mean_variance(), None
-        for _ in range(self._count_starts(10)):
-            start = self._start_from(table, random)
-            if self.verbose:
-                print("Initialization complete")
-            found = run_lloyd(table, start, self.max_iter, tolerance, result_type(X), print if self.verbose else None)
+
+        def keep(model: Self, state: tuple[NDArray[np.float64], int]) -> None:
+            model.cluster_centers_, model.n_iter_ = state[0].astype(result_type(X)), state[1]
+            model.labels_, model.inertia_ = label_rows(
+                table.X, model.cluster_centers_, table.n_threads, measures=True, weights=table.weights
+            )
+
+        n_starts = self._count_starts(10)
+        report = progress.start(n_starts * self.max_iter, "iteration", keep, "inertia")
+        for own in divided(report, [1] * n_starts):
+            found = run_lloyd(table, self._start_from(table, random), self.max_iter, tolerance, result_type(X), own)
             if best is None or (found.inertia < best.inertia and not _is_renaming(found.labels, best.labels)):
                 best = found
+            if report and report(is_step=False, loss=best.inertia):
+                break
         self.cluster_centers_, self.labels_, self.inertia_, self.n_iter_ = best  # type: ignore[misc]
         if (n_used := np.count_nonzero(np.bincount(self.labels_))) < self.n_clusters:
             warnings.warn(

@@ -11,8 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.utils import check_random_state
 
+from fastml._base.progress import Progress
 from fastml._base.tables import result_type
 from fastml._base.targets import Weights
+from fastml._core.reports import Report
 from fastml._core.threads import thread_count
 from fastml._engines.distances.points import Matrix, dense_rows
 from fastml._engines.kmeans.lloyd import BatchStepper, label_rows
@@ -36,7 +38,7 @@ class MiniBatchKMeans(BaseKMeans):
         The most passes' worth of rows to draw.
     batch_size : int, default=1024
     verbose : int, default=0
-        Whether to print each step's inertia.
+        Whether to show a progress bar.
     compute_labels : bool, default=True
         Whether to label all rows at the end.
     random_state : int, RandomState or None, default=None
@@ -102,8 +104,8 @@ class MiniBatchKMeans(BaseKMeans):
     @validates_parameters
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Find the centres. Rows are drawn with odds by their weights."""
-        with self._refitting() as draft:
-            draft._fit(*draft._read_training_rows(X, sample_weight), result_type(X))
+        with self._refitting_in_steps(X, y, sample_weight=sample_weight) as (draft, progress):
+            draft._fit(*draft._read_training_rows(X, sample_weight), result_type(X), progress)
         return self
 
     @validates_parameters
@@ -116,7 +118,7 @@ class MiniBatchKMeans(BaseKMeans):
             )
         return self
 
-    def _fit(self, X: Matrix, weights: Weights, dtype: type) -> None:
+    def _fit(self, X: Matrix, weights: Weights, dtype: type, progress: Progress) -> None:
         n_rows, random, size = X.shape[0], check_random_state(self.random_state), self._sample_size(X.shape[0])
         checked = random.randint(0, n_rows, size)
         starts = [self._start_from_sample(X, weights, size, random) for _ in range(self._count_starts(3))]
@@ -126,20 +128,30 @@ class MiniBatchKMeans(BaseKMeans):
         centres, batch_size = starts[0], min(self.batch_size, n_rows)
         self._begin()
         self.__dict__.pop("_stream", None)
-        smoothed = self._run(_batches(X, weights, batch_size, random), centres, random, X)
-        self.n_iter_ = math.ceil(self.n_steps_ * batch_size / n_rows)
-        self.inertia_ = smoothed * (n_rows if weights is None else weights.sum())
-        self._finish(
-            centres,
-            dtype,
-            functools.partial(label_rows, X, n_threads=thread_count(None), measures=True, weights=weights),
-        )
+        label = functools.partial(label_rows, X, n_threads=thread_count(None), measures=True, weights=weights)
 
-    def _run(self, batches: Iterator[Matrix], centres: NDArray[Any], random: Any, X: Matrix) -> float:
-        """Step until converged; return the smoothed inertia per row."""
+        def keep(model: Self, smoothed: float) -> None:
+            model.n_iter_, model._counts = math.ceil(self.n_steps_ * batch_size / n_rows), self._counts.copy()
+            model.inertia_ = smoothed * (n_rows if weights is None else weights.sum())
+            model._finish(centres.copy(), dtype, label)
+
+        max_steps = self.max_iter * n_rows // batch_size
+        report = progress.start(max_steps, "batch", keep)
+        keep(self, self._run(_batches(X, weights, batch_size, random), centres, random, X, max_steps, report))
+
+    def _run(
+        self,
+        batches: Iterator[Matrix],
+        centres: NDArray[Any],
+        random: Any,
+        X: Matrix,
+        max_steps: int,
+        report: Report | None,
+    ) -> float:
+        """Step until converged; return the smoothed inertia per row, which is also each step's state."""
         table = Table(next(batches), None, thread_count(None))
         stepper, size, n_rows = BatchStepper(table, len(centres)), table.capacity, X.shape[0]
-        max_steps, rate = self.max_iter * n_rows // size, min(2 * size / (n_rows + 1), 1)
+        rate = min(2 * size / (n_rows + 1), 1)
         tolerance = self.tol * Table(X, None, thread_count(None)).mean_variance() if self.tol else 0.0
         smoothed, lowest, n_idle = 0.0, math.inf, 0
         while True:
@@ -147,17 +159,14 @@ class MiniBatchKMeans(BaseKMeans):
             inertia = self._step(stepper, centres, random.choice, size) / size
             # The first step's inertia is that of the start, and says little.
             smoothed = inertia if self.n_steps_ <= 2 else smoothed * (1 - rate) + inertia * rate
-            self._report(
-                f"Minibatch step {self.n_steps_}/{max_steps}: mean batch inertia: {inertia}, ewa inertia: {smoothed}"
-            )
+            is_done = self.n_steps_ == max_steps
             if self.n_steps_ > 1:
                 lowest, n_idle = min(lowest, smoothed), 0 if smoothed < lowest else n_idle + 1
-                is_still = tolerance > 0 and np.square(centres - before).sum() <= tolerance
-                if is_still or (self.max_no_improvement is not None and n_idle >= self.max_no_improvement):
-                    reason = "small centers change" if is_still else "lack of improvement in inertia"
-                    self._report(f"Converged ({reason}) at step {self.n_steps_}/{max_steps}")
-                    return smoothed
-            if self.n_steps_ == max_steps:
+                is_done |= tolerance > 0 and np.square(centres - before).sum() <= tolerance
+                is_done |= self.max_no_improvement is not None and n_idle >= self.max_no_improvement
+            if report:
+                is_done |= report(is_last=is_done, loss=smoothed, state=smoothed)
+            if is_done:
                 return smoothed
             table.load(next(batches))
 
@@ -236,13 +245,8 @@ class MiniBatchKMeans(BaseKMeans):
         rows = np.arange(table.X.shape[0]) if table.weights is None else np.flatnonzero(table.weights)
         starved = np.sort(starved[np.argsort(counts[starved], kind="stable")[: len(rows) // 2]])
         if len(starved):
-            self._report(f"[MiniBatchKMeans] Reassigning {len(starved)} cluster centers.")
             centres[starved] = dense_rows(table.X, choose(rows, len(starved), replace=False))
             counts[starved] = np.delete(counts, starved).min()
-
-    def _report(self, message: str) -> None:
-        if self.verbose:
-            print(message)
 
 
 def _batches(X: Matrix, weights: Weights, size: int, random: Any) -> Iterator[Matrix]:

@@ -17,6 +17,7 @@ from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import has_fit_parameter
 
+from fastml._base.progress import Progress
 from fastml._base.targets import encode_labels, number_labels, read_single_target, read_weights, rows_with_weight
 from fastml._base.tree_backed import MAX_SEED, trees_of
 from fastml._base.tree_docs import documented
@@ -58,6 +59,7 @@ class BaseAdaBoost(WithoutRouting, MetaEnsemble):
         "n_estimators": [Interval(Integral, 1, None, closed="left")],
         "learning_rate": [Interval(Real, 0, None, closed="neither")],
         "random_state": ["random_state"],
+        "verbose": ["verbose"],
     }
     _takes_any_shape: ClassVar = True
     learning_rate: float
@@ -89,20 +91,21 @@ class BaseAdaBoost(WithoutRouting, MetaEnsemble):
         -------
         self
         """
-        with self._refitting() as draft:
+        with self._refitting_in_steps(X, y, sample_weight=sample_weight) as (draft, progress):
             X = draft._read_for_members(X)
             y = read_single_target(self, y, X.shape[0], numeric=not is_classifier(self))
             weights = read_weights(sample_weight, X)
             draft._learn_targets(y)
             if weights is not None and (kept_rows := rows_with_weight(weights)) is not None and draft._has_trees:
                 X, y, weights = X[kept_rows], y[kept_rows], weights[kept_rows]
-            draft._boost(X, y, np.ones(len(y)) if weights is None else weights)
+            draft._boost(X, y, np.ones(len(y)) if weights is None else weights, progress)
         return self
 
     def _learn_targets(self, y: NDArray[Any]) -> None:
         pass
 
-    def _boost(self, X: Matrix, y: NDArray[Any], weights: NDArray[np.float64]) -> None:
+    def _boost(self, X: Matrix, y: NDArray[Any], weights: NDArray[np.float64], progress: Progress) -> None:
+        report = progress.start(self.n_estimators, "member", BaseAdaBoost._own_members, "error")
         # A classifier that just misses the best cut sends all later weights, and its accuracy, elsewhere.
         maker = TreeMaker(self, X, y, self.n_features_in_, is_exact=is_classifier(self)) if self._has_trees else None
         by_row = X.tocsr() if scipy.sparse.issparse(X) else X
@@ -125,10 +128,15 @@ class BaseAdaBoost(WithoutRouting, MetaEnsemble):
             say = self.learning_rate * (math.log1p(-error) - math.log(error / n_others)) if error else 1.0
             self.estimators_.append(member)
             self.estimator_weights_[index], self.estimator_errors_[index] = min(say, _HEAVIEST_MEMBER), error
-            if not error:
+            if (report and report(is_last=not error, loss=error)) or not error:
                 return
             # The worst rows keep their weights and the others shrink, which cannot overflow.
             weights *= np.exp((losses - losses.max()) * self.estimator_weights_[index])
+
+    def _own_members(self, _state: None) -> None:
+        """Part a shallow copy from the lists that the fit goes on filling."""
+        for name in ("estimators_", "estimator_weights_", "estimator_errors_"):
+            setattr(self, name, getattr(self, name).copy())
 
     def _answers_of(self, member: Any, X: Matrix) -> NDArray[Any]:
         """Return a member's values or class numbers, for X as `_read_for_prediction` leaves it."""
@@ -176,7 +184,13 @@ class AdaBoostClassifier(ClassifierMixin, BaseAdaBoost):
     """
 
     def __init__(
-        self, estimator: Any = None, *, n_estimators: int = 50, learning_rate: float = 1.0, random_state: Any = None
+        self,
+        estimator: Any = None,
+        *,
+        n_estimators: int = 50,
+        learning_rate: float = 1.0,
+        random_state: Any = None,
+        verbose: int = 0,
     ) -> None:
         self._keep_parameters(locals())
 
@@ -290,6 +304,7 @@ class AdaBoostRegressor(RegressorMixin, BaseAdaBoost):
         learning_rate: float = 1.0,
         loss: str = "linear",
         random_state: Any = None,
+        verbose: int = 0,
     ) -> None:
         self._keep_parameters(locals())
 

@@ -34,7 +34,6 @@ _PARAMETERS = {
         "Results don't depend on it.",
     ),
     "random_state": ("int, RandomState or None", "Seeds the draws and the members."),
-    "verbose": ("int", "joblib's verbosity, for members other than fastml trees."),
 }
 _ATTRIBUTES = """\
 estimators_ : list of estimators

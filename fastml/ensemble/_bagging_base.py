@@ -14,8 +14,10 @@ from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, get_ro
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import has_fit_parameter
 
+from fastml._base.progress import Progress
 from fastml._base.targets import read_weights, rows_with_weight
 from fastml._base.tree_backed import count_features, trees_of
+from fastml._core.reports import Report, collect
 from fastml._engines.forests.out_of_bag import out_of_bag_means
 from fastml._engines.trees.predicting import Predictor
 from fastml._engines.trees.problem import Matrix
@@ -62,7 +64,6 @@ class BaseBagging(GrowingEnsemble, MetaEnsemble):
     bootstrap_features: bool
     oob_score: bool
     n_jobs: int | None
-    verbose: int
     estimators_features_: list[NDArray[np.intp]]
     _draws: list[tuple[Sampling, int]]
 
@@ -118,13 +119,13 @@ class BaseBagging(GrowingEnsemble, MetaEnsemble):
         if self.oob_score and self.warm_start:
             raise ValueError("Out of bag estimate only available if warm_start=False")
         n_kept = self._count_kept_members()
-        with self._refitting() as draft:
+        with self._refitting_in_steps(X, y, sample_weight=sample_weight) as (draft, progress):
             for name in OOB_ATTRIBUTES:
                 draft.__dict__.pop(name, None)
             routed = process_routing(self, "fit", **fit_params).estimator.fit if is_routing_enabled() else {}
             X = draft._read_for_members(X, self._categories if n_kept else None)
             y, weights = draft._learn_targets(y, X.shape[0], n_kept > 0), read_weights(sample_weight, X)
-            draft._add_members(n_kept, X, y, draft._sampling_for(len(y), weights), routed)
+            draft._add_members(n_kept, X, y, draft._sampling_for(len(y), weights), routed, progress)
             if self.oob_score:
                 means = draft._out_of_bag_means(X)
                 draft._score_out_of_bag(means, y, rows_to_score(means, weights))
@@ -149,7 +150,9 @@ class BaseBagging(GrowingEnsemble, MetaEnsemble):
             )
         return sampling | {"n_draws": None, "n_distinct": n_draws}
 
-    def _add_members(self, n_kept: int, X: Matrix, y: NDArray[Any], sampling: Sampling, routed: dict[str, Any]) -> None:
+    def _add_members(
+        self, n_kept: int, X: Matrix, y: NDArray[Any], sampling: Sampling, routed: dict[str, Any], progress: Progress
+    ) -> None:
         n_features = count_features(self.max_features, self.n_features_in_)
         if n_features > self.n_features_in_:
             raise ValueError("max_features must be <= n_features")
@@ -157,24 +160,29 @@ class BaseBagging(GrowingEnsemble, MetaEnsemble):
             return
         draw, uses_all = row_drawer(sampling), n_features == self.n_features_in_ and not self.bootstrap_features
         subsets = [None if uses_all else self._draw_features(seed, n_features) for seed in seeds]
-        tasks = list(zip(seeds, subsets, strict=True))
+        tasks, every_feature = list(zip(seeds, subsets, strict=True)), np.arange(n_features)
+
+        def keep(model: Self, members: list[Any]) -> None:
+            model._extend_members(
+                n_kept,
+                estimators_=members,
+                estimators_features_=[every_feature if each is None else each for each in subsets[: len(members)]],
+                _draws=[(sampling, seed) for seed in seeds[: len(members)]],
+            )
+
+        report = progress.start(len(seeds), "member", keep)
         if self._has_trees:
             factors = read_weights(routed.get("sample_weight"), X)
             if (kept_rows := sampling["kept_rows"]) is not None:
                 factors = np.bincount(kept_rows, None if factors is None else factors[kept_rows], len(y)).astype(float)
             maker = TreeMaker(self, X, y, n_features, is_exact=False, factors=factors)
-            members = maker.nursery.map(lambda task: maker.make(task[0], draw(task[0]), task[1]), tasks)
+            members = maker.nursery.map(lambda task: maker.make(task[0], draw(task[0]), task[1]), tasks, report)
         else:
             fit = delayed(_fit_member)
             jobs = (fit(self._new_member(seed), X, y, draw(seed), features, routed) for seed, features in tasks)
-            members = Parallel(min(effective_n_jobs(self.n_jobs), len(seeds)), verbose=self.verbose)(jobs)
-        every_feature = np.arange(n_features)
-        self._extend_members(
-            n_kept,
-            estimators_=members,
-            estimators_features_=[every_feature if each is None else each for each in subsets],
-            _draws=[(sampling, seed) for seed in seeds],
-        )
+            n_jobs = min(effective_n_jobs(self.n_jobs), len(seeds))
+            members = _collect_jobs(jobs, n_jobs, report) if report else Parallel(n_jobs)(jobs)
+        keep(self, members)
 
     def _draw_features(self, seed: int, count: int) -> NDArray[np.intp]:
         return np.sort(np.random.RandomState([seed, 1]).choice(self.n_features_in_, count, self.bootstrap_features))
@@ -208,7 +216,7 @@ class BaseBagging(GrowingEnsemble, MetaEnsemble):
             return ask(member, X[:, features])
 
         jobs = map(delayed(answer), self.estimators_, self._members_columns())
-        return Parallel(self.n_jobs, prefer="threads", return_as="generator", verbose=self.verbose)(jobs)
+        return Parallel(self.n_jobs, prefer="threads", return_as="generator")(jobs)
 
     def _mean_outputs(self, X: Any, caller: str, parameters: dict[str, Any]) -> NDArray[np.float64]:
         X, has_missing = self._read_for_prediction(X)
@@ -242,13 +250,22 @@ class BaseBagging(GrowingEnsemble, MetaEnsemble):
         has_probabilities = isinstance(self, ClassifierMixin) and hasattr(self._template(), "predict_proba")
         return "predict_proba" if has_probabilities else "predict"
 
-    def get_metadata_routing(self) -> MetadataRouter:
+    def _own_routing(self) -> MetadataRouter:
         """Return how metadata is passed on to the members."""
         mapping = MethodMapping().add(caller="fit", callee="fit")
         mapping.add(caller="decision_function", callee="decision_function")
         for caller in ("predict", "predict_proba", "predict_log_proba"):
             mapping.add(caller=caller, callee=self._callee(caller))
         return MetadataRouter(owner=self).add_self_request(self).add(estimator=self._template(), method_mapping=mapping)
+
+
+def _collect_jobs(jobs: Iterator[Any], n_jobs: int, report: Report) -> list[Any]:
+    members = Parallel(n_jobs, return_as="generator")(jobs)
+    try:
+        return collect(members, report)
+    finally:
+        with warnings.catch_warnings(action="ignore"):  # joblib would warn of the jobs that a stop leaves unused.
+            members.close()
 
 
 def _fit_member(member: Any, X: Matrix, y: NDArray[Any], counts: Any, features: Any, routed: dict[str, Any]) -> Any:

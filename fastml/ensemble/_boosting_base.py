@@ -12,6 +12,7 @@ from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.utils import check_random_state
 
 from fastml._base.columns import is_frame
+from fastml._base.progress import Reporting
 from fastml._base.tables import read_table
 from fastml._base.targets import (
     Weights,
@@ -48,7 +49,7 @@ _PATH_FEATURES = {"no_interactions": 1, "pairwise": 2}
 _NEEDS_COUNTS = "loss='poisson' requires non-negative y and sum(y) > 0."
 
 
-class BaseBoosting(TreeBacked):
+class BaseBoosting(Reporting, TreeBacked):
     """Base of the gradient-boosted models. A row has `n_trees_per_iteration_` raw scores."""
 
     _takes_infinities: ClassVar = True
@@ -62,7 +63,6 @@ class BaseBoosting(TreeBacked):
     interaction_cst: Any
     validation_fraction: float | None
     tol: float
-    verbose: int
     warm_start: bool
     n_trees_per_iteration_: int
     _loss_name: str

@@ -15,7 +15,6 @@ _SHARED = {
     ),
     "warm_start": ("bool", "Keep the fitted trees and add rounds to them."),
     "random_state": ("int, RandomState or None", "Seeds the validation split and all draws of rows and features."),
-    "verbose": ("int", "If positive, print progress; if above 1, for every round."),
 }
 HIST_PARAMETERS = _SHARED | {
     "max_iter": ("int", "The most rounds. Each adds a tree, or with more than two classes a tree per class."),

@@ -1,7 +1,5 @@
 """What all forests share: fitting, members, out-of-bag estimates and proximities."""
 
-import sys
-import threading
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -14,6 +12,7 @@ from numpy.typing import NDArray
 from sklearn.base import MetaEstimatorMixin
 from sklearn.exceptions import DataConversionWarning
 
+from fastml._base.progress import Progress, Reporting
 from fastml._base.tables import as_float_rows, read_table
 from fastml._base.tree_backed import trees_of
 from fastml._base.tree_models import (
@@ -56,7 +55,7 @@ FOREST_CONSTRAINTS = TREE_CONSTRAINTS | {
 }
 
 
-class BaseForest(GrowingEnsemble, MetaEstimatorMixin, TreeModel):
+class BaseForest(Reporting, GrowingEnsemble, MetaEstimatorMixin, TreeModel):
     """Base of the forests."""
 
     estimator_params = ("criterion", *TREE_CONSTRAINTS)
@@ -64,7 +63,6 @@ class BaseForest(GrowingEnsemble, MetaEstimatorMixin, TreeModel):
     _default_metric: ClassVar[Any]
     bootstrap: bool
     oob_score: bool | Callable[..., float]
-    verbose: int
     max_samples: float | None
     estimators_: list[Any]
 
@@ -94,15 +92,14 @@ class BaseForest(GrowingEnsemble, MetaEstimatorMixin, TreeModel):
         if not self.bootstrap and self.oob_score:
             raise ValueError("Out of bag estimation only available if bootstrap=True")
         n_kept = self._count_kept_members()
-        with self._refitting() as draft:
+        with self._refitting_in_steps(X, y, sample_weight=sample_weight) as (draft, progress):
             training = draft._read_training(X, y, sample_weight, self._categories if n_kept else None)
             if n_kept and not draft._has_targets_of(self):
                 raise ValueError("warm_start needs y to have the same outputs and classes as in the earlier fit.")
-            draft._add_members(n_kept, training)
-            draft._learn_from_members(n_kept, training)
             if n_kept < self.n_estimators or self.oob_score:
                 for name in OOB_ATTRIBUTES:
                     draft.__dict__.pop(name, None)
+            draft._add_members(n_kept, training, progress)
             if self.oob_score:
                 draft._score_out_of_bag(training)
         return self
@@ -125,9 +122,10 @@ class BaseForest(GrowingEnsemble, MetaEstimatorMixin, TreeModel):
     def _has_targets_of(self, other: Any) -> bool:
         return bool(self.n_outputs_ == other.n_outputs_)
 
-    def _add_members(self, n_kept: int, training: Training) -> None:
+    def _add_members(self, n_kept: int, training: Training, progress: Progress) -> None:
         self.estimator_ = self.estimator
         if not (seeds := self._new_seeds(n_kept)):
+            self._learn_from_members(n_kept, training)
             return
         problem = training.problem
         sampling = {
@@ -137,6 +135,14 @@ class BaseForest(GrowingEnsemble, MetaEstimatorMixin, TreeModel):
             "kept_rows": training.kept_rows,
             "n_given": len(training.y),
         }
+        template = self._member_template(training)
+
+        def keep(model: Self, trees: list[Tree]) -> None:
+            pairs = zip(seeds, trees, strict=False)
+            members = [template._with_tree(tree, random_state=seed, _sampling=sampling) for seed, tree in pairs]
+            model._extend_members(n_kept, estimators_=members)
+            model._learn_from_members(n_kept, training)
+
         trees = fit_trees(
             problem,
             self._rules(problem, is_random=self.estimator_.splitter == "random", is_exact=False),
@@ -145,11 +151,9 @@ class BaseForest(GrowingEnsemble, MetaEstimatorMixin, TreeModel):
             bootstrap=bootstrap_of(sampling),
             balances_samples=self._balances_samples(),
             ccp_alpha=self.ccp_alpha,
-            report=_progress_reporter(len(seeds)) if self.verbose else None,
+            report=progress.start(len(seeds), "tree", keep),
         )
-        template, pairs = self._member_template(training), zip(seeds, trees, strict=True)
-        members = [template._with_tree(tree, random_state=seed, _sampling=sampling) for seed, tree in pairs]
-        self._extend_members(n_kept, estimators_=members)
+        keep(self, trees)
 
     @abstractmethod
     def _learn_from_members(self, n_kept: int, training: Training) -> None: ...
@@ -268,15 +272,3 @@ class BaseForest(GrowingEnsemble, MetaEstimatorMixin, TreeModel):
     def _decide_alone(self, values: NDArray[np.float64]) -> NDArray[Any]:
         """As `_decide`, for one tree's values."""
         return values
-
-
-def _progress_reporter(n_trees: int) -> Callable[[int], None]:
-    lock, n_done = threading.Lock(), 0
-
-    def report(n_more: int) -> None:
-        nonlocal n_done
-        with lock:
-            n_done += n_more
-            print(f"fastml: built {n_done} of {n_trees} trees", file=sys.stderr)
-
-    return report

@@ -2,7 +2,6 @@
 
 import collections
 import math
-import time
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import MetaEstimatorMixin, clone
 
+from fastml._base.progress import Progress
 from fastml._base.tree_backed import count_features, count_rows, trees_of
 from fastml._base.tree_models import TREE_CONSTRAINTS
 from fastml._engines.boosting.fitting import Boosting
@@ -96,18 +96,28 @@ class BaseClassicBoosting(MemberSequence, MetaEstimatorMixin, BaseBoosting):
                 f"n_estimators={self.n_estimators} must be larger or equal to "
                 f"estimators_.shape[0]={len(self.estimators_)} when warm_start==True"
             )
-        with self._refitting() as draft:
+        validation = {"X_val": X_val, "y_val": y_val, "sample_weight_val": sample_weight_val}
+        with self._refitting_in_steps(X, y, sample_weight=sample_weight, **validation) as (draft, progress):
             own = draft._read_fit(X, y, sample_weight, continues)
             more = draft._read_validation(X_val, y_val, sample_weight_val)
             if more and self.n_iter_no_change is None:
                 raise ValueError("X_val and y_val are for early stopping, which needs n_iter_no_change to be set.")
-            draft._boost(draft._split(own, more, self.n_iter_no_change is not None), monitor, continues)
+            draft._boost(draft._split(own, more, self.n_iter_no_change is not None), monitor, continues, progress)
         return self
 
-    def _boost(self, split: Split, monitor: Monitor | None, continues: bool) -> None:
+    def _boost(self, split: Split, monitor: Monitor | None, continues: bool, progress: Progress) -> None:
         self.max_features_ = count_features(self.max_features, self.n_features_in_)
         if not continues:
             self._begin(split)
+
+        def keep(model: Self, _state: None = None) -> None:
+            model.estimators_ = np.fromiter(members, object).reshape(-1, self.n_trees_per_iteration_)
+            model.n_estimators_, model.train_score_ = len(losses), np.array(losses)
+            if self.subsample < 1 or "oob_score_" in vars(self):
+                model.oob_scores_, model.oob_improvement_ = np.array(out_of_bag), np.array(improvements)
+                model.oob_score_ = out_of_bag[-1]
+
+        report = progress.start(self.n_estimators - len(self.estimators_), "round", keep)
         rules = self._rules(split.n_training)
         boosting = self._start(split, rules, MAX_BINS, True, continues)
         template, n_kept = self._member_template(), len(self.estimators_)
@@ -119,33 +129,26 @@ class BaseClassicBoosting(MemberSequence, MetaEstimatorMixin, BaseBoosting):
         )
         last_left_out = out_of_bag[-1] if n_kept and "oob_score_" in vars(self) else factor * boosting.training_loss()
         recent: collections.deque[float] = collections.deque(maxlen=self.n_iter_no_change)
-        report = _progress_table(n_kept, self.n_estimators, self.verbose, self.subsample < 1)
-
-        def publish() -> None:
-            self.estimators_ = np.fromiter(members, object).reshape(-1, self.n_trees_per_iteration_)
-            self.n_estimators_, self.train_score_ = len(losses), np.array(losses)
-            if self.subsample < 1 or "oob_score_" in vars(self):
-                self.oob_scores_, self.oob_improvement_ = np.array(out_of_bag), np.array(improvements)
-                self.oob_score_ = out_of_bag[-1]
-
         for index in range(n_kept, self.n_estimators):
             members += map(template._with_tree, boosting.add_round(self._round_seed(index)))
             losses.append(factor * boosting.training_loss())
             out_of_bag.append(factor * boosting.left_out_loss() if self.subsample < 1 else 0.0)
             improvements.append(last_left_out - out_of_bag[-1] if self.subsample < 1 else 0.0)
             last_left_out = out_of_bag[-1]
-            report(index, losses[-1], improvements[-1])
+            is_done = False
             if monitor:
-                publish()
-                if monitor(index, self, _state_of(split, boosting)):
-                    break
+                keep(self)
+                is_done = bool(monitor(index, self, _state_of(split, boosting)))
                 rules.learning_rate = self.learning_rate  # A monitor may change it.
             if split.has_validation:
                 loss = factor * boosting.validation_loss()
-                if len(recent) == self.n_iter_no_change and not loss + self.tol < max(recent):
-                    break
+                is_done |= len(recent) == self.n_iter_no_change and not loss + self.tol < max(recent)
                 recent.append(loss)
-        publish()
+            if report:
+                is_done |= report(is_last=is_done, loss=losses[-1])
+            if is_done:
+                break
+        keep(self)
 
     def _draw_seed(self) -> int:
         return int(self.random_state) if isinstance(self.random_state, Integral) else super()._draw_seed()
@@ -231,21 +234,3 @@ class BaseClassicBoosting(MemberSequence, MetaEstimatorMixin, BaseBoosting):
 def _state_of(split: Split, boosting: Boosting) -> dict[str, Any]:
     y, weights = split.training_targets()
     return {"y": y, "sample_weight": weights, "raw_predictions": boosting.raw.T[: split.n_training].copy()}
-
-
-def _progress_table(first: int, stop: int, verbose: int, has_left_out: bool) -> Callable[[int, float, float], None]:
-    """Print a header, and return what prints a round's line. With `verbose=1` lines grow ever rarer."""
-    started = time.perf_counter()
-
-    def line(first_cell: Any, *cells: str) -> None:
-        print(f"{first_cell:>10}", *(f"{cell:>16}" for cell in (cells if has_left_out else cells[::2])), "")
-
-    def report(index: int, loss: float, improvement: float) -> None:
-        n_done = index + 1 - first
-        if verbose > 1 or (verbose and n_done % 10 ** (len(str(n_done)) - 1) == 0):
-            remaining = (time.perf_counter() - started) * (stop - index - 1) / n_done
-            line(index + 1, f"{loss:.4f}", f"{improvement:.4f}", f"{remaining:.2f}s")
-
-    if verbose:
-        line("Iter", "Train Loss", "OOB Improve", "Remaining Time")
-    return report

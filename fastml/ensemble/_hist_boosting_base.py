@@ -1,7 +1,6 @@
 """Fitting histogram gradient boosting, with its early stopping."""
 
 import math
-import time
 from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any, Self
@@ -13,6 +12,7 @@ from sklearn.metrics import check_scoring
 from sklearn.utils import resample
 from sklearn.utils.validation import check_is_fitted
 
+from fastml._base.progress import Progress
 from fastml._engines.boosting.fitting import Boosting
 from fastml._engines.boosting.state import Rules
 from fastml._engines.trees.packing import pack_tree, unpack_tree
@@ -93,24 +93,32 @@ class BaseHistBoosting(BaseBoosting):
             raise ValueError(
                 f"max_iter={self.max_iter} must be larger than or equal to n_iter_={self.n_iter_} when warm_start==True"
             )
-        with self._refitting() as draft:
+        validation = {"X_val": X_val, "y_val": y_val, "sample_weight_val": sample_weight_val}
+        with self._refitting_in_steps(X, y, sample_weight=sample_weight, **validation) as (draft, progress):
             own = draft._read_fit(X, y, sample_weight, continues)
             more = draft._read_validation(X_val, y_val, sample_weight_val)
-            draft._boost(own, more, continues)
+            draft._boost(own, more, continues, progress)
         return self
 
-    def _boost(self, own: Labelled, more: Labelled | None, continues: bool) -> None:
+    def _boost(self, own: Labelled, more: Labelled | None, continues: bool, progress: Progress) -> None:
         if more and not self.early_stopping:
             raise ValueError("X_val and y_val are passed to fit while at the same time early_stopping is False.")
-        n_rows, started = len(own.y) if own.weights is None else np.count_nonzero(own.weights), time.perf_counter()
+        n_rows = len(own.y) if own.weights is None else np.count_nonzero(own.weights)
         is_automatic = self.early_stopping == "auto"
         self.do_early_stopping_ = bool(n_rows > _MANY_ROWS or more) if is_automatic else bool(self.early_stopping)
         split = self._split(own, more, self.do_early_stopping_)
         if not continues:
             self._trees, self._baseline = [], self._best_constant(*split.training_targets())
             self.train_score_ = self.validation_score_ = np.empty(0)
+
+        def keep(model: Self, _state: None = None) -> None:
+            model._trees = list(self._trees)
+            model.train_score_, model.validation_score_ = map(np.array, histories)
+
+        rounds = range(len(self._trees) // self.n_trees_per_iteration_, self.max_iter)
+        report = progress.start(len(rounds), "round", keep)
         uses_loss = self.do_early_stopping_ and self.scoring == "loss"
-        boosting = self._start(split, self._rules(split), self.max_bins, uses_loss, continues)
+        boosting = self._start(split, self._rules(split), self.max_bins, uses_loss or bool(self.verbose), continues)
         self._trees, histories = list(self._trees), [self.train_score_.tolist(), self.validation_score_.tolist()]
         judges = self._judges(split, boosting) if self.do_early_stopping_ else []
 
@@ -123,20 +131,17 @@ class BaseHistBoosting(BaseBoosting):
 
         if not continues:
             take_scores()
-        for index in range(len(self._trees) // self.n_trees_per_iteration_, self.max_iter):
+        for index in rounds:
             self._trees += boosting.add_round(self._round_seed(index))
             take_scores()
-            if self.verbose > 1:
-                named = zip(("train", "validation"), histories[: len(judges)], strict=False)
-                print(f"[{index + 1}/{self.max_iter}]", *(f"{name} score {each[-1]:.5g}" for name, each in named))
-            if judges and self._should_stop(
-                histories[len(judges) - 1], min(-histories[0][0], 1.0) if has_units else 1.0
-            ):
+            unit = min(-histories[0][0], 1.0) if has_units else 1.0
+            is_done = bool(judges) and self._should_stop(histories[len(judges) - 1], unit)
+            if report:
+                is_done |= report(is_last=is_done, loss=boosting.training_loss() if self.verbose else None)
+            if is_done:
                 break
-        self.train_score_, self.validation_score_ = map(np.array, histories)
+        keep(self)
         self._cache.clear()
-        if self.verbose:
-            print(f"Fit {len(self._trees)} trees in {time.perf_counter() - started:.3f} s")
 
     def _rules(self, split: Split) -> Rules:
         weights, min_leaf = split.training_targets()[1], min(self.min_samples_leaf, split.n_training)
@@ -223,9 +228,8 @@ class BaseHistBoosting(BaseBoosting):
     def _baseline_prediction(self) -> NDArray[np.float64]:
         return self._baseline[None].copy()
 
-    def get_metadata_routing(self) -> Any:
-        """Return the metadata that this estimator requests."""
-        requests = super().get_metadata_routing()
+    def _own_routing(self) -> Any:
+        requests = super()._own_routing()
         requests.fit.add_auto_request("X_val", "y_val", "sample_weight_val")
         return requests
 

@@ -10,6 +10,7 @@ import scipy.sparse
 from numpy.typing import NDArray
 from sklearn.base import MetaEstimatorMixin, OutlierMixin
 
+from fastml._base.progress import Progress, Reporting
 from fastml._base.tables import as_float_rows, read_table
 from fastml._base.targets import Weights, read_weights, rows_with_weight
 from fastml._base.tree_backed import TreeBacked, count_features, trees_of
@@ -35,7 +36,6 @@ _PARAMETERS = {
     "max_features": ("int or float", "Features per tree. A float is a share of all."),
     "bootstrap": ("bool", "Draw rows with replacement."),
     "random_state": ("int, RandomState or None", "Seeds all draws."),
-    "verbose": ("int", "Has no effect."),
 }
 _ATTRIBUTES = """\
 estimators_ : list of ExtraTreeRegressor
@@ -53,7 +53,7 @@ is_categorical_ : ndarray of shape (n_features,) or None
 
 
 @documented(_ATTRIBUTES, _PARAMETERS)
-class IsolationForest(OutlierMixin, GrowingEnsemble, MetaEstimatorMixin, TreeBacked):
+class IsolationForest(OutlierMixin, Reporting, GrowingEnsemble, MetaEstimatorMixin, TreeBacked):
     """Isolation forest: anomalies are the rows that few random cuts set apart.
 
     Examples
@@ -118,17 +118,21 @@ class IsolationForest(OutlierMixin, GrowingEnsemble, MetaEstimatorMixin, TreeBac
         self
         """
         n_kept = self._count_kept_members()
-        with self._refitting() as draft:
+        with self._refitting_in_steps(X, y, sample_weight=sample_weight) as (draft, progress):
             X = draft._read_features(X, self._categories if n_kept else None)
             X, weights = X.tocsr() if scipy.sparse.issparse(X) else X, read_weights(sample_weight, X)
             kept_rows = rows_with_weight(weights)
             draft.max_samples_ = draft._count_samples(X.shape[0] if kept_rows is None else len(kept_rows))
-            draft._add_members(n_kept, X, weights)
-            draft.offset_ = -0.5
-            if self.contamination != "auto":
-                scores = draft._scores(X if kept_rows is None else X[kept_rows])
-                draft.offset_ = np.percentile(scores, 100 * self.contamination)
+            draft._add_members(n_kept, X, weights, progress)
         return self
+
+    def _set_offset(self, X: Matrix, weights: Weights) -> None:
+        self.offset_ = -0.5
+        if self.contamination != "auto":
+            kept_rows = rows_with_weight(weights)
+            self.offset_ = np.percentile(
+                self._scores(X if kept_rows is None else X[kept_rows]), 100 * self.contamination
+            )
 
     def _count_samples(self, n_rows: int) -> int:
         if isinstance(self.max_samples, str):
@@ -143,30 +147,40 @@ class IsolationForest(OutlierMixin, GrowingEnsemble, MetaEstimatorMixin, TreeBac
             )
         return min(int(self.max_samples), n_rows)
 
-    def _add_members(self, n_kept: int, X: Matrix, weights: Weights) -> None:
+    def _add_members(self, n_kept: int, X: Matrix, weights: Weights, progress: Progress) -> None:
         n_all, n_features = self.n_features_in_, count_features(self.max_features, self.n_features_in_)
         if n_features > n_all:
             raise ValueError("max_features must be <= n_features")
         if not (seeds := self._new_seeds(n_kept)):
+            self._set_offset(X, weights)
             return
+
+        def keep(model: Self, trees: list[Tree]) -> None:
+            model._keep_members(n_kept, trees, plans=list(zip(seeds, samples, subsets, strict=True))[: len(trees)])
+            model._set_offset(X, weights)
+
+        report = progress.start(len(seeds), "tree", keep)
         randoms, odds = list(map(np.random.default_rng, seeds)), None if weights is None else weights / weights.sum()
         samples = [
             np.sort(each.choice(X.shape[0], self.max_samples_, bool(self.bootstrap), odds, shuffle=False))
             for each in randoms
         ]
         subsets = [None if n_features == n_all else np.sort(each.choice(n_all, n_features, False)) for each in randoms]
-        places: Any = samples
+        rows, places = X, samples
         is_readable = isinstance(X, np.ndarray) and X.dtype.kind == "f" and X.flags.c_contiguous
         if not is_readable and len(seeds) * self.max_samples_ < X.shape[0]:  # Only the rows drawn are converted.
-            X, places = X[np.concatenate(samples)], np.arange(len(seeds) * self.max_samples_).reshape(len(seeds), -1)
+            rows, places = X[np.concatenate(samples)], np.split(np.arange(len(seeds) * self.max_samples_), len(seeds))
         max_depth = math.ceil(math.log2(max(self.max_samples_, 2)))
-        plans = list(zip(seeds, places, subsets, strict=True))
-        trees = grow_isolation_trees(as_float_rows(X), self._category_counts(), plans, max_depth, self._n_threads())
-
         self.estimator_ = ExtraTreeRegressor(max_features=1, max_depth=max_depth)
+        plans, counts = list(zip(seeds, places, subsets, strict=True)), self._category_counts()
+        keep(self, grow_isolation_trees(as_float_rows(rows), counts, plans, max_depth, self._n_threads(), report))
+
+    def _keep_members(self, n_kept: int, trees: list[Tree], plans: list[tuple[int, Any, Any]]) -> None:
+        seeds, samples, subsets = zip(*plans, strict=True)
+        n_features = count_features(self.max_features, self.n_features_in_)
         fitted = {"n_features_in_": n_features, "n_outputs_": 1, "max_features_": 1, "_categories": self._categories}
         template = self.estimator_._with_tree(trees[0], is_categorical_=self.is_categorical_, **fitted)
-        every_feature = np.arange(n_all)
+        every_feature = np.arange(self.n_features_in_)
         self._extend_members(
             n_kept,
             estimators_=[member_on_columns(template, *each) for each in zip(trees, seeds, subsets, strict=True)],

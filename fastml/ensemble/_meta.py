@@ -10,6 +10,7 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastml._base.columns import Categories
+from fastml._base.progress import Reporting
 from fastml._base.tables import read_table
 from fastml._base.tree_backed import MAX_SEED, TreeBacked
 from fastml._engines.trees.nursery import Nursery
@@ -21,7 +22,7 @@ from fastml.tree import DecisionTreeClassifier, DecisionTreeRegressor, ExtraTree
 _TREES = DecisionTreeClassifier, DecisionTreeRegressor, ExtraTreeClassifier, ExtraTreeRegressor
 
 
-class MetaEnsemble(MemberSequence, MetaEstimatorMixin, TreeBacked):
+class MetaEnsemble(Reporting, MemberSequence, MetaEstimatorMixin, TreeBacked):
     """Over fastml's trees, X is read once and all members predict together. Other members are just called."""
 
     estimator_params = ()

@@ -12,7 +12,7 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from fastml._base.columns import is_frame
-from fastml._base.estimator import Estimator
+from fastml._base.progress import Progress, Reporting
 from fastml._base.tables import count_categories, read_table, read_training_table
 from fastml._base.targets import encode_labels, read_targets
 from fastml._base.tree_backed import MAX_SEED, count_features
@@ -28,7 +28,7 @@ _FEWEST_PASSES = 3  # Of new rows, which may have more gaps than the fit saw.
 _GUIDING_CLASSES = 4
 
 
-class ProximityImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
+class ProximityImputer(OneToOneFeatureMixin, TransformerMixin, Reporting):
     """Fill gaps with proximity-weighted means and votes of the rows that have a value (Breiman, 2003).
 
     Gaps start as medians and modes. Each round then grows a forest on the table as it is, and fills them again
@@ -58,6 +58,8 @@ class ProximityImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
     n_jobs : int, default=None
         The most threads to use. None means all cores. Results don't depend on it.
     random_state : int, RandomState or None, default=None
+    verbose : int, default=0
+        Whether to show a progress bar.
 
     Attributes
     ----------
@@ -82,6 +84,7 @@ class ProximityImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         "min_samples_leaf": [Interval(Integral, 1, None, closed="left"), StrOptions({"auto"})],
         "skip_complete": ["boolean"],
         "n_jobs": [Integral, None],
+        "verbose": ["verbose"],
     }
     _takes_infinities, _finds_all_categories = False, True
     n_estimators: int
@@ -104,6 +107,7 @@ class ProximityImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         categorical_features: Any = None,
         n_jobs: int | None = None,
         random_state: Any = None,
+        verbose: int = 0,
     ) -> None:
         self._keep_parameters(locals())
 
@@ -126,13 +130,14 @@ class ProximityImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         self
         """
         _refuse_sparse(X)
-        with self._refitting() as draft:
+        with self._refitting_in_steps(X, y) as (draft, progress):
             table, draft._categories = read_training_table(draft, X, draft.categorical_features)
             table, draft._kinds = np.array(table, np.float64, order="F"), list(map(kind_of, columns_in(X)))
-            draft._iterate(table, None if y is None else _guide_from(read_targets(self, y, len(table), numeric=False)))
+            guide = None if y is None else _guide_from(read_targets(self, y, len(table), numeric=False))
+            draft._iterate(table, guide, progress)
         return self
 
-    def _iterate(self: Any, table: NDArray[np.float64], guide: Guide | None) -> None:
+    def _iterate(self: Any, table: NDArray[np.float64], guide: Guide | None, progress: Progress) -> None:
         n_categories, n_threads, is_missing = count_categories(self), thread_count(self.n_jobs), np.isnan(table)
         known = [values[~gaps] for values, gaps in zip(table.T, is_missing.T, strict=True)]
         self._starts = np.array(list(map(_start_of, known, n_categories >= 0, self._kinds)))
@@ -150,13 +155,20 @@ class ProximityImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
             "n_threads": n_threads,
         }
 
+        incomplete, last = [j for j in varying if n_gaps[j]], np.inf
+        complete = [j for j in varying if not (n_gaps[j] or self.skip_complete)]
+        report = progress.start(self.max_iter, "round", ProximityImputer._own_groves, "change")
+        n_grown, n_groves = 0, self.max_iter * len(incomplete) + len(complete)
+
         def grow(column: int) -> Grove:
-            rows = np.flatnonzero(~is_missing[:, column])
+            nonlocal n_grown
+            if report:
+                report(is_step=False, share=n_grown / n_groves)
+            n_grown, rows = n_grown + 1, np.flatnonzero(~is_missing[:, column])
             own_guide = guide and Guide(guide.numbers[rows], guide.classes[rows])
             seeds = random.randint(MAX_SEED, size=self.n_estimators).tolist()
             return grow_grove(table.T.take(rows, axis=1).T, column, n_categories, own_guide, seeds, **options)
 
-        incomplete, last = [j for j in varying if n_gaps[j]], np.inf
         self._groves, estimates = {column: [] for column in incomplete}, dict.fromkeys(incomplete)
         for self.n_iter_ in range(1, self.max_iter + 1):  # noqa: B020
             change = 0.0
@@ -168,10 +180,18 @@ class ProximityImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
                 table[rows, column] = values
                 self._groves[column].append(grove)
             change /= max(n_gaps[incomplete].sum(), 1)
-            if change <= self.tol or change > _LEAST_PROGRESS * last:
+            is_done = change <= self.tol or change > _LEAST_PROGRESS * last
+            if report:
+                is_done |= report(is_last=is_done, share=n_grown / (n_groves or 1), loss=change)
+            if is_done:
                 break
             last = change
-        self._groves |= {column: [grow(column)] for column in varying if not (n_gaps[column] or self.skip_complete)}
+        n_groves = n_grown + len(complete)
+        self._groves |= {column: [grow(column)] for column in complete}
+
+    def _own_groves(self, _state: None) -> None:
+        """Part a shallow copy from the lists that the fit goes on filling."""
+        self._groves = {column: list(groves) for column, groves in self._groves.items()}
 
     def transform(self, X: Any) -> Any:
         """Return a copy of X with its gaps filled. Categories that the fit never saw stay as they are."""

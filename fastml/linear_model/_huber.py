@@ -7,6 +7,7 @@ import numpy as np
 
 from fastml._base.docstrings import documented
 from fastml._base.passes import solving, warn_unless
+from fastml._base.progress import Progress, Reporting
 from fastml._engines.linear.design import Design, Solution
 from fastml._engines.linear.huber import HuberObjective
 from fastml._engines.linear.table import Floats
@@ -15,7 +16,7 @@ from fastml.linear_model._base import NOT_NEGATIVE, LinearRegressor
 
 
 @documented()
-class HuberRegressor(LinearRegressor):
+class HuberRegressor(Reporting, LinearRegressor):
     """Squared error for small residuals and absolute error for large ones, on a scale that is fitted too.
 
     Parameters
@@ -30,6 +31,8 @@ class HuberRegressor(LinearRegressor):
     fit_intercept : bool, default=True
     tol : float, default=1e-5
         Stop once a step would gain under the square of this, as a share of the scale per row.
+    verbose : int, default=0
+        Whether to show a progress bar.
 
     Attributes
     ----------
@@ -48,6 +51,7 @@ class HuberRegressor(LinearRegressor):
         "warm_start": ["boolean"],
         "fit_intercept": ["boolean"],
         "tol": [NOT_NEGATIVE],
+        "verbose": ["verbose"],
     }
     _takes_many_targets = False
     epsilon: float
@@ -66,19 +70,20 @@ class HuberRegressor(LinearRegressor):
         warm_start: bool = False,
         fit_intercept: bool = True,
         tol: float = 1e-5,
+        verbose: int = 0,
     ) -> None:
         self._keep_parameters(locals())
 
     @validates_parameters
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the coefficients and the scale together."""
-        with self._refitting() as draft:
+        with self._refitting_in_steps(X, y, sample_weight=sample_weight) as (draft, progress):
             rows, y, weights = draft._read(X, y, sample_weight)
             with solving(draft, rows) as table:
-                draft._fit(Design(table, weights, self.fit_intercept), y)
+                draft._fit(Design(table, weights, self.fit_intercept), y, progress)
         return self
 
-    def _fit(self, design: Design, y: Floats) -> None:
+    def _fit(self, design: Design, y: Floats, progress: Progress) -> None:
         counted = y if design.weights is None else y[design.weights > 0]
         level = float(np.median(counted)) * self.fit_intercept
         sizes = np.abs(counted - level)
@@ -88,8 +93,13 @@ class HuberRegressor(LinearRegressor):
         if self.warm_start and hasattr(self, "coef_"):
             point, known_scale = self._start_point(design.origin, 1), self.scale_
             point[0, -1] -= level
-        point, self.n_iter_, has_converged = objective.minimise(point, self.tol, self.max_iter, known_scale)
-        warn_unless(has_converged, f"HuberRegressor failed to converge in {self.n_iter_} iterations. Raise max_iter.")
-        self._keep_for(y, Solution(point[:, :-1], point[:, -1] + level, design.origin), np.float64)
-        self.scale_ = objective.residuals.scale
-        self.outliers_ = np.abs(objective.residuals.scores[:, 0] - objective.targets) > self.scale_ * self.epsilon
+
+        def keep(model: Self, point: Floats, n_iter: int | None = None) -> None:
+            model._keep_for(y, Solution(point[:, :-1], point[:, -1] + level, design.origin), np.float64)
+            model.n_iter_, model.scale_ = progress.n_done if n_iter is None else n_iter, objective.residuals.scale
+            model.outliers_ = np.abs(objective.residuals.scores[:, 0] - objective.targets) > model.scale_ * self.epsilon
+
+        report = progress.start(self.max_iter, "round", keep)
+        point, n_iter, has_converged = objective.minimise(point, self.tol, self.max_iter, known_scale, report)
+        warn_unless(has_converged, f"HuberRegressor failed to converge in {n_iter} iterations. Raise max_iter.")
+        keep(self, point, n_iter)

@@ -9,6 +9,7 @@ from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, proces
 
 from fastml._base.docstrings import documented
 from fastml._base.passes import float_type, solving, warn_unless
+from fastml._base.progress import Progress, Reporting
 from fastml._engines.linear.design import Design
 from fastml._engines.linear.lasso import held_out_errors
 from fastml._engines.linear.table import Floats
@@ -32,7 +33,7 @@ _PARAMETERS = f"""alphas : int or array-like, default=100
         None means five folds, in order.
     {DESCENT_PARAMETERS}
     verbose : int, default=0
-        Has no effect.
+        Whether to show a progress bar.
     n_jobs : int, default=None
         The most threads to use. None means all cores."""
 _ATTRIBUTES = """alpha_ : float
@@ -45,7 +46,7 @@ _ATTRIBUTES = """alpha_ : float
     {input}"""
 
 
-class _PathSearch(CoordinateModel):
+class _PathSearch(Reporting, CoordinateModel):
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         **DESCENT_CONSTRAINTS,
         "eps": [POSITIVE],
@@ -65,7 +66,7 @@ class _PathSearch(CoordinateModel):
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
         """Choose the penalty of least held-out error, and fit all rows with it. `params` are routed to the splitter."""
         refuse_unrouted(params, self, "fit")
-        with self._refitting() as draft:
+        with self._refitting_in_steps(X, y, sample_weight=sample_weight) as (draft, progress):
             rows, y, weights = draft._read(X, y, sample_weight)
             if is_routing_enabled():
                 params = process_routing(self, "fit", sample_weight=sample_weight, **params).splitter.split
@@ -73,18 +74,19 @@ class _PathSearch(CoordinateModel):
                 tuple(_as_rows(part, len(y)) for part in fold) for fold in check_cv(self.cv).split(rows, y, **params)
             ]
             with solving(draft, rows) as table:
-                draft._fit(Design(table, weights, self.fit_intercept), y, folds, float_type(X, rows))
+                draft._fit(Design(table, weights, self.fit_intercept), y, folds, float_type(X, rows), progress)
         return self
 
-    def _fit(self, design: Design, y: Floats, folds: list[Any], dtype: type) -> None:
+    def _fit(self, design: Design, y: Floats, folds: list[Any], dtype: type, progress: Progress) -> None:
         ratios, centred = np.asarray(vars(self).get("l1_ratio", 1), np.float64).ravel(), y - design.mean_of(y)
         if not (len(ratios) and 0 <= ratios.min() <= ratios.max() <= 1):
             raise ValueError(f"l1_ratio must be between 0 and 1, got {ratios}.")
         if not folds:
             raise ValueError("cv has no folds.")
+        report = progress.start(len(folds), "fold")
         grid = alpha_grid(design, centred, self.alphas, ratios, self.eps, self.positive)
         l1s, l2s = grid * ratios[:, None], grid * (1 - ratios[:, None])
-        errors, has_converged, moments = held_out_errors(design, centred, folds, l1s, l2s, self._rules())
+        errors, has_converged, moments = held_out_errors(design, centred, folds, l1s, l2s, self._rules(), report)
         warn_unless(has_converged, NOT_CONVERGED)
         best = np.unravel_index(errors.mean(axis=2).argmin(), grid.shape)
         self.mse_path_, self.alpha_ = errors.squeeze(), float(grid[best])
@@ -96,7 +98,7 @@ class _PathSearch(CoordinateModel):
             y, design, solve_by_coordinates(design, y[:, None], l1, l2, self._rules(), None, moments), dtype
         )
 
-    def get_metadata_routing(self) -> MetadataRouter:
+    def _own_routing(self) -> MetadataRouter:
         """Return how `fit` passes its arguments on."""
         mapping = MethodMapping().add(caller="fit", callee="split")
         return MetadataRouter(owner=self).add_self_request(self).add(splitter=check_cv(self.cv), method_mapping=mapping)

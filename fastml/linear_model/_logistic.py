@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from fastml._base.docstrings import documented
 from fastml._base.passes import float_type, read_usable_weights, solving, warn_unless
+from fastml._base.progress import Progress, Reporting
 from fastml._base.tables import read_matrix
 from fastml._base.targets import class_weights, read_labels, rows_with_weight
 from fastml._core.losses import LOSSES, probabilities_to_scores
@@ -16,7 +17,8 @@ from fastml._engines.linear.design import Design, Solution
 from fastml._engines.linear.factoring import shortest_equivalent
 from fastml._engines.linear.newton import better_start, minimise, minimise_by_rows, start_from_sample
 from fastml._engines.linear.objectives import Objective
-from fastml._sklearn_bridge import Interval, StrOptions, validates_parameters
+from fastml._engines.linear.table import Floats
+from fastml._sklearn_bridge import Interval, StrOptions, refuse_unrouted, validates_parameters
 from fastml.linear_model._base import NOT_NEGATIVE, POSITIVE, SHARE, LinearClassifier
 
 _UNSET = "deprecated"  # scikit-learn's default for the older spellings.
@@ -24,7 +26,7 @@ _SOLVERS = {"auto", "lbfgs", "liblinear", "newton-cd", "newton-cd-gram", "newton
 
 
 @documented()
-class LogisticRegression(LinearClassifier):
+class LogisticRegression(Reporting, LinearClassifier):
     """The sum of the log-losses, plus ``alpha * (l1_ratio * |w|₁ + (1 - l1_ratio) * |w|₂² / 2)``.
 
     More than two classes share a softmax. Columns need no scaling for the fit to reach the minimum.
@@ -48,7 +50,9 @@ class LogisticRegression(LinearClassifier):
         Whether to start from the fitted coefficients, unless they do worse than none.
     n_jobs : int, default=None
         The most threads to use. None means all cores.
-    solver, dual, intercept_scaling, random_state, verbose
+    verbose : int, default=0
+        Whether to show a progress bar.
+    solver, dual, intercept_scaling, random_state
         Have no effect.
 
     Attributes
@@ -111,9 +115,12 @@ class LogisticRegression(LinearClassifier):
         self._keep_parameters(locals())
 
     @validates_parameters
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Find the coefficients of the highest penalised likelihood."""
-        with self._refitting() as draft:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
+        """Find the coefficients of the highest penalised likelihood. `params` are routed to the callbacks."""
+        if params:
+            refuse_unrouted(params, self, "fit")
+            self._callback_metadata(params)  # Refuses those that no callback takes.
+        with self._refitting_in_steps(X, y, sample_weight=sample_weight, **params) as (draft, progress):
             rows = read_matrix(draft, X, reset=True)
             labels, weights = read_labels(draft, y, rows.shape[0]), read_usable_weights(sample_weight, rows)
             if len(draft.classes_) < 2:
@@ -125,7 +132,7 @@ class LogisticRegression(LinearClassifier):
                 factors = class_weights(self.class_weight, draft.classes_, labels, weights)[labels]
                 rows_with_weight(weights := factors if weights is None else factors * weights)
             with solving(draft, rows) as table:
-                draft._keep(draft._solve(Design(table, weights, self.fit_intercept), labels), float_type(X, rows))
+                draft._solve(Design(table, weights, self.fit_intercept), labels, float_type(X, rows), progress)
         return self
 
     def _penalties(self) -> tuple[float, float]:
@@ -137,10 +144,17 @@ class LogisticRegression(LinearClassifier):
         ratio = {"l1": 1.0, "l2": 0.0}.get(str(self.penalty), float(self.l1_ratio or 0))
         return alpha * ratio, alpha * (1 - ratio)
 
-    def _solve(self, design: Design, labels: NDArray[Any]) -> Solution:
+    def _solve(self, design: Design, labels: NDArray[Any], dtype: type, progress: Progress) -> None:
         (l1, l2), n_classes = self._penalties(), len(self.classes_)
         loss, n_scores = ("binomial", 1) if n_classes == 2 else ("multinomial", n_classes)
         objective = Objective(design, loss, labels.astype(np.float64), n_scores, l2)
+        self.solver_ = self.solver if self.solver != "auto" else "newton-cd" if l1 else "lbfgs"
+
+        def keep(model: Self, point: Floats, n_iter: int | None = None) -> None:
+            model.n_iter_ = np.array([progress.n_done if n_iter is None else n_iter], np.int32)
+            model._keep(_solution_at(point, objective, is_penalised=bool(l1 + l2)), dtype)
+
+        report = progress.start(self.max_iter, "round", keep)
         point, found = np.zeros((n_scores, design.table.n_columns + 1)), None
         shares = np.bincount(labels, design.weights, n_classes) / design.weight
         point[:, -1] = probabilities_to_scores(LOSSES[loss], shares) * (self.fit_intercept and self.max_iter > 0)
@@ -149,18 +163,12 @@ class LogisticRegression(LinearClassifier):
             warm -= warm.mean(axis=0) * (n_scores > 1 and not l1)
             point = better_start(objective, l1, warm, point) if self.max_iter else warm
         elif self.max_iter:
-            found = None if l1 else minimise_by_rows(objective, point, self.tol, self.max_iter)
+            found = None if l1 else minimise_by_rows(objective, point, self.tol, self.max_iter, report)
             point = start_from_sample(objective, point, l1)
-        point, n_iter, has_converged = found or minimise(objective, point, l1, self.tol, self.max_iter)
+        point, n_iter, has_converged = found or minimise(objective, point, l1, self.tol, self.max_iter, report)
         advice = "Raise max_iter." if n_iter == self.max_iter else "Centre the columns, or fit an intercept."
         warn_unless(has_converged, f"LogisticRegression failed to converge in {n_iter} iterations. {advice}")
-        self.n_iter_ = np.array([n_iter], np.int32)
-        self.solver_ = self.solver if self.solver != "auto" else "newton-cd" if l1 else "lbfgs"
-        coef, levels = point[:, :-1], point[:, -1]
-        if not l1 + l2 and objective.is_factored:
-            coef = shortest_equivalent(design, point[:, :-1])
-            levels = levels + (point[:, :-1] - coef) @ design.means + point[:, :-1] @ (design.origin - objective.origin)
-        return Solution(coef, levels - (levels - coef @ design.origin).mean() * (n_scores > 1), design.origin)
+        keep(self, point, n_iter)
 
     def _probabilities(self, X: Any, *, takes_logs: bool) -> NDArray[Any]:
         scores = self._scores(X)
@@ -174,3 +182,11 @@ class LogisticRegression(LinearClassifier):
     def predict_log_proba(self, X: Any) -> NDArray[Any]:
         """Return the logarithms of `predict_proba`, which stay finite where that is zero."""
         return self._probabilities(X, takes_logs=True)
+
+
+def _solution_at(point: Floats, objective: Objective, *, is_penalised: bool) -> Solution:
+    design, coef, levels = objective.design, point[:, :-1], point[:, -1]
+    if not is_penalised and objective.is_factored:
+        coef = shortest_equivalent(design, point[:, :-1])
+        levels = levels + (point[:, :-1] - coef) @ design.means + point[:, :-1] @ (design.origin - objective.origin)
+    return Solution(coef, levels - (levels - coef @ design.origin).mean() * (len(point) > 1), design.origin)

@@ -10,6 +10,7 @@ from sklearn.utils.metaestimators import available_if
 
 from fastml._base.docstrings import documented
 from fastml._base.passes import float_type, read_usable_weights, solving
+from fastml._base.progress import UNWATCHED, Progress
 from fastml._base.tables import read_matrix
 from fastml._base.targets import class_weights, read_labels, read_more_labels, read_single_target
 from fastml._engines.linear import deciding
@@ -88,12 +89,12 @@ class SGDClassifier(LinearClassifier, BaseSGD):
     @validates_parameters
     def fit(self, X: Any, y: Any, coef_init: Any = None, intercept_init: Any = None, sample_weight: Any = None) -> Self:
         """Run epochs until they stop helping."""
-        with self._refitting() as draft:
+        with self._refitting_in_steps(X, y, sample_weight=sample_weight) as (draft, progress):
             rows = read_matrix(draft, X, reset=True)
             labels = read_labels(draft, y, rows.shape[0])
             draft._begin(draft._count_scores(), coef_init, intercept_init)
-            draft._learn(rows, labels, sample_weight, float_type(X, rows), is_partial=False)
-            draft._warn_if_cut_short()
+            draft._learn(rows, labels, sample_weight, float_type(X, rows), progress, is_partial=False)
+            draft._warn_if_cut_short(progress)
         return self
 
     @validates_parameters
@@ -110,7 +111,7 @@ class SGDClassifier(LinearClassifier, BaseSGD):
             labels = read_more_labels(draft, y, rows.shape[0], classes)
             if "t_" not in vars(self):
                 draft._begin(draft._count_scores())
-            draft._learn(rows, labels, sample_weight, float_type(X, rows), is_partial=True)
+            draft._learn(rows, labels, sample_weight, float_type(X, rows), UNWATCHED, is_partial=True)
         return self
 
     def _count_scores(self) -> int:
@@ -118,7 +119,9 @@ class SGDClassifier(LinearClassifier, BaseSGD):
             raise ValueError(f"The number of classes has to be greater than one; got {len(self.classes_)} class")
         return 1 if len(self.classes_) == 2 else len(self.classes_)
 
-    def _learn(self, X: Any, labels: NDArray[Any], sample_weight: Any, dtype: type, *, is_partial: bool) -> None:
+    def _learn(
+        self, X: Any, labels: NDArray[Any], sample_weight: Any, dtype: type, progress: Progress, *, is_partial: bool
+    ) -> None:
         n_classes, weights = len(self.classes_), read_usable_weights(sample_weight, X)
         factors = (
             np.ones(n_classes)
@@ -130,7 +133,7 @@ class SGDClassifier(LinearClassifier, BaseSGD):
         )
         with solving(self, X) as table:
             problem = Problem(table, np.arange(len(labels)), labels.astype(np.float64), weights, sides)
-            self._descend(problem, dtype, is_partial=is_partial)
+            self._descend(problem, dtype, progress, is_partial=is_partial)
 
     def _has_probabilities(self) -> bool:
         if self.loss not in ("log_loss", "modified_huber"):
@@ -212,11 +215,11 @@ class SGDRegressor(LinearRegressor, BaseSGD):
     @validates_parameters
     def fit(self, X: Any, y: Any, coef_init: Any = None, intercept_init: Any = None, sample_weight: Any = None) -> Self:
         """Run epochs until they stop helping."""
-        with self._refitting() as draft:
+        with self._refitting_in_steps(X, y, sample_weight=sample_weight) as (draft, progress):
             rows = read_matrix(draft, X, reset=True)
             draft._begin(1, coef_init, intercept_init)
-            draft._learn(rows, y, sample_weight, float_type(X, rows), is_partial=False)
-            draft._warn_if_cut_short()
+            draft._learn(rows, y, sample_weight, float_type(X, rows), progress, is_partial=False)
+            draft._warn_if_cut_short(progress)
         return self
 
     @validates_parameters
@@ -226,13 +229,11 @@ class SGDRegressor(LinearRegressor, BaseSGD):
             rows = read_matrix(draft, X, reset="t_" not in vars(self))
             if "t_" not in vars(self):
                 draft._begin(1)
-            draft._learn(rows, y, sample_weight, float_type(X, rows), is_partial=True)
+            draft._learn(rows, y, sample_weight, float_type(X, rows), UNWATCHED, is_partial=True)
         return self
 
-    def _learn(self, X: Any, y: Any, sample_weight: Any, dtype: type, *, is_partial: bool) -> None:
+    def _learn(self, X: Any, y: Any, sample_weight: Any, dtype: type, progress: Progress, *, is_partial: bool) -> None:
         y, weights = read_single_target(self, y, X.shape[0], numeric=True), read_usable_weights(sample_weight, X)
         with solving(self, X) as table:
-            self._descend(
-                Problem(table, np.arange(len(y)), np.ascontiguousarray(y), weights, None), dtype, is_partial=is_partial
-            )
-        self.coef_ = self.coef_[0]
+            problem = Problem(table, np.arange(len(y)), np.ascontiguousarray(y), weights, None)
+            self._descend(problem, dtype, progress, is_partial=is_partial)

@@ -3,7 +3,7 @@
 import math
 import warnings
 from numbers import Integral, Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import ShuffleSplit, StratifiedShuffleSplit
 from sklearn.utils import check_random_state
 
+from fastml._base.progress import Progress, Reporting
+from fastml._core.reports import Report
 from fastml._engines.linear.descending import FullBatch, MeanObjective, Problem, Settings, Stochastic
 from fastml._engines.linear.products import product
 from fastml._engines.linear.stepping import SCHEDULES
@@ -20,6 +22,7 @@ from fastml.linear_model._base import COUNT, NOT_NEGATIVE, POSITIVE, SHARE, Line
 
 REGRESSION_LOSSES = {"squared_error", "absolute_error", "huber", "epsilon_insensitive", "squared_epsilon_insensitive"}
 _STEPS_FOR_FULL_TOL, _LEAST_TOL_SHARE, _LEAST_RATE = 300, 0.1, 1e-6
+type _Epochs = tuple[list[float], dict[int, Floats]]
 
 PARAMETERS = """penalty : {"l2", "l1", "elasticnet", None}, default="l2"
     alpha : float, default=0.0001
@@ -36,7 +39,7 @@ PARAMETERS = """penalty : {"l2", "l1", "elasticnet", None}, default="l2"
     shuffle : bool, default=True
         After shuffled epochs without an L1 penalty, `fit` takes the mean of the last ones' results if that is better.
     verbose : int, default=0
-        Whether to print each epoch's objective.
+        Whether `fit` shows a progress bar.
     epsilon : float, default=0.1
         For "huber" and the two insensitive losses.
     random_state : int, RandomState or None, default=None
@@ -60,7 +63,7 @@ ATTRIBUTES = """n_iter_ : int
     {input}"""
 
 
-class BaseSGD(SparseCoefficients, LinearModel):
+class BaseSGD(Reporting, SparseCoefficients, LinearModel):
     """With `average`, the last step's coefficients are kept beside the mean ones."""
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
@@ -86,7 +89,6 @@ class BaseSGD(SparseCoefficients, LinearModel):
     max_iter: int
     tol: float | None
     shuffle: bool
-    verbose: int
     epsilon: float
     random_state: Any
     learning_rate: str
@@ -146,8 +148,7 @@ class BaseSGD(SparseCoefficients, LinearModel):
         self.coef_, self.intercept_, self.t_, self.loss_curve_ = coef.reshape(shape), intercepts.ravel(), 1.0, []
         self._n_averaged = np.zeros(n_scores)
 
-    def _descend(self, problem: Problem, dtype: type, *, is_partial: bool) -> None:
-        """Leave `coef_` with a row per score."""
+    def _descend(self, problem: Problem, dtype: type, progress: Progress, *, is_partial: bool) -> None:
         settings = self._settings(is_partial=is_partial)
         coef = self._dense_coef()
         intercepts = np.ravel(self.intercept_)
@@ -164,25 +165,36 @@ class BaseSGD(SparseCoefficients, LinearModel):
         # Shuffled steps end up jittering around the minimum, and a mean of the last epochs' ends is nearer to it.
         settles = self.shuffle and self.tol is not None and not (is_partial or is_full or self.average or settings.l1)
         settles &= self.loss != "perceptron" and not (self.early_stopping or self.learning_rate.startswith("pa"))
-        curve, tails = self._run_epochs(descent, problem, held_out, 1 if is_partial else self.max_iter, settles)
+        max_epochs = 1 if is_partial else self.max_iter
+
+        def keep(model: Self, state: _Epochs) -> None:
+            model.loss_curve_ = list(self.loss_curve_)
+            model._keep_epochs(descent, problem, settings, state, dtype)
+
+        report = progress.start(max_epochs, "epoch", keep)
+        epochs = self._run_epochs(descent, problem, held_out, max_epochs, settles, report)
+        self._keep_epochs(descent, problem, settings, epochs, dtype)
+
+    def _keep_epochs(self, descent: Any, problem: Problem, settings: Settings, epochs: _Epochs, dtype: type) -> None:
+        (curve, tails), coef, intercepts = epochs, descent.coef.copy(), descent.intercepts.copy()
         for index, tail in tails.items():
             function = MeanObjective(problem, settings, index)
-            last = np.append(descent.coef[index], descent.intercepts[index])
-            if function.at(tail)[0] < function.at(last)[0]:
-                descent.coef[index], descent.intercepts[index] = tail[:-1], tail[-1]
+            if function.at(tail)[0] < function.at(np.append(coef[index], intercepts[index]))[0]:
+                coef[index], intercepts[index] = tail[:-1], tail[-1]
         n_new = (descent.n_seen - max(settings.average_from, self.t_)).clip(0)
         self.n_iter_, self.t_ = len(curve), self.t_ + len(curve) * problem.table.n_rows
-        found = descent.coef, descent.intercepts
+        found = coef, intercepts
         if n_new.any():
-            self._standard_coef, self._standard_intercept = descent.coef.copy(), descent.intercepts.copy()
+            self._standard_coef, self._standard_intercept = found
             count, old = self._n_averaged + n_new, self._n_averaged
-            means = (coef * old[:, None] + descent.coef_sums) / count.clip(1)[:, None]
-            levels = (intercepts * old + descent.intercept_sums) / count.clip(1)
-            found = np.where(count[:, None] > 0, means, descent.coef), np.where(count > 0, levels, descent.intercepts)
+            means = (self._dense_coef() * old[:, None] + descent.coef_sums) / count.clip(1)[:, None]
+            levels = (np.ravel(self.intercept_) * old + descent.intercept_sums) / count.clip(1)
+            found = np.where(count[:, None] > 0, means, coef), np.where(count > 0, levels, intercepts)
         self._n_averaged = (self._n_averaged + n_new) * n_new.any()
-        self.coef_, self.intercept_ = (np.array(each, dtype, order="C") for each in found)
+        self.coef_, self.intercept_ = (np.asarray(each, dtype, order="C") for each in found)
         if dtype is np.float32 and not np.isfinite(self.coef_).all():
             raise _overflow(len(curve))
+        self.coef_ = self.coef_[0] if problem.sides is None else self.coef_
         self.loss_curve_.extend(curve)  # In place, so that many small calls stay cheap. Nothing can fail after this.
 
     def _held_out_rows(self, problem: Problem) -> NDArray[np.int64]:
@@ -196,8 +208,8 @@ class BaseSGD(SparseCoefficients, LinearModel):
         return rows
 
     def _run_epochs(
-        self, descent: Any, problem: Problem, held_out: Any, max_epochs: int, settles: bool
-    ) -> tuple[list[float], dict[int, Floats]]:
+        self, descent: Any, problem: Problem, held_out: Any, max_epochs: int, settles: bool, report: Report | None
+    ) -> _Epochs:
         """Each score stops by itself. Return the sum of their objectives after each epoch.
 
         If it `settles`, also return the mean point since each score's last real gain.
@@ -221,8 +233,6 @@ class BaseSGD(SparseCoefficients, LinearModel):
             curve.append(sum(objectives))
             if not math.isfinite(curve[-1]):
                 raise _overflow(epoch)
-            if self.verbose:
-                print(f"-- Epoch {epoch}\nObjective: {curve[-1]:f}")
             costs = objectives if held_out is None else _held_out_costs(descent, problem, held_out)
             for index in waiting:
                 n_idle[index] = n_idle[index] + 1 if costs[index] > best[index] - tol else 0
@@ -236,12 +246,12 @@ class BaseSGD(SparseCoefficients, LinearModel):
                 if is_stuck and self.learning_rate == "adaptive" and descent.rates[index] > _LEAST_RATE:
                     descent.rates[index], n_idle[index] = descent.rates[index] / 5, 0
             waiting = [index for index in waiting if n_idle[index] < self.n_iter_no_change]
-            if not waiting:
+            if (report and report(is_last=not waiting, loss=curve[-1], state=(curve, tails))) or not waiting:
                 break
         return curve, tails
 
-    def _warn_if_cut_short(self) -> None:
-        if self.tol is not None and self.n_iter_ == self.max_iter:
+    def _warn_if_cut_short(self, progress: Progress) -> None:
+        if self.tol is not None and self.n_iter_ == self.max_iter and not progress.is_stopped:
             warnings.warn(
                 "Maximum number of iteration reached before convergence. "
                 "Consider increasing max_iter to improve the fit.",

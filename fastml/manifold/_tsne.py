@@ -12,14 +12,14 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, check_non_negative
 
 from fastml._base.docstrings import documented
-from fastml._base.estimator import Estimator
 from fastml._base.memory import require_memory
 from fastml._base.metrics import METRIC_NAMES
+from fastml._base.progress import Progress, Reporting
 from fastml._base.tables import read_points
 from fastml._core.blas import one_blas_thread
 from fastml._core.threads import thread_count
 from fastml._engines.embedding.affinities import as_graph, conditional, joint
-from fastml._engines.embedding.descent import N_EXAGGERATED, Embedder, Schedule, place
+from fastml._engines.embedding.descent import N_EXAGGERATED, Embedder, Outcome, Schedule, place
 from fastml._sklearn_bridge import Interval, StrOptions, validates_own_parameters
 from fastml.decomposition import PCA
 from fastml.neighbors import NearestNeighbors
@@ -30,7 +30,7 @@ _PLACING_PERPLEXITY = 5.0  # A new point can't pull its neighbours together, so 
 
 
 @documented()
-class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
+class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reporting):
     """Places the rows in few dimensions, so that neighbours stay neighbours.
 
     Parameters
@@ -53,6 +53,7 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     metric_params : dict, default=None
     init : {"pca", "random"} or ndarray of shape (n_samples, n_components), default="pca"
     verbose : int, default=0
+        Whether to show a progress bar.
     random_state : int, RandomState or None, default=None
     method : {"barnes_hut", "exact"}, default="barnes_hut"
         "exact" takes every pair, so its time and memory grow with the square of the rows.
@@ -98,7 +99,6 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     metric: Any
     metric_params: dict[str, Any] | None
     init: Any
-    verbose: int
     random_state: Any
     method: str
     angle: float
@@ -128,8 +128,8 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     @validates_own_parameters
     def fit(self, X: Any, y: Any = None) -> Self:
         """Find the embedding."""
-        with self._refitting() as draft:
-            draft._fit(draft._read(X, reset=True))
+        with self._refitting_in_steps(X, y) as (draft, progress):
+            draft._fit(draft._read(X, reset=True), progress)
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> NDArray[np.float32]:
@@ -164,18 +164,14 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     def _angle(self) -> float:
         return 0.0 if self.method == "exact" else self.angle
 
-    def _report(self, level: int, text: str) -> None:
-        if self.verbose >= level:
-            print(f"[t-SNE] {text}")
-
-    def _fit(self, X: Any) -> None:
+    def _fit(self, X: Any, progress: Progress) -> None:
         self._check(X)
         n_rows, n_threads = X.shape[0], thread_count(self.n_jobs)
         n_neighbours = n_rows - 1 if self.method == "exact" else min(n_rows - 1, int(3 * self.perplexity + 1))
         remedy = 'Use method="barnes_hut", with a lower perplexity if need be.'
         require_memory(_BYTES_PER_NEIGHBOUR * n_rows * n_neighbours, f"{n_neighbours:,} neighbours per row", remedy)
         start = self._start(X)
-        self._report(1, f"Computing {n_neighbours} nearest neighbors...")
+        report = progress.start(self.max_iter, "iteration", TSNE._keep, "divergence")
         parameters = dict(self.metric_params or {})
         index = NearestNeighbors(metric=self.metric, p=parameters.pop("p", 2), n_jobs=self.n_jobs)
         self._index = index.set_params(metric_params=parameters or None).fit(
@@ -188,10 +184,12 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         schedule = Schedule(
             self.early_exaggeration, rate, self.max_iter, self.n_iter_without_progress, self.min_grad_norm
         )
+        self.learning_rate_ = rate
         with one_blas_thread():
-            found = embedder.run(schedule, lambda text: self._report(2, text))
-        (self.embedding_, self.kl_divergence_, self.n_iter_, self._mean_sum), self.learning_rate_ = found, rate
-        self._report(1, f"KL divergence after {self.n_iter_ + 1} iterations: {self.kl_divergence_:f}")
+            self._keep(embedder.run(schedule, report))
+
+    def _keep(self, found: Outcome) -> None:
+        self.embedding_, self.kl_divergence_, self.n_iter_, self._mean_sum = found
 
     def _affinities(self, n_neighbours: int, n_threads: int) -> Any:
         distances, neighbours = self._neighbours_of(None, n_neighbours)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from sklearn.utils import check_random_state
 
+from fastml._base.progress import Progress
 from fastml._sklearn_bridge import Interval
 from fastml._sklearn_search import StepwiseSearch, Trials
 from fastml.model_selection._proposing import Proposer
@@ -32,7 +33,9 @@ class BayesSearchCV(StepwiseSearch):
     n_jobs : int, default=None
         A candidate's splits run at once. It doesn't change which candidates are tried.
     random_state : int, RandomState or None, default=None
-    refit, cv, verbose, pre_dispatch, error_score, return_train_score
+    verbose : int, default=0
+        1 shows a progress bar with the best score. More prints a line per fit instead, as in `RandomizedSearchCV`.
+    refit, cv, pre_dispatch, error_score, return_train_score
         As in `RandomizedSearchCV`.
 
     Attributes
@@ -72,8 +75,15 @@ class BayesSearchCV(StepwiseSearch):
         random = check_random_state(self.random_state)
         space = Space(self.param_distributions, random)
         proposer = Proposer(space, self.n_iter, random)
-        for count in range(self.n_iter):
-            if (point := proposer.propose()) is None:
-                warnings.warn(f"Only {count} different candidates were found, for n_iter={self.n_iter}.", stacklevel=5)
-                return
-            proposer.record(point, trials.score(space.parameters(point)))
+        with Progress(self, shows_bar=self.verbose == 1) as progress:
+            report, best = progress.start(self.n_iter, "candidate", loss_name="best"), np.nan
+            for count in range(self.n_iter):
+                if (point := proposer.propose()) is None:
+                    message = f"Only {count} different candidates were found, for n_iter={self.n_iter}."
+                    warnings.warn(message, stacklevel=5)
+                    return
+                proposer.record(point, score := trials.score(space.parameters(point)))
+                if report:
+                    report(loss=(best := np.fmax(best, score)))
+                if trials.is_stopped:
+                    return

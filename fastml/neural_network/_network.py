@@ -11,9 +11,9 @@ from scipy.special import expit, log_expit
 from sklearn.base import ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
-from fastml._base.estimator import Estimator
 from fastml._base.memory import require_memory
 from fastml._base.passes import float_type
+from fastml._base.progress import Reporting
 from fastml._base.tables import read_points
 from fastml._core.threads import thread_count
 from fastml._engines.distances.points import is_finite
@@ -39,7 +39,7 @@ NETWORK_DOCS = {
 _COPIES_IN_TRAINING = 7
 
 
-class BaseNetwork(Estimator):
+class BaseNetwork(Reporting):
     """Users may read and set `coefs_` and `intercepts_`."""
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
@@ -50,6 +50,7 @@ class BaseNetwork(Estimator):
         "learning_rate_init": [Interval(Real, 0, None, closed="neither")],
         "max_iter": [Interval(Integral, 1, None, closed="left")],
         "random_state": ["random_state"],
+        "verbose": ["verbose"],
     }
     hidden_layer_sizes: Any
     activation: str

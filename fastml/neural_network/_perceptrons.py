@@ -12,6 +12,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import type_of_target
 
 from fastml._base.docstrings import documented
+from fastml._base.progress import UNWATCHED
 from fastml._base.targets import Weights, read_labels, read_more_labels, read_targets
 from fastml._sklearn_bridge import StrOptions, validates_parameters
 from fastml.neural_network._network import NETWORK_DOCS, NetworkClassifier
@@ -41,7 +42,8 @@ _with_shared_docs = documented(
     shuffle : bool, default=True
     warm_start : bool, default=False
     random_state : int, RandomState or None, default=None
-    verbose : bool, default=False""",
+    verbose : bool, default=False
+        Whether `fit` shows a progress bar.""",
     progress="""loss_, best_loss_ : float
     loss_curve_ : list of float
         Each epoch's mean, with the penalty, as its steps found it. Like the next two, it is not set by "lbfgs".
@@ -109,7 +111,7 @@ class MLPClassifier(NetworkClassifier, SupervisedNetwork):
         if classes is None and "classes_" not in vars(self):
             raise ValueError("classes must be passed on the first call to partial_fit.")
         with self._refitting() as draft:
-            draft._fit(X, y, sample_weight, self.classes_ if classes is None else classes, is_partial=True)
+            draft._fit(X, y, sample_weight, self.classes_ if classes is None else classes, UNWATCHED, is_partial=True)
         return self
 
     def _read_targets(self, y: Any, n_rows: int, is_new: bool, classes: Any) -> NDArray[Any]:
@@ -205,7 +207,7 @@ class MLPRegressor(RegressorMixin, SupervisedNetwork):
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train for one epoch."""
         with self._refitting() as draft:
-            draft._fit(X, y, sample_weight, None, is_partial=True)
+            draft._fit(X, y, sample_weight, None, UNWATCHED, is_partial=True)
         return self
 
     def _read_targets(self, y: Any, n_rows: int, is_new: bool, classes: Any) -> NDArray[Any]:

@@ -1,5 +1,6 @@
 """Training a network on targets: epoch by epoch, or by L-BFGS."""
 
+import copy
 import math
 import warnings
 from numbers import Integral, Real
@@ -14,6 +15,7 @@ from sklearn.model_selection import train_test_split
 from sklearn.utils import check_random_state
 
 from fastml._base.passes import float_type, read_usable_weights, warn_unless
+from fastml._base.progress import Progress
 from fastml._base.tables import read_points
 from fastml._base.targets import Weights, rows_with_weight
 from fastml._core.blas import one_blas_thread
@@ -42,7 +44,6 @@ class SupervisedNetwork(BaseNetwork):
         "solver": [StrOptions({"lbfgs", "sgd", "adam"})],
         "batch_size": [StrOptions({"auto"}), _COUNT],
         "learning_rate": [StrOptions({"constant", "invscaling", "adaptive"})],
-        "verbose": ["verbose"],
         "momentum": [Interval(Real, 0, 1, closed="both")],
         "epsilon": [Interval(Real, 0, None, closed="neither")],
         "n_iter_no_change": [_COUNT, Options(Real, {np.inf})],
@@ -54,7 +55,6 @@ class SupervisedNetwork(BaseNetwork):
     solver: str
     batch_size: Any
     learning_rate: str
-    verbose: int
     momentum: float
     epsilon: float
     n_iter_no_change: float
@@ -85,11 +85,13 @@ class SupervisedNetwork(BaseNetwork):
     @validates_parameters
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Train until the loss, or the score on held-out rows, stops improving."""
-        with self._refitting() as draft:
-            draft._fit(X, y, sample_weight, None, is_partial=False)
+        with self._refitting_in_steps(X, y, sample_weight=sample_weight) as (draft, progress):
+            draft._fit(X, y, sample_weight, None, progress, is_partial=False)
         return self
 
-    def _fit(self, given: Any, y: Any, sample_weight: Any, classes: Any, *, is_partial: bool) -> None:
+    def _fit(
+        self, given: Any, y: Any, sample_weight: Any, classes: Any, progress: Progress, *, is_partial: bool
+    ) -> None:
         if is_partial and self.early_stopping:
             raise ValueError("partial_fit does not support early_stopping=True")
         if self.solver == "lbfgs" and (self.dropout or self.input_noise):
@@ -108,13 +110,13 @@ class SupervisedNetwork(BaseNetwork):
         trainer = Trainer(parameters, recipe, not isinstance(X, np.ndarray), thread_count(None))
         trainer.set_rows(X, y, weights)
         if self.solver == "lbfgs":
-            self._keep(self._minimise(trainer, parameters, rows, y, weights))
+            self._minimise(trainer, parameters, rows, y, weights, progress)
             return
         held_out = None
         if self.early_stopping:
             rows, others = self._split(rows, y, random)
             held_out = X[others], y[others], None if weights is None else weights[others]
-        self._keep(self._descend(trainer, rows, held_out, self._constant_loss(y, rows, weights), random, is_partial))
+        self._descend(trainer, rows, held_out, self._constant_loss(y, rows, weights), random, is_partial, progress)
 
     def _recipe(self, n_rows: int) -> Recipe:
         size = _USUAL_BATCH if self.batch_size == "auto" or self.solver == "lbfgs" else self.batch_size
@@ -142,8 +144,8 @@ class SupervisedNetwork(BaseNetwork):
         return parts
 
     def _minimise(
-        self, trainer: Trainer, start: Parameters, rows: Rows, y: NDArray[Any], weights: Weights
-    ) -> Parameters:
+        self, trainer: Trainer, start: Parameters, rows: Rows, y: NDArray[Any], weights: Weights, progress: Progress
+    ) -> None:
         arrays, total = start[0] + start[1], len(rows) if weights is None else weights.sum()
         ends, n_layers = np.cumsum([each.size for each in arrays]), len(start[0])
 
@@ -161,17 +163,26 @@ class SupervisedNetwork(BaseNetwork):
             gradient[: len(coefs)] += self.alpha * coefs
             return float((loss + self.alpha * (coefs @ coefs) / 2) / total + constant), gradient / total
 
-        constant = self._constant_loss(y, rows, weights)
+        def keep(model: Self, found: scipy.optimize.OptimizeResult) -> None:
+            penalty = self.alpha * np.square(found.x[: ends[n_layers - 1]]).sum() / 2 / total
+            model.n_iter_, model._steps = min(found.get("nit", progress.n_done), self.max_iter), None
+            model.loss_ = self._reported(found.fun - penalty, found.fun)
+            model._keep(shaped(found.x))
+
+        def pass_on(intermediate_result: scipy.optimize.OptimizeResult) -> None:  # SciPy goes by this name.
+            if report and report(loss=intermediate_result.fun, state=intermediate_result):
+                raise StopIteration
+
+        constant, report = self._constant_loss(y, rows, weights), progress.start(self.max_iter, "iteration", keep)
         point = np.concatenate([each.ravel() for each in arrays], dtype=float)
         options = {"maxfun": self.max_fun, "maxiter": self.max_iter, "gtol": self.tol}
         with one_blas_thread(), np.errstate(all="ignore"):
-            found = scipy.optimize.minimize(evaluate, point, method="L-BFGS-B", jac=True, options=options)
-        warn_unless(found.success, f"lbfgs failed to converge after {found.nit} iterations: {found.message}")
-        self.n_iter_, self._steps = min(found.nit, self.max_iter), None
-        self.loss_ = self._reported(
-            found.fun - self.alpha * np.square(found.x[: ends[n_layers - 1]]).sum() / 2 / total, found.fun
-        )
-        return shaped(found.x)
+            found = scipy.optimize.minimize(
+                evaluate, point, method="L-BFGS-B", jac=True, options=options, callback=report and pass_on
+            )
+        message = f"lbfgs failed to converge after {found.nit} iterations: {found.message}"
+        warn_unless(found.success or progress.is_stopped, message)
+        keep(self, found)
 
     def _reported(self, loss: float, objective: float) -> float:
         """scikit-learn descends on the sum of several targets' squared errors, but reports their mean."""
@@ -185,9 +196,15 @@ class SupervisedNetwork(BaseNetwork):
         constant: float,
         random: np.random.RandomState,
         is_partial: bool,
-    ) -> Parameters:
+        progress: Progress,
+    ) -> None:
         self._resume(trainer, is_partial)
-        best, n_given = None, len(rows)
+
+        def keep(model: Self, best: Parameters | None) -> None:
+            model.loss_curve_, model.validation_scores_ = map(copy.copy, (self.loss_curve_, self.validation_scores_))
+            model._keep_training(trainer, best)
+
+        best, n_given, report = None, len(rows), progress.start(self.max_iter, "epoch", keep)
         try:
             for epoch in range(1, 2 if is_partial else self.max_iter + 1):
                 self.n_iter_ = epoch
@@ -198,18 +215,21 @@ class SupervisedNetwork(BaseNetwork):
                 self.loss_ = self._reported(loss / n_given, (loss + penalty) / n_given) + constant
                 self.t_ += n_given
                 self.loss_curve_.append(self.loss_)
-                self._say(f"Iteration {self.n_iter_}, loss = {self.loss_:.8f}")
                 best = trainer.parameters() if self._review(trainer, held_out) and held_out else best
-                if self._should_stop(trainer):
+                is_done = self._should_stop(trainer)
+                if (report and report(is_last=is_done, loss=self.loss_, state=best)) or is_done:
                     break
             else:
                 message = f"Maximum iterations ({self.max_iter}) reached and the optimization hasn't converged yet."
                 warn_unless(is_partial, f"Stochastic Optimizer: {message}")
         except KeyboardInterrupt:
             warnings.warn("Training interrupted by user.", stacklevel=5)
+        self._keep_training(trainer, best)
+
+    def _keep_training(self, trainer: Trainer, best: Parameters | None) -> None:
         job = trainer.job
         self._steps = {"solver": self.solver, "count": job.n_steps, "rate": job.rate, "moments": trainer.moments()}
-        return best or trainer.parameters()
+        self._keep(best or trainer.parameters())
 
     def _resume(self, trainer: Trainer, is_partial: bool) -> None:
         """Copy the lists that will grow, or start them. Only `partial_fit` continues the optimiser's state."""
@@ -233,7 +253,6 @@ class SupervisedNetwork(BaseNetwork):
             with np.errstate(all="ignore"):
                 score = self._validation_score(scores, *held_out[1:]) if np.isfinite(scores).all() else math.nan
             self.validation_scores_.append(score)
-            self._say(f"Validation score: {score:f}")
             gain = score - self.best_validation_score_
             self.best_validation_score_ = max(self.best_validation_score_, score)
         else:
@@ -247,15 +266,7 @@ class SupervisedNetwork(BaseNetwork):
             job.rate = self.learning_rate_init / (self.t_ + 1) ** self.power_t
         if self._no_improvement_count <= self.n_iter_no_change:
             return False
-        measure = "Validation score" if self.early_stopping else "Training loss"
-        news = f"{measure} did not improve more than tol={self.tol:f} for {self.n_iter_no_change} consecutive epochs."
         if schedule != "adaptive" or job.rate <= _LEAST_RATE:
-            self._say(f"{news} Stopping.")
             return True
         job.rate, self._no_improvement_count = job.rate / 5, 0
-        self._say(f"{news} Setting learning rate to {job.rate:f}")
         return False
-
-    def _say(self, text: str) -> None:
-        if self.verbose:
-            print(text)

@@ -10,12 +10,14 @@ from sklearn.utils import check_array, check_random_state
 
 from fastml._base.docstrings import documented
 from fastml._base.passes import float_type
+from fastml._base.progress import Progress
 from fastml._base.tables import read_points
 from fastml._base.targets import read_labels, read_single_target
 from fastml._core.blas import one_blas_thread
+from fastml._core.reports import Report
 from fastml._core.threads import thread_count
 from fastml._engines.distances.points import dense_rows
-from fastml._engines.networks.training import Recipe, Trainer
+from fastml._engines.networks.training import Parameters, Recipe, Trainer
 from fastml._sklearn_bridge import Interval, validates_parameters
 from fastml.neighbors import NearestNeighbors
 from fastml.neural_network._network import LOSS_NAMES, NETWORK_DOCS, BaseNetwork, NetworkClassifier
@@ -55,6 +57,8 @@ class ConsistencyClassifier(NetworkClassifier):
     max_iter : int, default=200
         The rounds, each of ten steps.
     random_state : int, RandomState or None, default=None
+    verbose : int, default=0
+        Whether to show a progress bar.
 
     Attributes
     ----------
@@ -90,17 +94,18 @@ class ConsistencyClassifier(NetworkClassifier):
         learning_rate_init: float = 0.01,
         max_iter: int = 200,
         random_state: Any = None,
+        verbose: int = 0,
     ) -> None:
         self._keep_parameters(locals())
 
     @validates_parameters
     def fit(self, X: Any, y: Any) -> Self:
         """Train on the labelled rows, and for agreement on all."""
-        with self._refitting() as draft, one_blas_thread():
-            draft._fit(X, y)
+        with self._refitting_in_steps(X, y) as (draft, progress), one_blas_thread():
+            draft._fit(X, y, progress)
         return self
 
-    def _fit(self, given: Any, y: Any) -> None:
+    def _fit(self, given: Any, y: Any, progress: Progress) -> None:
         X = read_points(self, given, reset=True)
         y = read_single_target(self, y, X.shape[0], numeric=False)
         if y.dtype.kind in "OU" and (y == "-1").any():
@@ -114,11 +119,24 @@ class ConsistencyClassifier(NetworkClassifier):
         labels, state = read_labels(self, known, len(labelled)), check_random_state(self.random_state)
         self._set_outputs()
         self._start(state, float_type(given, X))
-        self._train(X, labelled, labels, np.random.default_rng(state.randint(2**31 - 1)))
-        self.transduction_ = self.predict(given)
-        self.transduction_[labelled] = self.classes_[labels]
 
-    def _train(self, X: Any, labelled: NDArray[np.intp], labels: NDArray[Any], random: np.random.Generator) -> None:
+        def keep(model: Self, parameters: Parameters) -> None:
+            model._keep(parameters)
+            model.loss_curve_, model.n_iter_ = list(self.loss_curve_), len(self.loss_curve_)
+            model.transduction_ = model.predict(given)
+            model.transduction_[labelled] = self.classes_[labels]
+
+        report = progress.start(self.max_iter, "round", keep)
+        keep(self, self._train(X, labelled, labels, np.random.default_rng(state.randint(2**31 - 1)), report))
+
+    def _train(
+        self,
+        X: Any,
+        labelled: NDArray[np.intp],
+        labels: NDArray[Any],
+        random: np.random.Generator,
+        report: Report | None,
+    ) -> Parameters:
         sample, count = random.permutation(X.shape[0])[:_MOST_INDEXED], self.batch_size * _STEPS_PER_ROUND
         perturb, (centre, unit) = self._perturber(X, sample, random), _frame_of(dense_rows(X, sample[:1000]))
         loss = LOSS_NAMES[self.out_activation_]
@@ -127,23 +145,20 @@ class ConsistencyClassifier(NetworkClassifier):
         order = np.arange(2 * count, dtype=np.int32).reshape(2, -1).T.ravel()  # The two kinds of row in turn.
         indicators, weights = np.eye(max(len(self.classes_), 2)), np.repeat([1.0, self.consistency], count)
         priors = np.bincount(labels, minlength=len(indicators)) + _PRIOR_LABELS
-        self.loss_curve_, self.n_iter_ = [], self.max_iter
-        for progress in np.arange(self.max_iter) / self.max_iter:
+        self.loss_curve_: list[float] = []
+        for share in np.arange(self.max_iter) / self.max_iter:
             chosen, rows = random.integers(len(labels), size=count), random.integers(X.shape[0], size=count)
             taught, first, second = ((perturb(each) - centre) / unit for each in (labelled[chosen], rows, rows))
-            power = 1 + (_LAST_SHARPNESS - 1) * progress**2
+            power = 1 + (_LAST_SHARPNESS - 1) * share**2
             guesses = _sharpened(self._probabilities_of(trainer.scores(first)), priors, power)
             targets = np.vstack([indicators[labels[chosen]], guesses])[:, -self.n_outputs_ :]
             trainer.set_rows(np.vstack([taught, second]), targets, weights)
-            trainer.job.rate = self.learning_rate_init * min(3 * (1 - progress), 1)
+            trainer.job.rate = self.learning_rate_init * min(3 * (1 - share), 1)
             trainer.draw(int(random.integers(2**62)), 2 * count)
             self.loss_curve_.append(sum(trainer.run(order)) / (2 * count))
-        coefs, intercepts = trainer.parameters()
-        if np.abs(centre).max() > _FAR * unit:  # The intercepts will cancel most of the first layer's sums.
-            coefs, intercepts = ([each.astype(np.float64) for each in arrays] for arrays in (coefs, intercepts))
-        coefs[0] /= unit
-        intercepts[0] -= centre @ coefs[0]
-        self._keep((coefs, intercepts))
+            if report and report(loss=self.loss_curve_[-1], state=lambda: _in_own_units(trainer, centre, unit)):
+                break
+        return _in_own_units(trainer, centre, unit)
 
     def _perturber(self, X: Any, sample: NDArray[Any], random: np.random.Generator) -> Callable[[Any], Floats]:
         """Return a function from row numbers to perturbed copies of those rows."""
@@ -184,6 +199,16 @@ def _frame_of(rows: NDArray[Any]) -> tuple[Floats, float]:
     centre = rows.mean(axis=0, dtype=np.float64)
     length = np.sqrt(np.square(rows - centre).sum(axis=1).mean())
     return centre, float(length / max(np.sqrt(len(centre)), _LEAST_LENGTH)) or 1.0
+
+
+def _in_own_units(trainer: Trainer, centre: Floats, unit: float) -> Parameters:
+    """Return the parameters for X as it is, and not in the frame of the training."""
+    coefs, intercepts = trainer.parameters()
+    if np.abs(centre).max() > _FAR * unit:  # The intercepts will cancel most of the first layer's sums.
+        coefs, intercepts = ([each.astype(np.float64) for each in arrays] for arrays in (coefs, intercepts))
+    coefs[0] /= unit
+    intercepts[0] -= centre @ coefs[0]
+    return coefs, intercepts
 
 
 def _sharpened(shares: Floats, priors: NDArray[Any], power: float) -> Floats:

@@ -13,8 +13,9 @@ from sklearn.utils import assert_all_finite, check_array
 from sklearn.utils.validation import check_is_fitted
 
 from fastml._base.docstrings import documented
-from fastml._base.estimator import Cache, Estimator
+from fastml._base.estimator import Cache
 from fastml._base.passes import linear_scores, read_new_rows, warn_unless
+from fastml._base.progress import Reporting
 from fastml._base.tables import as_float_rows, read_points
 from fastml._core.blas import one_blas_thread
 from fastml._core.threads import thread_count
@@ -45,8 +46,10 @@ with_shared_docs = documented(
         The most MB of kernel values to keep.
     max_iter : int, default=-1
         The most steps, each on two rows. -1 means 2²⁸.
-    shrinking, verbose
-        Have no effect.""",
+    verbose : bool, default=False
+        Whether to show a progress bar.
+    shrinking : bool, default=True
+        Has no effect.""",
     attributes="""support_ : ndarray of shape (n_support,)
         The support vectors' rows in X.
     support_vectors_ : ndarray or sparse matrix of shape (n_support, n_features)
@@ -57,7 +60,7 @@ with_shared_docs = documented(
 )
 
 
-class KernelMachine(Estimator):
+class KernelMachine(Reporting):
     """`dual_coef_` and `intercept_` give a score per pair of classes. A regressor counts as one class."""
 
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {

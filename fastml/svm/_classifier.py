@@ -12,10 +12,12 @@ from sklearn.utils.metaestimators import available_if
 
 from fastml._base.metrics import slices
 from fastml._base.passes import read_usable_weights
+from fastml._base.progress import Progress
 from fastml._base.targets import class_weights, read_labels, rows_with_weight
 from fastml._core.blas import one_blas_thread
+from fastml._core.reports import divided
 from fastml._engines.svm import probabilities
-from fastml._engines.svm.machines import calibrate, fit_pairs, pair_problems
+from fastml._engines.svm.machines import N_FOLDS, calibrate, fit_pairs, pair_problems
 from fastml._engines.svm.scoring import pair_numbers
 from fastml._sklearn_bridge import StrOptions, validates_parameters
 from fastml.svm._base import KernelMachine, with_shared_docs
@@ -104,11 +106,11 @@ class SVC(ClassifierMixin, KernelMachine):
     @validates_parameters
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Find the support vectors and their coefficients."""
-        with self._refitting() as draft:
-            draft._fit(draft._read_training_rows(X), y, sample_weight)
+        with self._refitting_in_steps(X, y, sample_weight=sample_weight) as (draft, progress):
+            draft._fit(draft._read_training_rows(X), y, sample_weight, progress)
         return self
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
+    def _fit(self, X: Any, y: Any, sample_weight: Any, progress: Progress) -> None:
         labels, weights = read_labels(self, y, X.shape[0]), read_usable_weights(sample_weight, X)
         n_classes, weights = len(self.classes_), np.ones(len(labels)) if weights is None else weights
         if n_classes < 2:
@@ -117,11 +119,17 @@ class SVC(ClassifierMixin, KernelMachine):
         rows_with_weight(costs := weights * self.class_weight_[labels])
         problems = pair_problems(labels, self._limits(costs), n_classes)
         self.probA_ = self.probB_ = np.empty(0)
+        n_folds = N_FOLDS if hasattr(self, "predict_proba") else 0
+        report = progress.start(len(problems) * (1 + n_folds), "machine")
+        # A machine's time goes with the square of its rows.
+        fitting, calibrating = divided(report, [1, n_folds * (1 - 1 / N_FOLDS) ** 2])
         with self._training(X, costs) as (space, settings):
-            machines = fit_pairs(space, problems, labels, n_classes, settings)
-            if hasattr(self, "predict_proba"):
+            machines = fit_pairs(space, problems, labels, n_classes, settings._replace(report=fitting))
+            if n_folds:
                 random = check_random_state(self.random_state)
-                self.probA_, self.probB_ = calibrate(space, problems, weights, settings, random)
+                self.probA_, self.probB_ = calibrate(
+                    space, problems, weights, settings._replace(report=calibrating), random
+                )
         self._keep(X, machines, self._sign())
         self.n_iter_ = np.array([min(each.n_steps, 2**31 - 1) for each in machines.solutions], np.int32)
 

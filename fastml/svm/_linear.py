@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 
 from fastml._base.docstrings import documented
 from fastml._base.passes import read_usable_weights, solving, warn_unless
+from fastml._base.progress import Progress, Reporting
 from fastml._base.tables import read_matrix
 from fastml._base.targets import class_weights, read_labels, rows_with_weight
-from fastml._core.threads import Cancellation, map_tasks
+from fastml._core.reports import Report, map_parts
+from fastml._core.threads import Cancellation
 from fastml._engines.linear.design import Design, Solution
 from fastml._engines.linear.newton import minimise, start_from_sample
 from fastml._engines.linear.objectives import Objective
@@ -29,7 +31,7 @@ _CELLS_WORTH_THREADS = 1 << 15
 
 
 @documented()
-class LinearSVC(LinearClassifier):
+class LinearSVC(Reporting, LinearClassifier):
     """`C` times the sum of the losses, plus ``|w|₂² / 2`` or ``|w|₁``. Each class stands against the rest.
 
     Parameters
@@ -47,7 +49,9 @@ class LinearSVC(LinearClassifier):
         deviations from zero are then centred first, or that penalty would ruin the fit.
     class_weight : dict or "balanced", default=None
     max_iter : int, default=1000
-    dual, verbose, random_state
+    verbose : int, default=0
+        Whether to show a progress bar.
+    dual, random_state
         Have no effect.
 
     Attributes
@@ -106,7 +110,7 @@ class LinearSVC(LinearClassifier):
         """Find the coefficients."""
         if (self.penalty, self.loss, self.multi_class) == ("l1", "hinge", "ovr"):
             raise ValueError(f"Unsupported set of arguments: penalty='l1' with loss='hinge' and dual={self.dual!r}.")
-        with self._refitting() as draft:
+        with self._refitting_in_steps(X, y, sample_weight=sample_weight) as (draft, progress):
             rows = read_matrix(draft, X, reset=True)
             labels, weights = read_labels(draft, y, rows.shape[0]), read_usable_weights(sample_weight, rows)
             if len(draft.classes_) < 2:
@@ -114,10 +118,10 @@ class LinearSVC(LinearClassifier):
                     f"This solver needs samples of at least 2 classes, but got one class: {draft.classes_[0]}"
                 )
             with solving(draft, rows) as table:
-                draft._fit(table.canonical(), labels, weights)
+                draft._fit(table.canonical(), labels, weights, progress)
         return self
 
-    def _fit(self, table: Table, labels: NDArray[Any], given: Floats | None) -> None:
+    def _fit(self, table: Table, labels: NDArray[Any], given: Floats | None, progress: Progress) -> None:
         """Rows and classes of weight zero are left out. Such a class then gets a score that always loses."""
         factors = class_weights(self.class_weight, self.classes_, labels, given)
         weights = np.ones(len(labels)) if given is None else given
@@ -126,7 +130,7 @@ class LinearSVC(LinearClassifier):
             table, labels, weights = Table(table.X[kept], table.n_threads), labels[kept], weights[kept]
         is_present, (X, origin) = np.bincount(labels, minlength=len(factors)) > 0, self._with_constant(table, weights)
         found = self._machines(
-            Table(X, table.n_threads), (is_present.cumsum() - 1)[labels], weights, factors[is_present]
+            Table(X, table.n_threads), (is_present.cumsum() - 1)[labels], weights, factors[is_present], progress
         )
         scores, rows = np.zeros((len(factors), X.shape[1])), np.flatnonzero(is_present)
         if found:
@@ -141,13 +145,19 @@ class LinearSVC(LinearClassifier):
         has_converged = all(each.has_converged for each in found)
         warn_unless(has_converged, "LinearSVC failed to converge. Raise max_iter, or scale X.")
 
-    def _machines(self, table: Table, labels: NDArray[Any], weights: Floats, factors: Floats) -> list[Outcome]:
+    def _machines(
+        self, table: Table, labels: NDArray[Any], weights: Floats, factors: Floats, progress: Progress
+    ) -> list[Outcome]:
         if len(factors) == 1:
             return []
         if self.multi_class == "ovr":
-            return self._against_the_rest(table, labels, weights, factors)
+            return self._against_the_rest(table, labels, weights, factors, progress)
         limits, n_epochs = self.C * weights * factors[labels], 100 * self.max_iter
-        return [ascend(table.X, labels.astype(np.int32), limits, self.multi_class, self.tol, n_epochs, Cancellation())]
+
+        def solve(labels: NDArray[np.int32], report: Report | None) -> Outcome:
+            return ascend(table.X, labels, limits, self.multi_class, self.tol, n_epochs, Cancellation(), report)
+
+        return map_parts(solve, [labels.astype(np.int32)], [1], 0, None, progress.start(1, "machine"))
 
     def _with_constant(self, table: Table, weights: Floats) -> tuple[Any, Floats]:
         """Return X with any column for the intercept, and what was taken off the other columns."""
@@ -166,19 +176,26 @@ class LinearSVC(LinearClassifier):
         np.subtract(table.X, origin, out=X[:, :-1])
         return X, origin
 
-    def _against_the_rest(self, table: Table, labels: NDArray[Any], weights: Floats, factors: Floats) -> list[Outcome]:
+    def _against_the_rest(
+        self, table: Table, labels: NDArray[Any], weights: Floats, factors: Floats, progress: Progress
+    ) -> list[Outcome]:
         """As in liblinear, a class's weight counts only in its own machine, unless there are just two."""
         is_binary, cancellation = len(factors) == 2, Cancellation()
         n_threads = table.n_threads if not is_binary and table.n_cells > _CELLS_WORTH_THREADS else 0
 
-        def solve(label: int) -> Outcome:
+        def solve(label: int, report: Report | None) -> Outcome:
             limits = self.C * weights * np.where(labels == label, factors[label], factors[0] if is_binary else 1.0)
             with np.errstate(over="ignore", invalid="ignore"):
-                return self._solve(Table(table.X, 1) if n_threads else table, labels == label, limits, cancellation)
+                own = Table(table.X, 1) if n_threads else table
+                return self._solve(own, labels == label, limits, cancellation, report)
 
-        return map_tasks(solve, range(is_binary, len(factors)), n_threads, cancellation)
+        owners = range(is_binary, len(factors))
+        report = progress.start(len(owners), "machine")
+        return map_parts(solve, owners, [1] * len(owners), n_threads, cancellation, report)
 
-    def _solve(self, table: Table, is_own: NDArray[np.bool_], limits: Floats, cancellation: Cancellation) -> Outcome:
+    def _solve(
+        self, table: Table, is_own: NDArray[np.bool_], limits: Floats, cancellation: Cancellation, report: Report | None
+    ) -> Outcome:
         X, l1, point = table.X, float(self.penalty == "l1"), np.zeros((1, table.n_columns + 1))
         is_hinge, is_wide = self.loss == "hinge", table.n_rows < table.n_columns
         if table.is_dense and not (is_hinge or l1) and (exact := solve_small(X, is_own, limits, self.max_iter)):
@@ -186,11 +203,11 @@ class LinearSVC(LinearClassifier):
         is_easy = not table.is_dense and limits.mean() * (X.data @ X.data) < _EASY_ASCENT * len(limits)
         if is_hinge or ((is_wide or is_easy) and not l1):
             n_epochs = self.max_iter if is_hinge else min(self.max_iter, _TRIED_EPOCHS)
-            found = ascend(X, is_own.astype(np.int32), limits, self.loss, self.tol, n_epochs, cancellation)
+            found = ascend(X, is_own.astype(np.int32), limits, self.loss, self.tol, n_epochs, cancellation, report)
             if found.has_converged or is_hinge:
                 return found
             point[:, :-1] = found.coef
         objective = Objective(Design(table, limits, False), self.loss, is_own.astype(np.float64), 1, 1 - l1)
         point = point if point.any() or not self.max_iter else start_from_sample(objective, point, l1)
-        point, n_rounds, has_converged = minimise(objective, point, l1, self.tol, self.max_iter)
+        point, n_rounds, has_converged = minimise(objective, point, l1, self.tol, self.max_iter, report)
         return Outcome(point[:, :-1], n_rounds, has_converged)

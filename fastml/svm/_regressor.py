@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from sklearn.base import RegressorMixin
 
 from fastml._base.passes import read_usable_weights
+from fastml._base.progress import Progress
 from fastml._base.targets import read_single_target
-from fastml._engines.svm.machines import Machines, solve
+from fastml._engines.svm.machines import Machines, solve_all
 from fastml._engines.svm.solving import Problem
 from fastml._sklearn_bridge import Interval, validates_parameters
 from fastml.svm._base import KernelMachine, with_shared_docs
@@ -60,17 +61,19 @@ class SVR(RegressorMixin, KernelMachine):
     @validates_parameters
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Find the support vectors and their coefficients."""
-        with self._refitting() as draft:
-            draft._fit(draft._read_training_rows(X), y, sample_weight)
+        with self._refitting_in_steps(X, y, sample_weight=sample_weight) as (draft, progress):
+            draft._fit(draft._read_training_rows(X), y, sample_weight, progress)
         return self
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any) -> None:
+    def _fit(self, X: Any, y: Any, sample_weight: Any, progress: Progress) -> None:
         y, weights = read_single_target(self, y, X.shape[0], numeric=True), read_usable_weights(sample_weight, X)
         weights = np.ones(len(y)) if weights is None else weights
         rows = np.flatnonzero(weights).astype(np.int32)
         limits, level = self._limits(weights[rows]), np.median(y[rows])
+        problem = Problem(rows, y[rows] - level, -limits, limits, self.epsilon)
+        report = progress.start(1, "machine")
         with self._training(X, weights) as (space, settings):
-            found = solve(space, Problem(rows, y[rows] - level, -limits, limits, self.epsilon), settings)
+            (found,) = solve_all(space, [problem], settings._replace(report=report))
         support, found = np.flatnonzero(found.betas), found._replace(intercept=found.intercept + level)
         self._keep(
             X, Machines(rows[support], np.array([len(support)], np.int32), found.betas[None, support], [found]), 1

@@ -122,9 +122,8 @@ def test_rows_without_weight_attract_no_centre(kind, init):
 
 
 @pytest.mark.parametrize("kind", CLUSTERERS)
-def test_verbose_and_refusals(kind, capsys):
-    model = kind(3, verbose=1).fit(X)
-    assert "Converged" in capsys.readouterr().out
+def test_refusals(kind):
+    model = kind(3).fit(X)
     with pytest.raises(ValueError, match="too large"):
         model.fit(X * 1e200)
     with pytest.raises(ValueError, match="too large"):

@@ -52,7 +52,7 @@ def test_scikit_learn_checks(estimator, check):
 @every_estimator
 def test_parameters_and_defaults_are_scikit_learns(kind):
     theirs = getattr(sklearn.tree if kind in TREES else sklearn.ensemble, kind.__name__)
-    extras = {} if kind in META else {"categorical_features": None}
+    extras = {"verbose": 0} if kind in META else {"categorical_features": None}
     if kind in BOOSTERS:
         extras |= {"subsample": 1.0, "l2_regularization": 0.0, "monotonic_cst": None, "interaction_cst": None}
     if kind in FORESTS and is_classifier(kind()):

@@ -153,11 +153,6 @@ def test_a_huge_sparse_table_stays_sparse():
     assert_array_equal(RandomForestClassifier(2, random_state=0).fit(X, y).predict(X), y)
 
 
-def test_verbose_reports_progress(capsys):
-    RandomForestRegressor(6, verbose=1).fit(*table(50))
-    assert "6 of 6 trees" in capsys.readouterr().err
-
-
 def test_a_class_of_weight_zero_still_counts_in_the_out_of_bag_score():
     X, y = np.arange(100.0)[:, None], np.arange(100) < 30
     assert (

@@ -115,7 +115,7 @@ def test_unscaled_columns_diverge_only_at_a_fixed_rate():
 
 @pytest.mark.parametrize("kind", [SGDClassifier, SGDRegressor])
 @pytest.mark.parametrize("batch_size", [1, None])
-def test_stopping(kind, batch_size, capsys):
+def test_stopping(kind, batch_size):
     X, signal = table(400)
     X, y = scale(X), target_for(kind(), signal, 2)
 
@@ -131,8 +131,7 @@ def test_stopping(kind, batch_size, capsys):
     assert (few.coef_ != many.coef_).all()
     assert batch_size is None or np.linalg.norm(few.coef_) > 3 * np.linalg.norm(many.coef_)
     with pytest.warns(ConvergenceWarning):
-        fitted(max_iter=2, verbose=1)
-    assert capsys.readouterr().out.count("Epoch") == 2
+        fitted(max_iter=2)
 
 
 def test_starts_seeds_and_classes():

@@ -78,12 +78,11 @@ def test_threads_change_nothing():
     assert_array_equal(embed(DIGITS[:600], n_jobs=1).embedding_, embed(DIGITS[:600]).embedding_)
 
 
-def test_the_schedule_follows_its_options(capsys):
+def test_the_schedule_follows_its_options():
     start = np.random.default_rng(0).normal(size=(300, 2))
-    still = embed(init=start, learning_rate=1e-9, n_iter_without_progress=40, min_grad_norm=0, verbose=2)
+    still = embed(init=start, learning_rate=1e-9, n_iter_without_progress=40, min_grad_norm=0)
     assert_allclose(still.embedding_, start, atol=1e-3)
     assert still.n_iter_ == 349
-    assert "did not make any progress" in capsys.readouterr().out
     assert embed(min_grad_norm=1e9).n_iter_ == 99
     plain, tight = (embed(max_iter=250, early_exaggeration=factor) for factor in (1, 8))
     assert (plain.n_iter_, plain.learning_rate_, tight.learning_rate_) == (249, 75, 50)

@@ -1,7 +1,7 @@
 """Moving the points down the gradient of the Kullback-Leibler divergence."""
 
+import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ from scipy.special import xlogy
 
 from fastml._core.jit import kernel
 from fastml._core.memory import Float32s, Struct
+from fastml._core.reports import Report
 from fastml._core.rows import load_floats, narrow, store_some
 from fastml._core.simd import LANES, floats, maximum, sum_of, where
 from fastml._engines.distances.points import as_points
@@ -63,13 +64,21 @@ class Embedder:
         (n_rows, self._n_components), self._rows = start.shape, np.arange(len(start))
         self._entropy = math.log(n_rows) - xlogy(affinities.data, affinities.data).sum(dtype=np.float64) / n_rows
 
-    def run(self, schedule: Schedule, report: Callable[[str], None]) -> Outcome:
-        early = schedule._replace(n_steps=N_EXAGGERATED, patience=N_EXAGGERATED)
+    def run(self, schedule: Schedule, report: Report | None) -> Outcome:
+        """A step's state is an outcome, with the divergence of the last check."""
+        early, self._checked = schedule._replace(n_steps=N_EXAGGERATED, patience=N_EXAGGERATED), math.nan
         step = self._descend(early, _EARLY_MOMENTUM, -1, report)
-        step = self._descend(schedule._replace(exaggeration=1.0), _LATE_MOMENTUM, step, report)
+        if not (report and report(is_step=False)):
+            step = self._descend(schedule._replace(exaggeration=1.0), _LATE_MOMENTUM, step, report)
         self._forces.update(needs_strains=True)
+        self._checked = self._divergence()
+        if report:
+            report(is_step=False, loss=self._checked)
+        return self._outcome(step)
+
+    def _outcome(self, step: int) -> Outcome:
         embedding = self._places[self._rows.argsort(), : self._n_components]
-        return Outcome(np.ascontiguousarray(embedding), self._divergence(), step, self._total() / len(embedding))
+        return Outcome(np.ascontiguousarray(embedding), self._checked, step, self._total() / len(embedding))
 
     def _renumber(self) -> None:
         """Give near points near numbers, so that a row finds its neighbours in the processor's cache."""
@@ -87,7 +96,7 @@ class Embedder:
         strain = (self._forces.freedom + 1) / 2 * float(self._forces.strains.mean())
         return max(strain + math.log(self._total()) - self._entropy, 0.0)
 
-    def _descend(self, schedule: Schedule, momentum: float, last: int, report: Callable[[str], None]) -> int:
+    def _descend(self, schedule: Schedule, momentum: float, last: int, report: Report | None) -> int:
         """Take and return the number of the last step."""
         vars(self).pop("_forces", None)
         self._renumber()
@@ -101,17 +110,17 @@ class Embedder:
             is_checked = (step + 1) % _CHECK_EVERY == 0
             forces.update(needs_strains=is_checked)
             norm = math.sqrt(_step(state, scale * schedule.exaggeration / len(places), scale / self._total()))
-            if not is_checked:
-                continue
-            error = self._divergence()
-            report(f"Iteration {step + 1}: error = {error:.7f}, gradient norm = {norm:.7f}")
-            if error < best:
-                best, best_step = error, step
-            elif step - best_step > schedule.patience:
-                report(f"Iteration {step + 1}: did not make any progress in the last {schedule.patience}.")
-                return step
-            if norm <= schedule.least_gradient:
-                report(f"Iteration {step + 1}: gradient norm {norm:f}. Finished.")
+            is_done, error = False, None
+            if is_checked:
+                self._checked = error = self._divergence()
+                if error < best:
+                    best, best_step = error, step
+                else:
+                    is_done = step - best_step > schedule.patience
+                is_done |= norm <= schedule.least_gradient
+            if report:
+                is_done |= report(is_last=is_done, loss=error, state=functools.partial(self._outcome, step))
+            if is_done:
                 return step
         return max(last, schedule.n_steps - 1)
 

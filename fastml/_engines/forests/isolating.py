@@ -13,6 +13,7 @@ from fastml._core.jit import helper, kernel
 from fastml._core.memory import Bytes, Float64s, Int32, Int32s, Int64s, Records, Routine, Struct, invoke
 from fastml._core.ordering import Sorter, new_sorter, partition, radix_sort
 from fastml._core.random import below, random_bits, random_fraction
+from fastml._core.reports import Report, collect_batches
 from fastml._core.simd import (
     LANE_BITS,
     LANES,
@@ -88,9 +89,14 @@ def expected_depths(n_rows: Any) -> NDArray[np.float64]:
 
 
 def grow_isolation_trees(
-    X: Matrix, n_categories: NDArray[np.intp], plans: Sequence[tuple[int, Any, Any]], max_depth: int, n_threads: int
+    X: Matrix,
+    n_categories: NDArray[np.intp],
+    plans: Sequence[tuple[int, Any, Any]],
+    max_depth: int,
+    n_threads: int,
+    report: Report | None,
 ) -> list[Tree]:
-    """Each plan is a seed, as many rows as in the others, and features or None.
+    """Each plan is a seed, as many rows as in the others, and features or None. Each tree is a step.
 
     A leaf's value is its rows' expected depth as a share of an ordinary row's, less 1. So rows that
     cannot be told apart add up to exactly zero.
@@ -136,7 +142,9 @@ def grow_isolation_trees(
 
     step = _ROWS_PER_TASK // n_rows + 1
     tasks = [plans[start : start + step] for start in range(0, len(plans), step)]
-    return [tree for trees in map_tasks(grow_some, tasks, n_threads * (len(tasks) > 1)) for tree in trees]
+    return map_tasks(
+        grow_some, tasks, n_threads * (len(tasks) > 1), gather=lambda found: collect_batches(found, report)
+    )
 
 
 @kernel

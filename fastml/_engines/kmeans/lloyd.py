@@ -1,11 +1,11 @@
 """Lloyd's iteration, its step on a small batch, and labelling new rows."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastml._core.reports import Report
 from fastml._core.threads import run_parallel
 from fastml._engines.distances.points import Matrix
 from fastml._engines.kmeans import direct, sparse
@@ -29,26 +29,29 @@ def run_lloyd(
     max_rounds: int,
     tolerance: float,
     dtype: Any,
-    report: Callable[[str], None] | None,
+    report: Report | None,
 ) -> Clustering:
-    """Iterate in float64. The centres are then rounded to `dtype`, and the labels and inertia are for those."""
+    """Iterate in float64. The centres are then rounded to `dtype`, and the labels and inertia are for those.
+
+    A step's state is the centres and the number of rounds.
+    """
     centres, assignment = np.array(start, np.float64, order="C"), Assignment(table, len(start), is_repeated=True)
-    sums, n_rounds, outcome = Sums(assignment), 0, ""
+    sums, n_rounds, is_done = Sums(assignment), 0, False
     assignment.move_to(centres)
-    while n_rounds < max_rounds and not outcome:
+    while n_rounds < max_rounds and not is_done:
         n_moved = assignment.update()
         sums.follow(n_moved)
-        if report:
-            report(f"Iteration {n_rounds}, inertia {assignment.inertia(table.weights)}.")
         n_moved += _fill_empty_clusters(assignment, sums)
         sums.write_means(centres)
         shift, n_rounds = assignment.move_to(centres), n_rounds + 1
-        if n_moved == 0:
-            outcome = "strict convergence"
-        elif shift <= tolerance:
-            outcome = f"center shift {shift} within tolerance {tolerance}"
-    if report and outcome:
-        report(f"Converged at iteration {n_rounds - 1}: {outcome}.")
+        is_done = n_moved == 0 or shift <= tolerance
+        if report:
+            is_done |= report(
+                is_last=is_done or n_rounds == max_rounds,
+                share=1.0 if is_done else n_rounds / max_rounds,
+                loss=lambda: assignment.inertia(table.weights),
+                state=(centres, n_rounds),
+            )
     rounded = centres.astype(dtype)
     assignment.move_to(rounded.astype(np.float64))
     assignment.update()

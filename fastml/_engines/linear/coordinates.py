@@ -10,6 +10,7 @@ import numpy as np
 
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s, invoke
+from fastml._core.reports import Report
 from fastml._core.spans import copy
 from fastml._core.threads import batches
 from fastml._engines.linear.jumping import Descent, is_penalised, is_worth_factoring, jump, penalties_of
@@ -28,7 +29,13 @@ class Rules(NamedTuple):
 
 
 def descend(
-    model: Quadratic, n_penalised: int, l1s: Floats, l2s: Floats, rules: Rules, target_squares: float = 0.0
+    model: Quadratic,
+    n_penalised: int,
+    l1s: Floats,
+    l2s: Floats,
+    rules: Rules,
+    target_squares: float = 0.0,
+    report: Report | None = None,
 ) -> Descent:
     """Go on from the model's point."""
     size = len(model.slopes)
@@ -41,6 +48,8 @@ def descend(
     for start, stop in batches(0, len(l1s) * rules.max_rounds, _FIRST_CALL_CELLS // (n_cells + 1) + 1):
         if _run_rounds(job, stop - start):
             break
+        if report:
+            report(is_step=False, share=job.n_done / len(l1s))
     return job
 
 

@@ -2,8 +2,11 @@
 
 import math
 
+import numpy as np
+
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s, Struct
+from fastml._core.reports import Report
 from fastml._core.rows import load_floats
 from fastml._core.simd import LANES, Vector, absolute, floats, lane_numbers, sum_of, where
 from fastml._engines.linear.design import Design
@@ -45,17 +48,25 @@ class HuberObjective(Objective):
         value = _fit_scale(residuals) + self.l2 * float(coef[0] @ coef[0]) / 2
         return value, super().evaluate(point, residuals.epsilon * residuals.scale, 2 / residuals.scale)[1]
 
-    def minimise(self, point: Floats, tol: float, max_rounds: int, known_scale: float) -> Outcome:
+    def minimise(
+        self, point: Floats, tol: float, max_rounds: int, known_scale: float, report: Report | None
+    ) -> Outcome:
         """Where most rows fit exactly, the scale goes to zero. A floor, lowered in stages, keeps the loss smooth."""
         n_rounds = 0
         for floor in [each for each in _FLOORS[:-1] if each * self._first_scale < known_scale] + [_FLOORS[-1]]:
             self.residuals.least_scale = floor * self._first_scale
-            point, n_more, has_converged = minimise(self, point, 0.0, tol, max_rounds - n_rounds)
+            point, n_more, has_converged = minimise(self, point, 0.0, tol, max_rounds - n_rounds, report)
             n_rounds += n_more
             self.evaluate(point)
-            if self.residuals.scale > self.residuals.least_scale or n_rounds == max_rounds:
+            is_stopped = report and report(is_step=False)
+            if is_stopped or self.residuals.scale > self.residuals.least_scale or n_rounds == max_rounds:
                 break
         return Outcome(point, n_rounds, has_converged)
+
+    def per_weight(self, value: float) -> float:
+        """Add the constant that `evaluate` leaves out."""
+        sizes = np.average(np.abs(self.targets), weights=self.design.weights)
+        return super().per_weight(value) + 2 * self.residuals.epsilon * float(sizes)
 
     def scale(self, _value: float) -> float:
         return self.design.weight * self.residuals.scale

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastml._core.threads import map_tasks
+from fastml._core.reports import Report, divided, map_parts
 from fastml._engines.linear import quadratic
 from fastml._engines.linear.coordinates import Rules, descend, move_to
 from fastml._engines.linear.design import Design
@@ -37,14 +37,21 @@ def suits_one_gram(design: Design, n_points: int) -> bool:
 
 
 def path_from_moments(
-    moments: Moments, width: int, target: int, l1s: Floats, l2s: Floats, rules: Rules, start: Floats | None = None
+    moments: Moments,
+    width: int,
+    target: int,
+    l1s: Floats,
+    l2s: Floats,
+    rules: Rules,
+    start: Floats | None = None,
+    report: Report | None = None,
 ) -> Path:
     """`target` is a column of the moments."""
     model = quadratic.from_gram(moments.products[:width, :width])
     model.slopes[:] = -moments.products[target, :width]
     if start is not None:
         move_to(model, np.ascontiguousarray(start))
-    job = descend(model, width, l1s, l2s, rules, moments.products[target, target])
+    job = descend(model, width, l1s, l2s, rules, moments.products[target, target], report)
     levels = moments.means[target] - job.path @ moments.means[:width]
     return Path(np.arange(width), job.path, levels, job.gaps, job.n_rounds, not job.n_failed)
 
@@ -70,7 +77,13 @@ def more_columns(columns: Indices, sizes: Floats, l1: float, lengths: Floats, is
 
 
 def path_by_passes(
-    design: Design, y: Floats, l1s: Floats, l2s: Floats, rules: Rules, start: Floats | None = None
+    design: Design,
+    y: Floats,
+    l1s: Floats,
+    l2s: Floats,
+    rules: Rules,
+    start: Floats | None = None,
+    report: Report | None = None,
 ) -> Path:
     """Solve on a growing set of columns. One pass checks several points of the path against all the others."""
     table, lengths, pulls = design.table, np.sqrt(design.squares), pulls_at_zero(design, y)
@@ -100,6 +113,8 @@ def path_by_passes(
                 sizes, coef[columns] = every[n_good], found[n_good]
         pieces.append((columns, found[:n_good]))
         n_done, has_converged = n_done + n_good, has_converged and not (job.n_failed and n_good)
+        if report:
+            report(is_step=False, share=n_done / len(l1s))
     path, n_done = np.zeros((len(l1s), len(columns))), 0
     for some, rows in (piece for piece in pieces if len(piece[1])):
         path[n_done : n_done + len(rows), columns.searchsorted(some)], n_done = rows, n_done + len(rows)
@@ -124,11 +139,17 @@ def _model_for(design: Design, columns: Indices, pulls: Floats, coef: Floats) ->
 
 
 def held_out_errors(
-    design: Design, y: Floats, folds: list[tuple[Indices, Indices]], l1s: Floats, l2s: Floats, rules: Rules
+    design: Design,
+    y: Floats,
+    folds: list[tuple[Indices, Indices]],
+    l1s: Floats,
+    l2s: Floats,
+    rules: Rules,
+    report: Report | None,
 ) -> tuple[Floats, bool, Moments | None]:
     """Return mean squared errors by path, point and fold, whether all converged, and any moments of all rows.
 
-    Here the penalties are per unit of weight, with a row per path, and y is centred.
+    Here the penalties are per unit of weight, with a row per path, and y is centred. Each fold is a step.
     """
     table, width, whole = design.table, design.table.n_columns, None
 
@@ -141,23 +162,23 @@ def held_out_errors(
     def moments_for(rows: Indices) -> Moments:
         return moments_of(table.with_rows(rows), weights_of(rows), y[rows, None], centres=design.centres)
 
-    def by_moments(fold: int) -> list[tuple[Floats, bool]]:
+    def by_moments(fold: int, report: Report | None) -> list[tuple[Floats, bool]]:
         others = tests[:fold] + tests[fold + 1 :]
         train = functools.reduce(Moments.merged, others) if is_partition else moments_for(folds[fold][0])
         found = []
-        for l1, l2 in zip(l1s * train.weight, l2s * train.weight, strict=True):
-            path, test = path_from_moments(train, width, width, l1, l2, rules), tests[fold]
+        for l1, l2, own in zip(l1s * train.weight, l2s * train.weight, divided(report, [1] * len(l1s)), strict=True):
+            path, test = path_from_moments(train, width, width, l1, l2, rules, report=own), tests[fold]
             mixes = np.column_stack([path.coef, np.full(len(l1), -1.0)])
             spread = np.vecdot(mixes @ test.products, mixes).clip(0) / test.weight
             found.append((spread + np.square(mixes @ test.means + path.levels), path.has_converged))
         return found
 
-    def by_passes(fold: int) -> list[tuple[Floats, bool]]:
+    def by_passes(fold: int, report: Report | None) -> list[tuple[Floats, bool]]:
         train, test = folds[fold]
         part, found = Design(table.with_rows(train), weights_of(train), design.centres), []
         level, held_out = part.mean_of(y[train]), table.with_rows(test).shifted(part.origin)
-        for l1, l2 in zip(l1s * part.weight, l2s * part.weight, strict=True):
-            path = path_by_passes(part, y[train] - level, l1, l2, rules)
+        for l1, l2, own in zip(l1s * part.weight, l2s * part.weight, divided(report, [1] * len(l1s)), strict=True):
+            path = path_by_passes(part, y[train] - level, l1, l2, rules, report=own)
             errors = product(held_out.with_columns(path.columns), path.coef, path.levels + level) - y[test, None]
             found.append((np.average(np.square(errors), axis=0, weights=weights_of(test)), path.has_converged))
         return found
@@ -167,7 +188,8 @@ def held_out_errors(
         tests, is_partition = [moments_for(test) for _, test in folds], _is_partition(folds, table.n_rows)
         whole = functools.reduce(Moments.merged, tests) if is_partition else None
     n_threads = table.n_threads if table.n_threads > 1 and width > 100 else 0
-    results = map_tasks(by_moments if uses_moments else by_passes, range(len(folds)), n_threads)
+    work = by_moments if uses_moments else by_passes
+    results = map_parts(work, range(len(folds)), [1] * len(folds), n_threads, None, report)
     errors = np.array([[each[0] for each in fold] for fold in results])
     return np.moveaxis(errors, 0, -1), all(each[1] for fold in results for each in fold), whole
 

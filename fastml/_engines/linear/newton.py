@@ -8,11 +8,12 @@ so those of the columns don't matter.
 import collections
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
 
+from fastml._core.reports import Convergence, Report
 from fastml._engines.linear.design import Design
 from fastml._engines.linear.factoring import cholesky
 from fastml._engines.linear.gradients import Differentiator
@@ -43,15 +44,47 @@ class _Trial(NamedTuple):
     length: float  # As a share of the step proposed.
 
 
-def minimise(objective: Objective, point: Floats, l1: float, tol: float, max_rounds: int) -> Outcome:
-    return _proximal(objective, point, l1, tol, max_rounds) if l1 else _quasi_newton(objective, point, tol, max_rounds)
+class _Rounds:
+    """Reports each round as a step, whose state is the point."""
+
+    def __init__(self, objective: Objective, max_rounds: int, report: Report | None) -> None:
+        self._objective, self._max_rounds, self._report = objective, max_rounds, report
+        self._convergence = Convergence()
+
+    def approach(self, here: _Trial, gain: float, goal: float) -> None:
+        if self._report:
+            share = self._convergence.share(gain, goal)
+            self._report(is_step=False, share=share, loss=lambda: self._objective.per_weight(here.value))
+
+    def should_stop(self, here: _Trial, n_rounds: int, *, is_last: bool = False) -> bool:
+        if not self._report:
+            return False
+        loss = self._objective.per_weight(here.value)
+        return self._report(is_last=is_last, share=n_rounds / self._max_rounds, loss=loss, state=here.point)
+
+    def end(self, here: _Trial, outcome: Outcome) -> Outcome:
+        if self._report:
+            self.should_stop(here._replace(point=outcome.point), outcome.n_rounds, is_last=True)
+        return outcome
+
+
+def minimise(
+    objective: Objective, point: Floats, l1: float, tol: float, max_rounds: int, report: Report | None = None
+) -> Outcome:
+    """A stop that `report` asks for counts as convergence."""
+    rounds = _Rounds(objective, max_rounds, report)
+    if l1:
+        return _proximal(objective, point, l1, tol, max_rounds, rounds)
+    return _quasi_newton(objective, point, tol, max_rounds, rounds)
 
 
 def better_start(objective: Objective, l1: float, *points: Floats) -> Floats:
     return min(points, key=lambda point: objective.evaluate(point)[0] + l1 * np.abs(point[:, :-1]).sum())
 
 
-def minimise_by_rows(objective: Objective, point: Floats, tol: float, max_rounds: int) -> Outcome | None:
+def minimise_by_rows(
+    objective: Objective, point: Floats, tol: float, max_rounds: int, report: Report | None
+) -> Outcome | None:
     """Under a ridge, a wide table's coefficients lie in the span of its rows. Solve there, if that is cheap and sound.
 
     The point must have no coefficients yet.
@@ -66,10 +99,17 @@ def minimise_by_rows(objective: Objective, point: Floats, tol: float, max_rounds
     root = factor.root()
     small = Design(Table(np.ascontiguousarray(root.T), table.n_threads), design.weights, design.centres)
     reduced = Objective(small, objective.loss, objective.targets, objective.n_scores, objective.l2)
-    found = _quasi_newton(reduced, point[:, -1 - table.n_rows :].copy(), tol, max_rounds)
-    mixes = scipy.linalg.solve_triangular(root, found.point[:, :-1].T)
-    coef = Differentiator(table, "squared_error", -mixes, None, len(point)).at_zero().by_coef
-    return found._replace(point=np.column_stack([coef, found.point[:, -1] - found.point[:, :-1] @ small.origin]))
+
+    def by_columns(found: Floats) -> Floats:
+        mixes = scipy.linalg.solve_triangular(root, found[:, :-1].T)
+        coef = Differentiator(table, "squared_error", -mixes, None, len(point)).at_zero().by_coef
+        return np.column_stack([coef, found[:, -1] - found[:, :-1] @ small.origin])
+
+    def pass_on(*, state: Any = None, **news: Any) -> bool:
+        return report is not None and report(state=lambda: by_columns(state), **news)
+
+    found = minimise(reduced, point[:, -1 - table.n_rows :].copy(), 0.0, tol, max_rounds, report and pass_on)
+    return found._replace(point=by_columns(found.point))
 
 
 def start_from_sample(objective: Objective, point: Floats, l1: float) -> Floats:
@@ -128,7 +168,7 @@ def _corrected(
     return step
 
 
-def _quasi_newton(objective: Objective, point: Floats, tol: float, max_rounds: int) -> Outcome:
+def _quasi_newton(objective: Objective, point: Floats, tol: float, max_rounds: int, rounds: _Rounds) -> Outcome:
     here = _Trial(point, *objective.evaluate(point), 1.0)
     history: collections.deque[tuple[Floats, Floats, float]] = collections.deque(maxlen=_MEMORY)
     least_gain, n_idle = math.inf, 0
@@ -141,12 +181,13 @@ def _quasi_newton(objective: Objective, point: Floats, tol: float, max_rounds: i
             step = _corrected(here.gradient, metric, history, not (objective.is_factored and objective.n_scores > 1))
             gain = -float(np.vdot(step, here.gradient))
             least_gain, n_idle = min(gain, least_gain), 0 if gain < least_gain / 2 else n_idle + 1
-            if 0 <= gain <= _goal(objective, here, tol) or (n_idle > 10 and abs(gain) < _ROUNDING * abs(here.value)):
-                return Outcome(_last_step(objective.evaluate, here, step), n_rounds, True)
+            rounds.approach(here, gain, goal := _goal(objective, here, tol))
+            if 0 <= gain <= goal or (n_idle > 10 and abs(gain) < _ROUNDING * abs(here.value)):
+                return rounds.end(here, Outcome(_last_step(objective.evaluate, here, step), n_rounds, True))
             trial = _search(objective.evaluate, here, step, gain) if gain > 0 else None
             if trial is None:
                 if not history:
-                    return Outcome(here.point, n_rounds, gain < 1e-9 * abs(here.value))
+                    return rounds.end(here, Outcome(here.point, n_rounds, gain < 1e-9 * abs(here.value)))
                 history.clear()
                 objective.evaluate(here.point)
                 break
@@ -155,10 +196,12 @@ def _quasi_newton(objective: Objective, point: Floats, tol: float, max_rounds: i
                 history.append((move, change, curvature))
             was_misled |= trial.length < 0.2
         objective.sample_size *= 2 if objective.is_binary and (was_misled or n_rounds > 3) else 1
+        if rounds.should_stop(here, n_rounds):
+            return Outcome(here.point, n_rounds, True)
     return Outcome(here.point, max_rounds, False)
 
 
-def _proximal(objective: Objective, point: Floats, l1: float, tol: float, max_rounds: int) -> Outcome:
+def _proximal(objective: Objective, point: Floats, l1: float, tol: float, max_rounds: int, rounds: _Rounds) -> Outcome:
     design, stepper = objective.design, Stepper(objective, l1)
 
     def evaluate(point: Floats) -> tuple[float, Floats]:
@@ -173,12 +216,15 @@ def _proximal(objective: Objective, point: Floats, l1: float, tol: float, max_ro
         step = stepper.step(here.point, here.gradient, columns)
         sizes[columns], coef = 0, here.point[:, :-1]
         gain = l1 * (np.abs(coef) - np.abs(coef + step[:, :-1])).sum() - float(np.vdot(step, here.gradient))
-        if gain <= max(_goal(objective, here, tol), _ROUNDING**2 * here.value) and sizes.max() <= l1:
-            return Outcome(_last_step(evaluate, here, step), n_rounds, stepper.was_sound)
+        rounds.approach(here, gain, goal := max(_goal(objective, here, tol), _ROUNDING**2 * here.value))
+        if gain <= goal and sizes.max() <= l1:
+            return rounds.end(here, Outcome(_last_step(evaluate, here, step), n_rounds, stepper.was_sound))
         trial = _search(evaluate, here, step, gain)
         if trial is None or earlier_gain <= gain < _ROUNDING * here.value:
-            return Outcome(here.point, n_rounds, stepper.was_sound and gain < 1e-9 * here.value)
+            return rounds.end(here, Outcome(here.point, n_rounds, stepper.was_sound and gain < 1e-9 * here.value))
         if trial.length < 1 or (n_rounds > 3 and gain > earlier_gain / 10):
             objective.sample_size *= 2
         here, earlier_gain = trial, gain
+        if rounds.should_stop(here, n_rounds):
+            return Outcome(here.point, n_rounds, True)
     return Outcome(here.point, max_rounds, False)

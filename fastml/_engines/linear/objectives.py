@@ -90,6 +90,10 @@ class Objective:
         gradient[:, -1] = factor * found.by_intercept * self.design.centres
         return factor * found.loss + self.l2 * float(np.vdot(coef, coef)) / 2, gradient
 
+    def per_weight(self, value: float) -> float:
+        """Return the mean loss and penalty that a value stands for."""
+        return value / self.design.weight
+
     def scale(self, value: float) -> float:
         """Return what tolerances are shares of."""
         return max(value, 1e-4 * self.design.weight)

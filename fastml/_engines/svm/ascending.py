@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s, Int32s, Routine, Struct, invoke
 from fastml._core.random import advance, below
+from fastml._core.reports import Convergence, Report
 from fastml._core.rows import fused, round_up
 from fastml._core.simd import LANES, floats, load, store, sum_of
 from fastml._core.spans import prefetch
@@ -55,6 +56,7 @@ def ascend(
     tol: float,
     max_epochs: int,
     cancellation: Cancellation,
+    report: Report | None,
 ) -> Outcome:
     """`loss` is "hinge", "squared_hinge" or, for a score per label, "crammer_singer"."""
     n_scores, order = int(labels.max()) + 1 if loss == "crammer_singer" else 1, np.flatnonzero(limits).astype(np.int32)
@@ -65,8 +67,11 @@ def ascend(
     job.order, job.n_active, job.slack, job.scratch = order, len(order), math.inf, np.empty(2 * n_scores)
     job.is_squared, job.visit = loss == "squared_hinge", _visit_many if loss == "crammer_singer" else _visit_one
     _find_squares(job)
+    convergence = Convergence()
     while job.n_epochs < max_epochs and not (job.has_converged or cancellation.requested):
         _run_epochs(job, tol, max_epochs, _CELLS_PER_CALL * len(labels) // (n_scores * (X.size + len(labels))))
+        if report:
+            report(is_step=False, share=max(job.n_epochs / max_epochs, convergence.share(job.violation, tol)))
     return Outcome(job.coef[:, : X.shape[1]], job.n_epochs, job.has_converged)
 
 

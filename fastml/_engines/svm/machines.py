@@ -1,21 +1,21 @@
 """A machine for each pair of classes, and the folds that calibrate their probabilities."""
 
 import itertools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
-from fastml._core.threads import Cancellation, map_tasks
+from fastml._core.reports import Report, map_parts
+from fastml._core.threads import Cancellation
 from fastml._engines.linear.table import Table
 from fastml._engines.svm.functions import LINEAR, Space
 from fastml._engines.svm.probabilities import fit_sigmoid
 from fastml._engines.svm.scoring import Scorer
 from fastml._engines.svm.solving import Problem, Settings, Solution, Solver
 
-_N_FOLDS = 5
+N_FOLDS = 5
 _ROWS_WORTH_A_THREAD = 400  # In a problem. Smaller ones are mostly Python.
 
 
@@ -28,7 +28,7 @@ class Machines(NamedTuple):
     solutions: list[Solution]
 
 
-def solve(space: Space, problem: Problem, settings: Settings) -> Solution:
+def _solve_any(space: Space, problem: Problem, settings: Settings) -> Solution:
     """A side without rows loses everywhere."""
     has_first, has_second = bool(problem.highs.any()), bool(problem.lows.any())
     if has_first and has_second:
@@ -55,13 +55,22 @@ def _solve_linear(space: Space, problem: Problem, settings: Settings) -> Solutio
     return found._replace(intercept=found.intercept - coef @ origin, coef=row)
 
 
-def _for_each(work: Callable[[Problem, Settings], Any], problems: list[Problem], settings: Settings) -> list[Any]:
-    """Give each problem a thread if that keeps all busy, and otherwise all threads to one after the other."""
+def solve_all(space: Space, problems: list[Problem], settings: Settings) -> list[Solution]:
+    """Give each problem a thread if that keeps all busy, and otherwise all threads to one after the other.
+
+    Each is a step.
+    """
     sizes, n_threads = np.array([len(each.rows) for each in problems], np.float64), settings.n_threads
     if n_threads == 1 or sizes.max() < _ROWS_WORTH_A_THREAD or 1.5 * n_threads * sizes.max() ** 2 > sizes @ sizes:
-        return [work(problem, settings) for problem in problems]
-    own, order = settings._replace(n_threads=1, n_sharing=n_threads, cancellation=Cancellation()), (-sizes).argsort()
-    found = map_tasks(lambda index: work(problems[index], own), order.tolist(), n_threads, own.cancellation)
+        own, n_threads = settings, 0
+    else:
+        own = settings._replace(n_threads=1, n_sharing=n_threads, cancellation=Cancellation())
+
+    def solve(index: int, report: Report | None) -> Solution:
+        return _solve_any(space, problems[index], own._replace(report=report))
+
+    order = (-sizes).argsort()
+    found = map_parts(solve, order.tolist(), (sizes[order] ** 2).tolist(), n_threads, own.cancellation, own.report)
     return [found[place] for place in order.argsort()]
 
 
@@ -79,7 +88,7 @@ def pair_problems(labels: NDArray[Any], limits: NDArray[np.float64], n_classes: 
 def fit_pairs(
     space: Space, problems: list[Problem], labels: NDArray[Any], n_classes: int, settings: Settings
 ) -> Machines:
-    solutions = _for_each(lambda *task: solve(space, *task), problems, settings)
+    solutions = solve_all(space, problems, settings)
     is_support = np.zeros(len(labels), bool)
     for problem, solution in zip(problems, solutions, strict=True):
         is_support[problem.rows[solution.betas != 0]] = True
@@ -102,15 +111,15 @@ def calibrate(
     parts, held_out = [], []
     for problem in problems:
         folds, n_rows = np.empty(len(problem.rows), np.intp), len(problem.rows)
-        folds[np.lexsort((random.permutation(n_rows), problem.targets))] = np.arange(n_rows) % _N_FOLDS
-        for fold in range(_N_FOLDS):
+        folds[np.lexsort((random.permutation(n_rows), problem.targets))] = np.arange(n_rows) % N_FOLDS
+        for fold in range(N_FOLDS):
             parts.append(Problem(*(column[folds != fold] for column in problem[:4])))
             held_out.append(np.flatnonzero(folds == fold))
-    solutions = iter(zip(parts, held_out, _for_each(lambda *task: solve(space, *task), parts, settings), strict=True))
+    solutions = iter(zip(parts, held_out, solve_all(space, parts, settings), strict=True))
     sigmoids = []
     for problem in problems:
         scores, is_first = np.zeros(len(problem.rows)), problem.targets > 0
-        for part, places, solution in itertools.islice(solutions, _N_FOLDS):
+        for part, places, solution in itertools.islice(solutions, N_FOLDS):
             scores[places] = _held_out_scores(space, part, solution, problem.rows[places], settings.n_threads)
         is_contest = is_first.any() and not is_first.all()
         sigmoids.append(fit_sigmoid(scores, is_first, weights[problem.rows]) if is_contest else (0.0, 0.0))

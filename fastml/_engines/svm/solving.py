@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from fastml._core.ordering import new_heap
 from fastml._core.precision import new_values
+from fastml._core.reports import Convergence, Report
 from fastml._core.simd import padded
 from fastml._core.threads import Cancellation, run_parallel
 from fastml._engines.svm import rounds
@@ -45,6 +46,7 @@ class Settings(NamedTuple):
     n_threads: int
     n_sharing: int = 1  # The problems that are solved at once, and share the cache.
     cancellation: Cancellation | None = None
+    report: Report | None = None
 
 
 class Solution(NamedTuple):
@@ -64,7 +66,7 @@ class Solver:
         self._is_linear = space.formula.kind == LINEAR
         self._errors = space.single_errors if len(problem.rows) > _SOLVED_WHOLE else None
         self._is_single = self._errors is not None
-        self._function = space.function(self._is_single)
+        self._function, self._convergence = space.function(self._is_single), Convergence()
 
     def solve(self) -> Solution:
         rows, targets, lows, highs, epsilon = self._problem
@@ -87,7 +89,11 @@ class Solver:
         return self._n_steps < self._most_steps and not (cancellation is not None and cancellation.requested)
 
     def _must_go_on(self, dual: Dual, goal: float) -> bool:
-        return gap_of(dual) > goal and self._may_go_on()
+        gap = gap_of(dual)
+        if report := self._settings.report:
+            share = max(self._convergence.share(gap, self._tol), self._n_steps / (self._most_steps or 1))
+            report(is_step=False, share=share)
+        return gap > goal and self._may_go_on()
 
     def _noise(self, dual: Dual) -> float:
         """Return about how far float32 has taken the residuals from their true values."""

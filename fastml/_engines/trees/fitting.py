@@ -1,14 +1,16 @@
 """Growing many trees, one per thread, or one tree on all threads."""
 
 import contextlib
+import functools
 import math
 import queue
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastml._core.reports import Report, collect, collect_batches
 from fastml._core.threads import Cancellation, map_tasks
 from fastml._engines.trees.encoding import add_row_copy, encode_dense, encode_sparse
 from fastml._engines.trees.finishing import finish_trees
@@ -35,9 +37,9 @@ def fit_trees(
     bootstrap: Bootstrap | None = None,
     balances_samples: bool = False,
     ccp_alpha: float = 0.0,
-    report: Callable[[int], None] | None = None,
+    report: Report | None = None,
 ) -> list[Tree]:
-    """Grow a tree per seed. `report` hears how many more are done, from any thread.
+    """Grow a tree per seed. Each is a step, and a stop leaves out the later ones.
 
     With a bootstrap, `balances_samples` gives all classes the same weight within each tree's draw.
     """
@@ -58,10 +60,7 @@ def fit_trees(
         growers.put(new_grower(problem, table, rules, sample, splits, cancellation))
 
     def finish(grower: Grower, roots: NDArray[Any]) -> list[Tree]:
-        trees = [prune(tree, ccp_alpha) if ccp_alpha else tree for tree in finish_trees(grower, problem, roots)]
-        if report:
-            report(len(trees))
-        return trees
+        return [prune(tree, ccp_alpha) if ccp_alpha else tree for tree in finish_trees(grower, problem, roots)]
 
     def grow_batch(batch: Sequence[int]) -> list[Tree]:
         with borrowed(growers) as grower:
@@ -70,11 +69,13 @@ def fit_trees(
             return [] if cancellation.requested else finish(grower, roots)
 
     if not shares_one_tree:
-        return [tree for trees in map_tasks(grow_batch, batches, n_threads, cancellation) for tree in trees]
+        return map_tasks(
+            grow_batch, batches, n_threads, cancellation, functools.partial(collect_batches, report=report)
+        )
     with borrowed(growers) as grower:
         roots = _plant(grower, problem, seeds, bootstrap, balances_samples)
     _grow_together(growers, roots, n_threads, cancellation)
-    return finish(grower, roots)
+    return collect(finish(grower, roots), report)
 
 
 def encode_table(problem: Problem, rules: Rules, n_threads: int) -> Table:

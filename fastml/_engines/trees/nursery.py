@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastml._core.reports import Report, collect
 from fastml._core.threads import Cancellation, map_tasks
 from fastml._engines.trees.finishing import finish_trees
 from fastml._engines.trees.fitting import CELLS_WORTH_A_THREAD, borrowed, encode_table, grow_branches, plant_from
@@ -32,9 +33,9 @@ class Nursery:
                 new_grower(problem, table, rules, *new_sample(problem, problem.n_rows), self._cancellation)
             )
 
-    def map[Task](self, work: Callable[[Task], Any], tasks: Sequence[Task]) -> list[Any]:
-        """Do tasks that call `grow` on all threads."""
-        return map_tasks(work, tasks, self._n_threads, self._cancellation)
+    def map[Task](self, work: Callable[[Task], Any], tasks: Sequence[Task], report: Report | None = None) -> list[Any]:
+        """Do tasks that call `grow` on all threads. Each is a step, and after a stop no more trees can grow."""
+        return map_tasks(work, tasks, self._n_threads, self._cancellation, lambda found: collect(found, report))
 
     def grow(self, seed: int, weights: NDArray[Any], features: NDArray[Any] | None) -> Tree | None:
         """`weights` multiply the problem's, and some must be positive. Return None once cancelled."""
