@@ -28,7 +28,8 @@ class Bar:
 
     def __init__(self, title: str, n_steps: int, loss_name: str) -> None:
         self._n_steps, self._loss_name = n_steps, loss_name
-        self._line = _Line(desc=title, total=1, leave=None, dynamic_ncols=True, bar_format=self._layout(0))
+        self._n_done, self._first = 0, (0.0, 0.0)  # The time and the share of the first progress.
+        self._line = _Line(desc=title, total=1, leave=None, dynamic_ncols=True, bar_format=self._layout("?"))
         self._began = self._drawn = time.monotonic()
         self._show_warning, warnings.showwarning = warnings.showwarning, self._warn_above
 
@@ -36,23 +37,31 @@ class Bar:
         now, line = time.monotonic(), self._line
         # A log keeps every frame, so there they grow ever rarer.
         is_due = now - self._drawn >= (_SECONDS_PER_FRAME if sys.stderr.isatty() else max((now - self._began) / 3, 1))
-        line.n, line.bar_format = max(line.n, min(share, _NEARLY_DONE)), self._layout(n_done)
+        self._n_done, line.n = n_done, max(line.n, min(share, _NEARLY_DONE))
+        if not self._first[1]:
+            self._first = now, line.n
         if callable(loss):
             loss = loss() if is_due else None
         if loss is not None:
             line.set_postfix_str(f"{self._loss_name}={loss:.4g}", refresh=False)
         if is_due:
-            self._drawn = now
+            self._drawn, line.bar_format = now, self._layout(self._time_left(now))
             line.refresh()
 
     def close(self, *, is_complete: bool) -> None:
         warnings.showwarning = self._show_warning
         self._line.n = 1 if is_complete else self._line.n
+        self._line.bar_format = self._layout("00:00" if is_complete else "?")
         self._line.close()
 
-    def _layout(self, n_done: int) -> str:
-        count = f" {n_done}/{self._n_steps}" if self._n_steps > 1 else ""
-        return "{l_bar}{bar}|" + count + " [{elapsed}<{remaining}{postfix}]"
+    def _time_left(self, now: float) -> str:
+        """Go by the pace since the first progress. Compiling and preparing X come before that."""
+        (then, first), share = self._first, self._line.n
+        return _Line.format_interval((1 - share) * (now - then) / (share - first)) if share > first else "?"
+
+    def _layout(self, time_left: str) -> str:
+        count = f" {self._n_done}/{self._n_steps}" if self._n_steps > 1 else ""
+        return "{l_bar}{bar}|" + count + " [{elapsed}<" + time_left + "{postfix}]"
 
     def _warn_above(self, *details: Any, **more: Any) -> None:
         with _Line.external_write_mode(sys.stderr):

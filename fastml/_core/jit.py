@@ -152,4 +152,5 @@ class _InlineOnlyLibrary(_KernelLibrary):
 @functools.cache
 def _explain_the_wait() -> None:
     if sys.stderr is not None and sys.stderr.isatty():
-        print("fastml: compiling for this CPU; later runs reuse the result.", file=sys.stderr)
+        # A progress bar may be on the line. It is cleared, and comes back below.
+        print("\r\033[Kfastml: compiling for this CPU; later runs reuse the result.", file=sys.stderr)

@@ -50,10 +50,11 @@ STOPPABLE = {
     "huber": (linear_model.HuberRegressor(tol=1e-9), "max_iter"),
     "descent": (linear_model.SGDClassifier(), "max_iter"),
     "descent, averaged": (linear_model.SGDRegressor(average=True), "max_iter"),
-    "perceptron": (neural_network.MLPClassifier(5, learning_rate_init=0.1, early_stopping=True), "max_iter"),
+    "perceptron": (neural_network.MLPClassifier(5, max_iter=7), "max_iter"),
     "perceptron, L-BFGS": (neural_network.MLPRegressor(hidden_layer_sizes=5, solver="lbfgs", max_iter=7), "max_iter"),
 }
 OTHERS = {
+    "perceptron, held out": neural_network.MLPClassifier(5, early_stopping=True),
     "consistency": semi_supervised.ConsistencyClassifier(5, max_iter=7),
     "t-SNE": manifold.TSNE(perplexity=5, max_iter=260),
     "lasso": linear_model.LassoCV(),
@@ -222,8 +223,8 @@ def test_a_failed_fit_closes_the_bar_and_changes_nothing(error, last, capsys):
     assert re.search(r" 29%.* 2/7 .*\n$" if last == 2 else r"100%.*\n$", capsys.readouterr().err)
 
 
-@pytest.mark.parametrize(("is_terminal", "n_frames"), [(True, range(3600, 3603)), (False, range(15, 25))])
-def test_an_hour_leaves_few_frames_in_a_log(is_terminal, n_frames, monkeypatch):
+@pytest.mark.parametrize(("is_terminal", "n_frames"), [(True, range(3600, 3603)), (False, range(20, 30))])
+def test_an_hours_frames_tell_the_time_left_and_are_few_in_a_log(is_terminal, n_frames, monkeypatch):
     stream = io.StringIO()
     stream.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", stream)
@@ -232,7 +233,10 @@ def test_an_hour_leaves_few_frames_in_a_log(is_terminal, n_frames, monkeypatch):
     for second in range(3600):
         shown.show(second, second / 3600, None)
     shown.close(is_complete=True)
-    assert len(frames(stream.getvalue())) in n_frames
+    drawn = frames(stream.getvalue())
+    assert len(drawn) in n_frames
+    done, minutes, seconds = map(int, re.search(r"(\d+)/3600 .*<(\d+):(\d+)", drawn[len(drawn) // 2]).groups())
+    assert abs(done + 60 * minutes + seconds - 3600) <= 1
 
 
 def test_shares_of_parts_and_of_digits():

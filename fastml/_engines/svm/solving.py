@@ -89,11 +89,19 @@ class Solver:
         return self._n_steps < self._most_steps and not (cancellation is not None and cancellation.requested)
 
     def _must_go_on(self, dual: Dual, goal: float) -> bool:
-        gap = gap_of(dual)
         if report := self._settings.report:
-            share = max(self._convergence.share(gap, self._tol), self._n_steps / (self._most_steps or 1))
-            report(is_step=False, share=share)
-        return gap > goal and self._may_go_on()
+            report(is_step=False, share=max(self._share_done(dual), self._n_steps / (self._most_steps or 1)))
+        return gap_of(dual) > goal and self._may_go_on()
+
+    def _share_done(self, dual: Dual) -> float:
+        """The gap hardly narrows until most support vectors are found, so that counts as half of the work."""
+        is_unused, level = dual.betas[: dual.size] == 0, (dual.top + dual.bottom) / 2
+        rises, falls = (dual.residuals + dual.ups)[: dual.size], (dual.residuals + dual.downs)[: dual.size]
+        n_found, n_wanted = (
+            np.count_nonzero(~is_unused),
+            np.count_nonzero(is_unused & ((rises > level) | (falls < level))),
+        )
+        return (n_found / max(n_found + n_wanted, 1) + self._convergence.share(gap_of(dual), self._tol)) / 2
 
     def _noise(self, dual: Dual) -> float:
         """Return about how far float32 has taken the residuals from their true values."""
