@@ -18,6 +18,7 @@ class StepwiseSearch(BaseSearchCV):
     n_iter: int
     verbose: int
     cv_results_: dict[str, Any]
+    _table: dict[str, Any]  # It becomes `cv_results_` only at the end, as workers get copies of the running search.
 
     def _search(self, trials: Trials) -> None:
         raise NotImplementedError
@@ -26,7 +27,7 @@ class StepwiseSearch(BaseSearchCV):
         """Run the search. `params` go to the estimator, the scorer and the splitter as in `RandomizedSearchCV`."""
         with undone_on_error(self):
             BaseSearchCV.fit(self, X, y, **params)
-            del self._splits, self._outcomes
+            del self._splits, self._outcomes, self._table
         return self
 
     def _check_input_parameters(self, X: Any, y: Any, split_params: dict[str, Any]) -> None:
@@ -35,8 +36,8 @@ class StepwiseSearch(BaseSearchCV):
 
     def _format_results(self, _candidates: Any, _n_splits: int, out: list[Any], _more: Any = None) -> dict[str, Any]:
         """Leave the table empty until the end, so that failures are in it and are warned of once."""
-        self._outcomes, self.cv_results_ = out, {}
-        return self.cv_results_
+        self._outcomes, self._table = out, {}
+        return self._table
 
     def _run_search(self, evaluate_candidates: Callable[..., Any], *, callback_ctx: Any) -> None:
         task = callback_ctx.subcontext("search", max_subtasks=self.n_iter).call_on_fit_task_begin(estimator=self)
@@ -44,7 +45,7 @@ class StepwiseSearch(BaseSearchCV):
         self._search(trials)
         task.call_on_fit_task_end(estimator=self)
         outcomes = trials.outcomes()
-        self.cv_results_.update(BaseSearchCV._format_results(self, trials.candidates, self.n_splits_, outcomes))
+        self._table.update(BaseSearchCV._format_results(self, trials.candidates, self.n_splits_, outcomes))
 
 
 class Trials:

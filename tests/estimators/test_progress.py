@@ -9,6 +9,7 @@ import threading
 import warnings
 from types import SimpleNamespace
 
+import joblib
 import numpy as np
 import pytest
 import sklearn
@@ -170,6 +171,18 @@ def test_a_stop_ends_all_starts_and_all_threads():
             kind(n_estimators=200, oob_score=True, random_state=0).set_callbacks(Watcher(last=3)).fit(rows, signal)
         )
         assert stopped.oob_score_ == kind(n_estimators=3, oob_score=True, random_state=0).fit(rows, signal).oob_score_
+
+
+def test_a_stop_drops_joblibs_tasks_quietly():
+    with warnings.catch_warnings(action="error"), joblib.parallel_config("threading"):
+        assert len(fit(new("bagging, others", Watcher(last=2), n_jobs=2))) == 2
+
+
+def test_a_warning_gets_a_line_of_its_own(capsys):
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = lambda message, *_: print(message, file=sys.stderr)
+        fit(new("logistic", max_iter=1, verbose=1))
+    assert "\rLogisticRegression failed to converge" in capsys.readouterr().err
 
 
 def test_a_wide_tables_steps_have_all_coefficients():

@@ -97,11 +97,9 @@ class Solver:
         """The gap hardly narrows until most support vectors are found, so that counts as half of the work."""
         is_unused, level = dual.betas[: dual.size] == 0, (dual.top + dual.bottom) / 2
         rises, falls = (dual.residuals + dual.ups)[: dual.size], (dual.residuals + dual.downs)[: dual.size]
-        n_found, n_wanted = (
-            np.count_nonzero(~is_unused),
-            np.count_nonzero(is_unused & ((rises > level) | (falls < level))),
-        )
-        return (n_found / max(n_found + n_wanted, 1) + self._convergence.share(gap_of(dual), self._tol)) / 2
+        is_wanted = ~is_unused | (rises > level) | (falls < level)
+        found = np.count_nonzero(~is_unused) / (np.count_nonzero(is_wanted) or 1)
+        return (float(found) + self._convergence.share(gap_of(dual), self._tol)) / 2
 
     def _noise(self, dual: Dual) -> float:
         """Return about how far float32 has taken the residuals from their true values."""
