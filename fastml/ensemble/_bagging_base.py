@@ -1,5 +1,7 @@
 """Fitting a bagged ensemble, and averaging its members."""
 
+import collections
+import itertools
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -260,12 +262,12 @@ class BaseBagging(GrowingEnsemble, MetaEnsemble):
 
 
 def _collect_jobs(jobs: Iterator[Any], n_jobs: int, report: Report) -> list[Any]:
-    members = Parallel(n_jobs, return_as="generator")(jobs)
-    try:
-        return collect(members, report)
-    finally:
-        with warnings.catch_warnings(action="ignore"):  # joblib would warn of the jobs that a stop leaves unused.
-            members.close()
+    """After a stop, the jobs that were handed out run to their end. To drop them, joblib would kill its workers."""
+    wanted = itertools.takewhile(lambda _: not report(is_step=False), jobs)
+    fitted = Parallel(n_jobs, return_as="generator")(wanted)
+    members = collect(fitted, report)
+    collections.deque(fitted, maxlen=0)
+    return members
 
 
 def _fit_member(member: Any, X: Matrix, y: NDArray[Any], counts: Any, features: Any, routed: dict[str, Any]) -> Any:

@@ -173,7 +173,7 @@ def test_a_stop_ends_all_starts_and_all_threads():
         assert stopped.oob_score_ == kind(n_estimators=3, oob_score=True, random_state=0).fit(rows, signal).oob_score_
 
 
-def test_a_stop_drops_joblibs_tasks_quietly():
+def test_a_stop_under_joblib_is_quiet():
     with warnings.catch_warnings(action="error"), joblib.parallel_config("threading"):
         assert len(fit(new("bagging, others", Watcher(last=2), n_jobs=2))) == 2
 
