@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from fastml._core.ordering import new_heap
 from fastml._core.precision import new_values
+from fastml._core.reports import Convergence, Report
 from fastml._core.simd import padded
 from fastml._core.threads import Cancellation, run_parallel
 from fastml._engines.svm import rounds
@@ -45,6 +46,7 @@ class Settings(NamedTuple):
     n_threads: int
     n_sharing: int = 1  # The problems that are solved at once, and share the cache.
     cancellation: Cancellation | None = None
+    report: Report | None = None
 
 
 class Solution(NamedTuple):
@@ -64,7 +66,7 @@ class Solver:
         self._is_linear = space.formula.kind == LINEAR
         self._errors = space.single_errors if len(problem.rows) > _SOLVED_WHOLE else None
         self._is_single = self._errors is not None
-        self._function = space.function(self._is_single)
+        self._function, self._convergence = space.function(self._is_single), Convergence()
 
     def solve(self) -> Solution:
         rows, targets, lows, highs, epsilon = self._problem
@@ -87,7 +89,17 @@ class Solver:
         return self._n_steps < self._most_steps and not (cancellation is not None and cancellation.requested)
 
     def _must_go_on(self, dual: Dual, goal: float) -> bool:
+        if report := self._settings.report:
+            report(is_step=False, share=max(self._share_done(dual), self._n_steps / (self._most_steps or 1)))
         return gap_of(dual) > goal and self._may_go_on()
+
+    def _share_done(self, dual: Dual) -> float:
+        """The gap hardly narrows until most support vectors are found, so that counts as half of the work."""
+        is_unused, level = dual.betas[: dual.size] == 0, (dual.top + dual.bottom) / 2
+        rises, falls = (dual.residuals + dual.ups)[: dual.size], (dual.residuals + dual.downs)[: dual.size]
+        is_wanted = ~is_unused | (rises > level) | (falls < level)
+        found = np.count_nonzero(~is_unused) / (np.count_nonzero(is_wanted) or 1)
+        return (float(found) + self._convergence.share(gap_of(dual), self._tol)) / 2
 
     def _noise(self, dual: Dual) -> float:
         """Return about how far float32 has taken the residuals from their true values."""
