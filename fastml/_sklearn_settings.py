@@ -15,7 +15,7 @@ def take_settings(model: Any, state: dict[str, Any]) -> dict[str, Any]:
             method: {name: alias for name, alias in getattr(routing, method).requests.items() if alias is not None}
             for method in _routed_methods(model)
         }
-    for name in [name for name in state if name.startswith(("_skl_callbacks", "_parent_callback"))]:
+    for name in [name for name in state if name.startswith(("_skl_callbacks", "_parent_callback", "_callback_fit"))]:
         del state[name]
     return settings
 

@@ -20,6 +20,7 @@ from fastml._engines.linear.tallying import tally
 _WIDEST_FACTORED = 2048
 _ROWS_PER_COLUMN = 8, 200  # The range for a sample.
 _FEWEST_SAMPLED = 4096
+_DRAWING_COST = 6e6  # The Hessian of all rows of a small table costs less.
 _JITTER = 1e-12
 
 Metric = Callable[[Floats], Floats]  # Divides a gradient by an estimate of the Hessian.
@@ -52,6 +53,8 @@ class Objective:
         self.is_factored &= table.n_rows >= width or width <= 200
         fewest, most = (count * width for count in _ROWS_PER_COLUMN)
         self.sample_size = max(min(max(self._pass_cost / self._row_cost, fewest), most), _FEWEST_SAMPLED)
+        if table.n_rows * (self._row_cost + 20 * cells_per_row) < _DRAWING_COST:
+            self.sample_size = table.n_rows
 
     @property
     def is_exact(self) -> bool:
