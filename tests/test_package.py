@@ -17,6 +17,7 @@ LAYERS = {
     "_engines": 1,
     "_sklearn_bridge": 2,
     "_sklearn_search": 2,
+    "_sklearn_settings": 2,
     "_base": 3,
 }  # Public modules are above these.
 

@@ -17,8 +17,8 @@ from sklearn.base import is_classifier
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import make_pipeline
 
-from fastml._engines.trees.store import HAS_LARGE_SET, IS_CATEGORICAL, MISSING_GOES_LEFT, NODE, box_all, unbox_all
 from fastml import to_onnx
+from fastml._engines.trees.store import HAS_LARGE_SET, IS_CATEGORICAL, MISSING_GOES_LEFT, NODE, box_all, unbox_all
 from fastml._onnx import splits
 from fastml.ensemble import (
     AdaBoostClassifier,
