@@ -59,6 +59,10 @@ _CATEGORICAL_SPLITS = (
 _NODE_DTYPE = sklearn.tree._tree.NODE_DTYPE
 
 
+class _LacksFormatError(ValueError, AttributeError):
+    """`dir`, and so a notebook's display, tries every property of a model, and forgives only an AttributeError."""
+
+
 def _read_only(name: str) -> property:
     def get(self: TreeCopy) -> NDArray[Any]:
         array = getattr(super(TreeCopy, self), name)
@@ -133,7 +137,7 @@ def to_histogram_predictor(tree: Tree) -> SimpleNamespace:
     """Copy a tree as `nodes` with the leading fields of scikit-learn's, which shap reads by position."""
     table, nodes, indices = node_table(tree), tree.nodes, np.arange(len(tree.nodes))
     if (nodes["test"] & IS_CATEGORICAL).any():
-        raise ValueError(f"scikit-learn's node format {_CATEGORICAL_SPLITS}")
+        raise _LacksFormatError(f"scikit-learn's node format {_CATEGORICAL_SPLITS}")
     is_split, weighted = ~tree.is_leaf, table.impurities * table.weights
     left, right = is_split * (indices + 1), is_split * (indices + nodes["skip"])
     fields = {

@@ -31,7 +31,13 @@ class Bar:
         self._n_done, self._first = 0, (0.0, 0.0)  # The time and the share of the first progress.
         self._line = _Line(desc=title, total=1, leave=None, dynamic_ncols=True, bar_format=self._layout("?"))
         self._began = self._drawn = time.monotonic()
-        self._show_warning, warnings.showwarning = warnings.showwarning, self._warn_above
+        # The hook is the process's, and only one thread's bars are sure to close in the order that restores it.
+        self._show_warning, self._is_hooked = (
+            warnings.showwarning,
+            threading.current_thread() is threading.main_thread(),
+        )
+        if self._is_hooked:
+            warnings.showwarning = self._warn_above
 
     def show(self, n_done: int, share: float, loss: Loss) -> None:
         now, line = time.monotonic(), self._line
@@ -49,7 +55,8 @@ class Bar:
             line.refresh()
 
     def close(self, *, is_complete: bool) -> None:
-        warnings.showwarning = self._show_warning
+        if self._is_hooked:
+            warnings.showwarning = self._show_warning
         self._line.n = 1 if is_complete else self._line.n
         self._line.bar_format = self._layout("00:00" if is_complete else "?")
         self._line.close()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
@@ -33,7 +34,7 @@ class Progress:
         self._n_steps, self._keep = n_steps, keep
         if self._tasks:
             self._tasks.begin(n_steps, step_name)
-        if self._shows_bar:
+        if self._shows_bar and sys.stderr:
             from fastml._base.bar import Bar
 
             self._bar = Bar(type(self._draft).__name__, n_steps, loss_name)

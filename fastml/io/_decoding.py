@@ -10,7 +10,7 @@ from fastml._base.estimator import STATE_VERSION
 from fastml._sklearn_settings import apply_settings
 from fastml.io._catalogue import SHARED, class_named, schema_of
 from fastml.io._objects import KINDS
-from fastml.io._rules import RuleError, at, require
+from fastml.io._rules import RuleError, at, require, tuple_of
 
 _FIRST_STATE_VERSION = 2  # Only pickles are older.
 
@@ -45,7 +45,10 @@ class _Decoder:
             return self._shared[content]
         require(type(content) is list, "must be a list")
         if tag in KINDS:
-            return KINDS[tag].rebuild(*self.decode(content, may_share))
+            parts, kind = tuple(self.decode(content, may_share)), KINDS[tag]
+            if kind.rules is not None:
+                tuple_of(*kind.rules)(parts, {})
+            return kind.rebuild(*parts)
         require(tag in ("array", "dict"), f"has the unknown tag {tag!r}")
         if tag == "array":
             found: Any = self._array(*content)

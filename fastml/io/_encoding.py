@@ -37,7 +37,7 @@ class _Encoder:
             return value
         if kind in (list, range):
             return [self.encode(each, may_share) for each in value]
-        if isinstance(value, dict) or (kind in (np.ndarray, np.memmap) and value.dtype != object):
+        if isinstance(value, dict) or (kind in (np.ndarray, np.memmap) and value.dtype.kind not in "OT"):
             if may_share and id(value) in self._shared:
                 return {"same": self._shared[id(value)][0]}
             encoded = self._dict(value, may_share) if isinstance(value, dict) else self._array(value)
@@ -74,11 +74,11 @@ class _Encoder:
         encoded = {"class": name, "state": state.pop("_format")}
         parameters = {key: state.pop(key) for key in model._get_param_names()}
         settings = take_settings(model, state)
-        for key in state.keys() - schema_of(name).attributes:
-            raise RuleError(f"has the attribute {key!r}, which is no part of its fitted state. Delete it first")
         for group, values in (("parameters", parameters), ("settings", settings), ("fitted", state)):
             encoded[group] = fields = {}
             for key, value in values.items():
+                if values is state and key not in schema_of(name).attributes:
+                    raise RuleError(f"has the attribute {key!r}, which is no part of its fitted state")
                 with at(key):
                     fields[key.lstrip("_")] = self.encode(value, key in SHARED)
         return encoded

@@ -171,6 +171,7 @@ def _support_counts(value: Any, sizes: Sizes) -> None:
     sizes.update(lines=max(n_classes - 1, 1), scores=max(n_classes * (n_classes - 1) // 2, 1))
 
 
+_HIGHEST_DEGREE = 4096  # Each costs a product per pair of rows.
 _MACHINE = {
     "shape_fit_": tuple_of(size("rows"), size("features")),
     "support_": array("vectors", "i", below="rows"),
@@ -179,7 +180,7 @@ _MACHINE = {
     "dual_coef_": matrix("lines vectors", FINITE),
     "intercept_": array("scores", "f"),
     "_coef": maybe(matrix("scores features", FINITE)),
-    "_formula": tuple_of(one_of(KERNELS), whole(0, 2**31), number(*FINITE)),
+    "_formula": tuple_of(one_of(KERNELS), whole(0, _HIGHEST_DEGREE), number(*FINITE)),
     "_gamma": number(*NOT_NEGATIVE),
     "_fit_X": of_type(type(None)),
     **_read_by_users("fit_status_ n_iter_"),
@@ -241,6 +242,7 @@ def _layers_fit(model: Any) -> None:
 _SEARCH = {
     "cv_results_": of_type(dict),
     "multimetric_": FLAG,
+    "_scorer_names": of_type(dict),
     "n_splits_": COUNT,
     "best_estimator_?": fitted_estimator(None),
     "best_params_?": of_type(dict),

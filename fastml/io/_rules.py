@@ -86,7 +86,7 @@ def array(shape: str, kinds: str = "f", within: tuple[float, float] | None = Non
 
 def labels(name: str) -> Rule:
     def check(value: Any, sizes: Sizes) -> None:
-        array(name, "biufMmUSO")(value, sizes)
+        array(name, "biufMmUSOT")(value, sizes)
         require(len(value), "is empty")
 
     return check

@@ -80,18 +80,18 @@ class BayesSearchCV(StepwiseSearch):
     def __getstate__(self) -> dict[str, Any]:
         """Scorers that have a name are made anew, since their classes are private to scikit-learn."""
         state = without_splits(self.__dict__) | {"_format": STATE_VERSION}
-        if _names_in(self.scoring) is not None:
+        if state.get("_scorer_names"):
             state.pop("scorer_", None)
         return state
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         self.__dict__.update(self._migrate(*split_version({"_format": 2} | without_splits(saved))))
-        if "cv_results_" in saved and "scorer_" not in saved:
-            names = (_names_in(self.scoring) or {}).items()
-            scorers = {key: check_scoring(self.estimator, name) for key, name in names}
+        if saved.get("_scorer_names") and "multimetric_" in saved:
+            scorers = {key: check_scoring(self.estimator, name) for key, name in self._scorer_names.items()}
             self.scorer_ = scorers if self.multimetric_ else scorers["score"]
 
     def _search(self, trials: Trials) -> None:
+        self._scorer_names: Any = _names_in(self.scoring)
         random = check_random_state(self.random_state)
         space = Space(self.param_distributions, random)
         proposer = Proposer(space, self.n_iter, random)

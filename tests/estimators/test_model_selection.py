@@ -53,6 +53,7 @@ def test_scikit_learns_tools_are_here():
     assert all(
         getattr(model_selection, name) is getattr(sklearn.model_selection, name)
         for name in sklearn.model_selection.__all__
+        if not name.startswith("Halving")  # Experimental: they join the list once anything has enabled them.
     )
 
 

@@ -7,6 +7,7 @@ import re
 import sys
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import joblib
@@ -133,7 +134,7 @@ def test_watching_changes_nothing(name, capsys):
     assert watcher.threads == {threading.get_ident()}
     assert_array_equal(answers(watcher.models[-1]), answers(plain))
     assert vars(watched).keys() - vars(plain).keys() == {"_skl_callbacks"}
-    assert pickle.dumps(watched.set_callbacks().set_params(verbose=plain.verbose)) == pickle.dumps(plain)
+    assert joblib.hash(watched.set_callbacks().set_params(verbose=plain.verbose)) == joblib.hash(plain)
 
 
 @every_model
@@ -331,3 +332,11 @@ def test_a_quiet_fit_loads_no_bar_and_a_verbose_one_leaves_nothing_running():
         print(threading.active_count(), multiprocessing.get_start_method(allow_none=True))
     """
     assert run_python(code).split() == ["False", "1", "None"]
+
+
+def test_overlapping_bars_of_threads_leave_the_warnings_hook_alone():
+    before = warnings.showwarning
+    with ThreadPoolExecutor(1) as pool:
+        for each in [pool.submit(bar.Bar, "fit", 1, "loss").result() for _ in range(2)]:
+            each.close(is_complete=True)
+    assert warnings.showwarning is before

@@ -67,3 +67,10 @@ def test_a_pickle_is_under_a_quarter_of_scikit_learns(kind, min_samples_leaf):
         for each in (kind, getattr(sklearn.ensemble, kind.__name__))
     )
     assert ours < theirs / 4
+
+
+@pytest.mark.parametrize("examples", FAMILIES.values())
+def test_a_notebook_can_show_every_model(examples):
+    for model, _ in examples():
+        assert "fit" in dir(model)
+        assert type(model).__name__ in model._repr_mimebundle_()["text/html"]

@@ -146,6 +146,8 @@ OWN = "model", "estimator"
         (edited(*OWN, "fitted", "n_features_in_", to=2), "categories.4 is not a column"),
         (edited(*OWN, "fitted", "classes_", to={"array": [0, [10**11], "C"]}), "declares more data"),
         (edited(*OWN, "fitted", "tree", to={"same": 0}), "tree refers to a value"),
+        (edited(*OWN, "parameters", "max_depth", to={"objects": [["a", 10**13], []]}), "not a whole number"),
+        (edited(*OWN, "parameters", "max_depth", to={"masked": [["a"], [False], "U9"]}), "not a tuple of 2"),
         (huge_header, "declares 8000000000000 bytes"),
         (huge_member, "declares more data"),
         (lambda path, manifest, arrays: write(path, manifest, [np.array([print]), *arrays[1:]]), "not a flat array"),

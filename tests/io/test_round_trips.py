@@ -79,6 +79,7 @@ def test_files_of_each_format_still_open(file):
         ["naïve", '"}\n', "🙂"],
         [b"a", b"\xff", b""],
         [1.5, float("inf"), 2**70],
+        [frozenset(each) for each in ("a", "b", "c")],
         [("a", 1), ("a", 2), ("b", 1)],
         [decimal.Decimal(text) for text in ("0.1", "2", "-3")],
         [datetime.date(2020, 1, day) for day in (1, 2, 3)],
@@ -147,6 +148,20 @@ def test_members_share_their_weights_and_categories(path):
     assert_array_equal(loaded.estimators_samples_, forest.estimators_samples_)
 
 
+def search(scoring):
+    return fastml.model_selection.BayesSearchCV(Ridge(), {"alpha": [1, 2]}, n_iter=2, scoring=scoring).fit(X, LABELS)
+
+
+def test_a_search_keeps_the_scorer_of_its_fit(path):
+    model = search("r2").set_params(scoring="neg_mean_squared_error")
+    assert reopened(model, path).score(X, LABELS) == model.score(X, LABELS) > 0
+
+
+def test_labels_of_variable_length(path):
+    y = np.array(["a", "日本", "long"], "T")[LABELS]
+    assert_array_equal(reopened(DecisionTreeClassifier().fit(X, y), path).predict(X), y, strict=True)
+
+
 class Subclass(Ridge):
     pass
 
@@ -164,6 +179,7 @@ def with_attributes(model, **attributes):
         (lambda: BaggingClassifier(sklearn.tree.DecisionTreeClassifier()), "estimator holds a sklearn.tree"),
         (sklearn.linear_model.Ridge, "not one of fastml's"),
         (lambda: make_pipeline(Ridge()), "not one of fastml's"),
+        (lambda: search(lambda *_: 1.0), "scoring holds the function"),
         (Subclass, "not one of fastml's"),
         (lambda: with_attributes(Ridge(), author="me"), "'author'"),
         (lambda: with_attributes(Ridge(), coef_=np.zeros(2)), "coef_ has 2 features"),
