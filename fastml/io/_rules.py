@@ -55,11 +55,13 @@ def agree(sizes: Sizes, name: str, size: int) -> None:
 
 def has_shape(shape: tuple[int, ...], names: str, sizes: Sizes) -> None:
     """The name "any" matches every size, and "..." every shape."""
-    if names != "...":
-        require(len(shape) == len(names.split()), f"has the shape {shape}, and not ({', '.join(names.split())})")
-        for name, size in zip(names.split(), shape, strict=True):
-            if name != "any":
-                agree(sizes, name, size)
+    if names == "...":
+        return
+    if len(shape) != len(wanted := names.split()):
+        raise RuleError(f"has the shape {shape}, and not ({', '.join(wanted)})")
+    for name, size in zip(wanted, shape, strict=True):
+        if name != "any" and sizes.get(name) != size:
+            agree(sizes, name, size)
 
 
 def is_within(values: Any, low: float, high: float) -> bool:
@@ -76,7 +78,7 @@ def array(shape: str, kinds: str = "f", within: tuple[float, float] | None = Non
 
     def check(value: Any, sizes: Sizes) -> None:
         require(type(value) is np.ndarray and value.dtype.kind in kinds, "is not an array of the right type")
-        require(value.dtype != np.float16 or "U" in kinds, "is in half precision")
+        require(value.dtype.char != "e" or "U" in kinds, "is in half precision")
         has_shape(value.shape, shape, sizes)
         bounds = (0, sizes[below] - 1) if below else within
         require(bounds is None or is_within(value, *bounds), "has values out of range")

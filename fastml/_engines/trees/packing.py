@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from fastml._core.jit import kernel
 from fastml._core.memory import Float64s, Int32s, Int64s, Records, Struct
+from fastml._core.random import random_bits
 from fastml._engines.trees.store import (
     FEATURE_MASK,
     HAS_LARGE_SET,
@@ -20,15 +21,17 @@ from fastml._engines.trees.store import (
 )
 
 _FLAGS = (MISSING_GOES_LEFT, IS_CATEGORICAL, HAS_LARGE_SET)
+_MOST_DISTINCT = 2**16 - 1  # Wider codes would save little.
 Packed = NDArray[Any] | tuple[NDArray[Any], NDArray[Any]]
 
 
 def pack_tree(tree: Tree) -> dict[str, Any]:
     is_leaf = tree.is_leaf
-    splits = tree.nodes[~is_leaf]
+    inner, leaves = np.flatnonzero(~is_leaf), np.flatnonzero(is_leaf)
+    splits = {name: tree.nodes[name].take(inner) for name in ("threshold", "test", "skip")}
     is_categorical = splits["test"] & IS_CATEGORICAL != 0
-    value_rows = unbox_all(tree.nodes["threshold"][is_leaf])
-    own_rows = np.flatnonzero(is_leaf) if tree.describes_inner_nodes else np.arange(len(value_rows))
+    value_rows = unbox_all(tree.nodes["threshold"].take(leaves))
+    own_rows = leaves if tree.describes_inner_nodes else np.arange(len(value_rows))
     return {
         "criterion": tree.criterion,
         "n_outputs": tree.n_outputs,
@@ -109,18 +112,37 @@ def unpack_tree(packed: dict[str, Any]) -> Tree:
 
 def _pack(array: NDArray[Any]) -> Packed:
     """Use the narrowest exact type, or codes into a table of the distinct values if that is smaller."""
-    for dtype in (np.uint8, np.uint16, np.float32):
-        with np.errstate(all="ignore"):
-            narrow = array.astype(dtype)
-        if np.array_equal(narrow, array):
-            array = narrow
-            break
+    with np.errstate(all="ignore"):
+        for dtype in (np.uint8, np.uint16, np.float32):
+            # The first few values rule out most types.
+            if (array[:16].astype(dtype) == array[:16]).all() and ((narrow := array.astype(dtype)) == array).all():
+                array = narrow
+                break
     if array.itemsize > 1 and array.size > 64:
-        table = np.unique(array)
-        code_type = np.min_scalar_type(len(table))
-        if table.nbytes + array.size * code_type.itemsize < 0.75 * array.nbytes:
-            return table.searchsorted(array).astype(code_type), table
+        values, codes = np.ascontiguousarray(array, np.float64), np.empty(array.shape, np.int32)
+        firsts = np.empty(min(array.size * 3 // 4, _MOST_DISTINCT), np.int32)
+        slots = np.full(2 << len(firsts).bit_length(), -1, np.int32)
+        if count := _number_distinct(values.view(np.int64), slots, firsts, codes):
+            code_type = np.min_scalar_type(count)
+            if count * array.itemsize + array.size * code_type.itemsize < 0.75 * array.nbytes:
+                return codes.astype(code_type), array.take(firsts[:count])
     return array
+
+
+@kernel
+def _number_distinct(bits: Int64s, slots: Int32s, firsts: Int32s, codes: Int32s) -> int:
+    """Number the values as they first appear. Return their count, or 0 if `firsts` has no room for all."""
+    count, mask = 0, len(slots) - 1
+    for index in range(len(bits)):
+        slot = random_bits(0, bits[index]) & mask
+        while slots[slot] >= 0 and bits[firsts[slots[slot]]] != bits[index]:
+            slot = slot + 1 & mask
+        if slots[slot] < 0:
+            if count == len(firsts):
+                return 0
+            slots[slot], firsts[count], count = count, index, count + 1
+        codes[index] = slots[slot]
+    return count
 
 
 def unpack_array(packed: Packed, dtype: type[np.generic]) -> NDArray[Any]:
