@@ -177,6 +177,7 @@ def wants_pandas(transformer: Any) -> bool:
 
 _CALLBACKS, _PARENT_TASK = "_skl_callbacks", "_parent_callback_ctx"
 _WHILE_FITTING = "_callback_fit_ctx", "_skl_callbacks_to_teardown"
+CALLBACK_ATTRIBUTES = _CALLBACKS, _PARENT_TASK, *_WHILE_FITTING
 
 
 @contextlib.contextmanager

@@ -4,6 +4,8 @@ from typing import Any
 
 import sklearn
 
+from fastml._sklearn_bridge import CALLBACK_ATTRIBUTES
+
 
 def take_settings(model: Any, state: dict[str, Any]) -> dict[str, Any]:
     """Remove them from a state. Callbacks are code, and are left behind."""
@@ -15,8 +17,8 @@ def take_settings(model: Any, state: dict[str, Any]) -> dict[str, Any]:
             method: {name: alias for name, alias in getattr(routing, method).requests.items() if alias is not None}
             for method in _routed_methods(model)
         }
-    for name in [name for name in state if name.startswith(("_skl_callbacks", "_parent_callback", "_callback_fit"))]:
-        del state[name]
+    for name in CALLBACK_ATTRIBUTES:
+        state.pop(name, None)
     return settings
 
 

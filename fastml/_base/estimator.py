@@ -4,7 +4,7 @@ import contextlib
 import functools
 from abc import ABCMeta
 from collections.abc import Iterator
-from types import EllipsisType, ModuleType
+from types import ModuleType
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -14,7 +14,7 @@ from sklearn.base import BaseEstimator
 from fastml._sklearn_bridge import as_configured_sparse
 
 STATE_VERSION = 2
-_IMMUTABLE = {type(None), bool, int, float, str, EllipsisType}
+_IMMUTABLE = {type(None), bool, int, float, str}
 
 
 class Cache(dict[str, Any]):
@@ -39,12 +39,9 @@ class Estimator(BaseEstimator, metaclass=ABCMeta):
 
     def _validate_params(self) -> None:
         """Check plain values only once: the check costs as much as a small fit."""
-        values = []
-        for name in self._get_param_names():
-            value = getattr(self, name)
-            values += [len(value), *value, ...] if type(value) is tuple else [value]
-        is_plain = all(type(value) in _IMMUTABLE for value in values)
-        if not (passed := _passed_checks(type(self), *values) if is_plain else []):
+        values = [getattr(self, name) for name in self._get_param_names()]
+        kinds: list[Any] = [type(each) for value in values for each in (value if type(value) is tuple else [value])]
+        if not (passed := _passed_checks(type(self), *values, *kinds) if _IMMUTABLE.issuperset(kinds) else []):
             super()._validate_params()
             passed.append(True)
 
@@ -70,14 +67,13 @@ class Estimator(BaseEstimator, metaclass=ABCMeta):
         state = {name: value for name, value in vars(self).items() if name != "_cache"}
         for name in self._sparse_state:
             if scipy.sparse.issparse(state.get(name)):
-                matrix = scipy.sparse.csr_array(state[name])
-                state[name] = {part: getattr(matrix, part) for part in ("data", "indices", "indptr", "shape")}
+                state[name] = csr_parts(state[name])
         return state
 
     def _restore(self, state: dict[str, Any]) -> None:
         for name in self._sparse_state:
             if isinstance(parts := state.get(name), dict):
-                matrix = scipy.sparse.csr_array((parts["data"], parts["indices"], parts["indptr"]), parts["shape"])
+                matrix = csr_from(parts)
                 state[name] = matrix if name.startswith("_") else as_configured_sparse(matrix)
         self.__dict__.update(state, _cache=Cache())
 
@@ -90,6 +86,16 @@ class Estimator(BaseEstimator, metaclass=ABCMeta):
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         self._restore(self._migrate(*split_version(saved)))
+
+
+def csr_parts(matrix: Any) -> dict[str, Any]:
+    """Return a sparse matrix as it is saved."""
+    matrix = scipy.sparse.csr_array(matrix)
+    return {part: getattr(matrix, part) for part in ("data", "indices", "indptr", "shape")}
+
+
+def csr_from(parts: dict[str, Any]) -> Any:
+    return scipy.sparse.csr_array((parts["data"], parts["indices"], parts["indptr"]), parts["shape"])
 
 
 def split_version(saved: dict[str, Any]) -> tuple[dict[str, Any], int]:

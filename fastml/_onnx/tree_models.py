@@ -7,6 +7,7 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from fastml._core.quantiles import SLACK
+from fastml._engines.forests.isolating import anomaly_scores
 from fastml._engines.trees.predicting import Predictor
 from fastml._onnx.graph import Graph
 from fastml._onnx.inputs import Layout, read_features
@@ -98,7 +99,7 @@ def _least_ordinary_depth(n_trees: int, offset: float) -> float:
     low, high = -sys.float_info.max, sys.float_info.max
     with np.errstate(over="ignore", under="ignore"):
         while low < (middle := low / 2 + high / 2) < high:
-            low, high = (middle, high) if -0.5 * np.exp2(middle / -n_trees) < offset else (low, middle)
+            low, high = (middle, high) if anomaly_scores(middle, n_trees) < offset else (low, middle)
     return high
 
 

@@ -16,7 +16,7 @@ from fastml._base.targets import Weights, read_weights, rows_with_weight
 from fastml._base.tree_backed import TreeBacked, count_features, trees_of
 from fastml._base.tree_docs import documented
 from fastml._base.tree_models import TREE_CONSTRAINTS
-from fastml._engines.forests.isolating import grow_isolation_trees
+from fastml._engines.forests.isolating import anomaly_scores, grow_isolation_trees
 from fastml._engines.trees.predicting import Predictor
 from fastml._engines.trees.problem import Matrix
 from fastml._engines.trees.store import Tree
@@ -202,7 +202,7 @@ class IsolationForest(OutlierMixin, Reporting, GrowingEnsemble, MetaEstimatorMix
 
     def _scores(self, X: Matrix) -> NDArray[np.float64]:
         predictor = self._predictor()
-        return -0.5 * np.exp2(predictor.sum_values(X, True, self._n_threads())[:, 0] / -len(predictor.trees))
+        return anomaly_scores(predictor.sum_values(X, True, self._n_threads())[:, 0], len(predictor.trees))
 
     def score_samples(self, X: Any) -> NDArray[np.float64]:
         """Return minus each row's anomaly score: near -1 for an anomaly, and -0.5 or more for an ordinary row."""

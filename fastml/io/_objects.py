@@ -15,6 +15,7 @@ import scipy.sparse
 import scipy.stats
 import sklearn.model_selection
 
+from fastml._base.estimator import csr_from, csr_parts
 from fastml.io._rules import COUNT, RANDOM_STATE, TEXT, Rule, array, list_of, maybe, of_type, require, sparse, whole
 
 _SPLITTERS = "KFold StratifiedKFold GroupKFold StratifiedGroupKFold TimeSeriesSplit LeaveOneOut LeaveOneGroupOut "
@@ -69,15 +70,6 @@ def _random_state(state: Any) -> np.random.RandomState:
     random = np.random.RandomState(0)
     random.set_state(state)
     return random
-
-
-def _sparse_parts(value: Any) -> list[Any]:
-    matrix = scipy.sparse.csr_array(value)
-    return [{name: getattr(matrix, name) for name in ("data", "indices", "indptr", "shape")}]
-
-
-def _sparse_array(parts: dict[str, Any]) -> Any:
-    return scipy.sparse.csr_array((parts["data"], parts["indices"], parts["indptr"]), parts["shape"])
 
 
 def _splitter_parts(splitter: Any) -> list[Any]:
@@ -146,7 +138,7 @@ KINDS = {
         _masked_array,
         (of_type(np.ndarray), array("...", "b")),
     ),
-    "sparse": Kind(scipy.sparse.issparse, _sparse_parts, _sparse_array, (sparse("rows columns"),)),
+    "sparse": Kind(scipy.sparse.issparse, lambda value: [csr_parts(value)], csr_from, (sparse("rows columns"),)),
     "decimal": Kind(_of(decimal.Decimal), lambda value: [str(value)], decimal.Decimal, (TEXT,)),
     "date": _by_iso_text(datetime.date),
     "time": _by_iso_text(datetime.time),

@@ -88,6 +88,11 @@ def expected_depths(n_rows: Any) -> NDArray[np.float64]:
     return np.where(n_rows > 2, 2 * (np.log(n - 1) + np.euler_gamma) - 2 * (n - 1) / n, n_rows > 1)
 
 
+def anomaly_scores(sums: Any, n_trees: int) -> Any:
+    """Return them from the sums of the trees' leaf values."""
+    return -0.5 * np.exp2(sums / -n_trees)
+
+
 def grow_isolation_trees(
     X: Matrix,
     n_categories: NDArray[np.intp],

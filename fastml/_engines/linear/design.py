@@ -12,7 +12,6 @@ from fastml._engines.linear.tallying import tally
 
 _DOUBLE_ERROR, _SINGLE_ERROR = 4e-16, 1e-7
 _MOST_CANCELLED = 1e-3  # If centring leaves less of a sum of squares, the origin was badly chosen.
-_FAR = 1e-3  # A column is far from zero if centring would leave less of its squares.
 _SINGLES_FROM = 96  # Columns. With fewer, float32 products save less than mending their errors costs.
 
 
@@ -86,7 +85,7 @@ class Design:
     def squares(self) -> Floats:
         """Each column's sum of squares. Finding them sets `means` and `is_far`."""
         counts = tally(self.table, self.weights)
-        self.is_far = not self.centres and int((counts.centred_squares < _FAR * counts.squares).sum()) > 1
+        self.is_far = not self.centres and int((counts.centred_squares < _MOST_CANCELLED * counts.squares).sum()) > 1
         if self.centres:
             self.means = counts.means[0]
         return (counts.centred_squares if self.centres else counts.squares)[0]

@@ -1,6 +1,7 @@
 """Newton's step under an L1 penalty: the minimum of a quadratic model plus that penalty, over some columns."""
 
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -20,6 +21,17 @@ _WIDEST_SOFTMAX_GRAM, _MOST_EXACT = 1024, 1200  # In coordinates.
 _DAMPING = 1e-12
 
 
+class _Local(NamedTuple):
+    """The objective near a point, over some columns and then any intercept."""
+
+    sample: Sample
+    columns: NDArray[np.int64]
+    start: Floats  # A row per score, as is the next.
+    slopes: Floats
+    curvatures: Floats
+    shares: Floats | None
+
+
 class Stepper:
     """Uses coordinate descent. That crawls if columns are nearly parallel, and an exact method then takes over."""
 
@@ -35,7 +47,7 @@ class Stepper:
         is_exact = self.is_exact and 0 < len(point) * len(chosen) <= _MOST_EXACT
         self.was_sound = is_exact or not (self._design.is_far and len(chosen))
         solve, step = self._by_active_set if is_exact else self._by_descent, np.zeros_like(point)
-        found = solve(sample, columns, point[:, chosen], gradient[:, chosen], *self._curvatures(sample, point))
+        found = solve(_Local(sample, columns, point[:, chosen], gradient[:, chosen], *self._curvatures(sample, point)))
         step[:, chosen] = found.reshape(len(point), -1) - point[:, chosen]
         return step
 
@@ -47,15 +59,8 @@ class Stepper:
         factors = sample.factors * (np.ones(len(shares)) if weights is None else weights[sample.rows])
         return shares * factors[:, None], shares
 
-    def _by_descent(
-        self,
-        sample: Sample,
-        columns: NDArray[np.int64],
-        start: Floats,
-        slopes: Floats,
-        curvatures: Floats,
-        shares: Floats | None,
-    ) -> Floats:
+    def _by_descent(self, local: _Local) -> Floats:
+        sample, columns, start, slopes, curvatures, shares = local
         design, l2, table = self._design, self._objective.l2, sample.table
         if quadratic.suits_gram(table, start.shape[1]) and (shares is None or start.size <= _WIDEST_SOFTMAX_GRAM):
             gram = _hessian(table.with_columns(columns), design.centres, curvatures, shares)
@@ -71,15 +76,8 @@ class Stepper:
         self.is_exact |= descent.n_rounds[0] == _RULES.max_rounds and start.size <= _MOST_EXACT // 4
         return descent.path[0]
 
-    def _by_active_set(
-        self,
-        sample: Sample,
-        columns: NDArray[np.int64],
-        start: Floats,
-        slopes: Floats,
-        curvatures: Floats,
-        shares: Floats | None,
-    ) -> Floats:
+    def _by_active_set(self, local: _Local) -> Floats:
+        sample, columns, start, slopes, curvatures, shares = local
         design, table, (n_scores, size) = self._design, sample.table.with_columns(columns), start.shape
         # Products are taken about a centre even without an intercept, or they would lose the columns' variation.
         centre = np.zeros(len(columns)) if design.centres else table.rough_centre(None)
