@@ -237,7 +237,7 @@ class BaseSGD(Reporting, SparseCoefficients, LinearModel):
             for index in waiting:
                 n_idle[index] = n_idle[index] + 1 if costs[index] > best[index] - tol else 0
                 if settles and n_idle[index]:
-                    point = np.append(descent.coef[index], descent.intercepts[index])
+                    point = np.concatenate([descent.coef[index], descent.intercepts[index : index + 1]])
                     tails[index] = (
                         point if n_idle[index] == 1 else tails[index] + (point - tails[index]) / n_idle[index]
                     )

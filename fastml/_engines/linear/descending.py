@@ -11,7 +11,7 @@ from fastml._core.rows import round_up
 from fastml._core.simd import padded
 from fastml._core.threads import run_parallel
 from fastml._engines.linear.gradients import Differentiator
-from fastml._engines.linear.stepping import DERIVERS, ROWS_AT_ONCE, RUNNERS, SCHEDULES, Epoch, Learner, shuffle
+from fastml._engines.linear.stepping import ROWS_AT_ONCE, RUNNERS, SCHEDULES, Epoch, Learner, shuffle
 from fastml._engines.linear.table import Floats, Table, Weights
 
 _MARGIN_LOSSES = {"hinge", "squared_hinge", "perceptron", "binomial", "modified_huber"}  # Their targets are 0 and 1.
@@ -56,7 +56,8 @@ class Stochastic:
             problem.rows
         )
         self._job = job = _new_epoch(problem, table, settings)
-        self._runner = RUNNERS[table.is_dense and settings.batch_size == 1 and not settings.l1]
+        self._waiting: list[int] = []
+        self._runner = RUNNERS[settings.loss, table.is_dense and settings.batch_size == 1 and not settings.l1]
         self._arrays, learners = padded(3 * n_scores * round_up(width), np.float64), []
         self._arrays = self._arrays[: 3 * n_scores * round_up(width)].reshape(3, n_scores, -1)
         self.coef, self.coef_sums = self._arrays[:2, :, :width]
@@ -65,9 +66,9 @@ class Stochastic:
             learner = Learner(coef=own, lag=lag, paid=paid, scale=1, intercept=intercepts[index], n_seen=n_seen)
             if problem.sides is not None:
                 learner.label, learner.own_weight, learner.other_weight = problem.sides[index]
-            learners.append(learner)
+            learners += [learner, Learner()]  # The blank keeps threads from writing to one cache line.
         job.learners = as_records(learners)
-        records = np.asarray(job.learners)
+        records = np.asarray(job.learners)[::2]
         self.intercepts, self.intercept_sums = records["intercept"], records["intercept_sum"]
         self.rates, self.objectives, self.n_seen = records["rate"], records["objective"], records["n_seen"]
         self.rates[:] = settings.rate
@@ -80,14 +81,15 @@ class Stochastic:
         """Train some of the scores. A seed shuffles the rows."""
         if seed is not None:
             shuffle(self._table.source.rows, seed)
-        self._job.waiting = np.array(waiting)
+        if waiting != self._waiting:
+            self._waiting, self._job.waiting = waiting, 2 * np.array(waiting)
         run_parallel(self._runner, self._job, len(self._job.blocks))
 
 
 def _new_epoch(problem: Problem, table: Table, settings: Settings) -> Epoch:
     job = Epoch(source=table.source, targets=problem.targets, is_classifier=problem.sides is not None)
     job.is_wide = table.n_columns > _WIDE
-    job.other_target, job.derive = _other_target(settings), DERIVERS[settings.loss]
+    job.other_target = _other_target(settings)
     for name in ("epsilon", "l1", "l2", "alpha", "power", "average_from"):
         setattr(job, name, getattr(settings, name))
     if problem.weights is not None:

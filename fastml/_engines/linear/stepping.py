@@ -6,10 +6,11 @@ A step thus touches only the columns that its rows have.
 """
 
 import math
+from typing import Any
 
 from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.losses import LINEAR_LOSSES, Loss
-from fastml._core.memory import Float64s, Int64s, Records, Routine, Struct, invoke
+from fastml._core.memory import Float64s, Int64s, Records, Struct, invoke
 from fastml._core.random import below, random_bits
 from fastml._core.rows import fused, load_floats
 from fastml._core.simd import (
@@ -53,8 +54,6 @@ class Learner(Struct):
     own_weight: float  # and the weights of the two sides.
     other_weight: float
     objective: float  # The last epoch's.
-    loss: float  # The last row's, as is the next.
-    slope: float
 
 
 class Epoch(Struct):
@@ -64,7 +63,6 @@ class Epoch(Struct):
     is_wide: bool  # Dense rows are then read one at a time.
     is_classifier: bool
     other_target: float  # For rows of other classes. The own class's is 1.
-    derive: Routine
     epsilon: float
     l1: float
     l2: float
@@ -83,19 +81,6 @@ class Epoch(Struct):
     blocks: Records[Block]  # Per part. `scores` are a batch's slopes and reaches, and `sums` its rows' rates.
 
 
-def _deriver(loss: Loss) -> Kernel:
-    terms = loss.terms
-
-    def derive(learner: Learner, target: float, score: float, epsilon: float) -> None:
-        value, slope, _ = terms(floats(target), floats(score), epsilon)
-        learner.loss, learner.slope = lane_of(value, 0), lane_of(slope, 0)
-
-    return Kernel(derive, variant=loss.name)
-
-
-DERIVERS = {name: _deriver(loss) for name, loss in LINEAR_LOSSES.items()}
-
-
 @kernel
 def shuffle(rows: Int64s, seed: int) -> None:
     for i in range(1, len(rows)):
@@ -103,31 +88,43 @@ def shuffle(rows: Int64s, seed: int) -> None:
         rows[i], rows[other] = rows[other], rows[i]
 
 
-def _runner(is_plain: bool) -> Kernel:
+def _runner(loss: Loss, is_plain: bool) -> Kernel:
     """A *plain* epoch takes dense rows one by one, without an L1 penalty. Knowing that drops most branches."""
+    terms = loss.terms
 
     def run_epoch(job: Epoch, part: int) -> None:
+        n_rows, block, loaded = job.source.n_rows, job.blocks[part], -1
+        # The learners take turns on rows that are read once for all of them.
+        stretch = ROWS_AT_ONCE if is_plain and not job.is_wide else n_rows
+        for start in range(0, n_rows, stretch):
+            for index in range(part, len(job.waiting), len(job.blocks)):
+                learner, rows = job.learners[job.waiting[index]], (start, min(start + stretch, n_rows))
+                loaded = _learn(job, learner, block, rows, loaded, terms, is_plain)
         for index in range(part, len(job.waiting), len(job.blocks)):
-            _learn(job, job.learners[job.waiting[index]], job.blocks[part], is_plain)
+            _end_epoch(job, job.learners[job.waiting[index]])
 
-    return Kernel(run_epoch, variant=str(is_plain))
+    return Kernel(run_epoch, variant=f"{loss.name}_{is_plain}")
 
 
-RUNNERS = [_runner(False), _runner(True)]
+RUNNERS = {(name, plain): _runner(loss, plain) for name, loss in LINEAR_LOSSES.items() for plain in (False, True)}
 
 
 @helper
-def _learn(job: Epoch, learner: Learner, block: Block, is_plain: bool) -> None:
-    n_rows, first_seen, total, loaded = job.source.n_rows, learner.n_seen, 0.0, -1
+def _learn(
+    job: Epoch, learner: Learner, block: Block, rows: tuple[int, int], loaded: int, terms: Any, is_plain: bool
+) -> int:
+    """Step through a range of rows. `loaded` numbers the rows at hand, before and as returned."""
+    (start, stop), first_seen = rows, learner.n_seen - rows[0]
     batch_size, is_dense = 1 if is_plain else job.batch_size, is_plain or bool(block.read)
-    for first in range(0, n_rows, batch_size):
-        count = 1 if is_plain else min(batch_size, n_rows - first)
+    total = learner.objective if start else 0.0
+    for first in range(start, stop, batch_size):
+        count = 1 if is_plain else min(batch_size, stop - first)
         losses = squares = rates = slope = reach = 0.0
         for i in range(first, first + count):
-            if i // ROWS_AT_ONCE != loaded:
-                loaded = _load(job, block, i)
-                store(block.sums, 0, _rates(job, learner, first_seen + loaded * ROWS_AT_ONCE))
-            weight, loss, slope, reach = _derive(job, learner, block, i, is_dense)
+            loaded = _load(job, block, i) if i // ROWS_AT_ONCE != loaded else loaded
+            if i % ROWS_AT_ONCE == 0:
+                store(block.sums, 0, _rates(job, learner, first_seen + i))
+            weight, loss, slope, reach = _derive(job, learner, block, i, terms, is_dense)
             losses, squares, slope = losses + weight * loss, squares + weight * slope * slope, weight * slope
             rates += block.sums[i % ROWS_AT_ONCE]
             if not is_plain:
@@ -155,13 +152,20 @@ def _learn(job: Epoch, learner: Learner, block: Block, is_plain: bool) -> None:
         if n_averaged > 0:
             learner.scale_sum += learner.scale * n_averaged
             learner.intercept_sum += learner.intercept * n_averaged
+    learner.objective = total
+    return loaded
+
+
+@helper
+def _end_epoch(job: Epoch, learner: Learner) -> None:
+    """Turn the sum of the losses into the objective."""
     _fold(learner)
     sizes = squared = floats(0.0)
     for column in range(0, job.source.n_columns, LANES):
         values = load(learner.coef, column)
         sizes, squared = sizes + absolute(values), squared + values * values
     penalty = (job.l1 * sum_of(sizes) + job.l2 * sum_of(squared) / 2) * (job.schedule < _PA1)
-    learner.objective = total / n_rows + penalty
+    learner.objective = learner.objective / job.source.n_rows + penalty
 
 
 @helper
@@ -219,7 +223,7 @@ def _batch_rate(job: Epoch, learner: Learner, rates: float, count: int, loss_per
 
 
 @helper
-def _derive(job: Epoch, learner: Learner, block: Block, i: int, is_dense: bool) -> tuple[float, float, float, float]:
+def _derive(job: Epoch, learner: Learner, block: Block, i: int, terms: Any, is_dense: bool) -> tuple[float, ...]:
     """Return a row's weight, loss and slope, and its *reach*: how much of its error a step at rate 1 takes away."""
     source, row = job.source, job.source.rows[i]
     target, weight = job.targets[row], or_else(job.weights, row, 1.0)
@@ -246,8 +250,8 @@ def _derive(job: Epoch, learner: Learner, block: Block, i: int, is_dense: bool) 
         for entry in range(start, stop if needs_square else 0):
             square += entry_at(source, entry) * entry_at(source, entry)
     score = (total + other) * learner.scale + learner.intercept
-    invoke(job.derive, learner, target, score, job.epsilon)
-    loss, slope = learner.loss + (score + square) * 0.0, learner.slope  # Some losses would hide NaN.
+    losses, slopes, _ = terms(floats(target), floats(score), job.epsilon)
+    loss, slope = lane_of(losses, 0) + (score + square) * 0.0, lane_of(slopes, 0)  # Some losses would hide NaN.
     reach = job.curvature * weight * (square + job.intercept_share)
     if job.schedule == _PA1:  # Passive-aggressive steps (Crammer et al., 2006) go in place of the slope.
         slope *= min(learner.rate, loss / square) if square else 0.0
