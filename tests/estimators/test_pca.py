@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import scipy.stats
+import sklearn.datasets
 import sklearn.decomposition
 from hypothesis import given
 from hypothesis import strategies as st
@@ -58,6 +59,13 @@ def test_tiny_variances_keep_their_digits(n_rows, width, rotates, least, rtol):
     model = PCA(40, whiten=True).fit(X)
     assert_allclose(np.sqrt(model.explained_variance_), deviations, rtol=rtol)
     assert_allclose(model.transform(X).std(axis=0, ddof=1), 1, rtol=1e-3)
+
+
+def test_columns_of_very_different_sizes_are_whitened_to_ten_digits():
+    X = sklearn.datasets.load_breast_cancer().data  # Its variances span twelve orders.
+    model = PCA(whiten=True).fit(X)
+    assert_allclose(np.cov(model.transform(X).T), np.eye(30), atol=1e-10)
+    assert_allclose(model.components_ @ model.components_.T, np.eye(30), atol=1e-14)
 
 
 @pytest.mark.parametrize(("n_rows", "width"), [(3000, 5), (3000, 150), (120, 900)])

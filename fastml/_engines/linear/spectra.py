@@ -14,6 +14,7 @@ from fastml._engines.linear.table import Floats
 
 _ROUGH_PASSES, _USUAL_PASSES, _MOST_PASSES = 6, 25, 2000
 _BLOCKS_PER_RESTART, _BLOCKS_KEPT = 7, 2
+_TINY_ANGLE = 1e-8  # Its square is lost in rounding.
 
 
 def _leading(products: Floats, count: int) -> tuple[Floats, Floats]:
@@ -23,7 +24,7 @@ def _leading(products: Floats, count: int) -> tuple[Floats, Floats]:
         values, vectors = scipy.linalg.eigh(products, subset_by_index=(size - count, size - 1), check_finite=False)
     else:
         values, vectors = np.linalg.eigh(products)
-    return np.maximum(values[::-1][:count], 0), vectors.T[::-1][:count]
+    return np.maximum(values[::-1][:count], 0), vectors.T[::-1][:count].copy()  # BLAS takes no negative steps.
 
 
 def _is_accurate(least: float, largest: float, squares: Floats, design: Design, error: float) -> bool:
@@ -33,13 +34,26 @@ def _is_accurate(least: float, largest: float, squares: Floats, design: Design, 
     return least >= max(largest, squares.max()) * (TRUSTED / 1000 if design.is_float32 else TRUSTED)
 
 
-def _has_kept_digits(products: Floats, squares: Floats, values: Floats, vectors: Floats, ridge: float) -> bool:
-    """Check all eigenpairs of the products plus a ridge, each by its own size and not by the largest."""
-    if len(values) < len(products) or not (values > TRUSTED * (np.square(vectors) @ squares)).all():
-        return False  # The products' own rounding is too much for some.
-    whitener = vectors / np.sqrt(values)[:, None]
-    identity = whitener @ products @ whitener.T + np.diag(ridge / values)
-    return bool(np.abs(identity - np.eye(len(values))).max() < 1e-9)
+def _polished(products: Floats, squares: Floats, vectors: Floats, ridge: float) -> tuple[Floats, Floats] | None:
+    """Return all eigenpairs of the products, each accurate for its own size plus a ridge, or None if these can't be.
+
+    All pairs of vectors turn at once by the tiny angles that Jacobi's method would find. That takes the largest
+    values' rounding errors out of the small ones, for much less than a stable factorisation.
+    """
+    if len(vectors) < len(products):
+        return None
+    inner = vectors @ products @ vectors.T
+    values = inner.diagonal().copy()
+    if not (values + ridge > TRUSTED * (np.square(vectors) @ squares)).all():
+        return None  # The products' own rounding is too much for some.
+    inner = (inner + inner.T) / 2
+    inner.flat[:: len(inner) + 1] = 0
+    gaps, sizes, roots = values[:, None] - values, np.abs(inner), np.sqrt(values + ridge)
+    turns = sizes < _TINY_ANGLE * np.abs(gaps)
+    if not (sizes < np.where(turns, 1e-6, 1e-9) * roots * roots[:, None]).all():  # Turning squares an error.
+        return None
+    order = np.argsort(-values, kind="stable")
+    return values[order].clip(0), (vectors + inner / np.where(turns, gaps, np.inf) @ vectors)[order]
 
 
 def _svd(matrix: Floats, *, completes: bool) -> tuple[Floats, Floats, Floats]:
@@ -72,8 +86,8 @@ def by_columns(
         if not _is_accurate(found[-1] + ridge, found[0], squares, design, error):
             if error > TRUSTED**2:
                 return by_columns(design, count, ridge)
-            if not _has_kept_digits(products, squares[live], found + ridge, rows, ridge):
-                _, found, rows = _svd(root_of(design, moments)[:, live], completes=True)
+            polished = _polished(products, squares[live], rows, ridge)
+            found, rows = polished or _svd(root_of(design, moments)[:, live], completes=True)[1:]
         values[: min(n_live, len(found))], vectors[:n_live, live] = found[:n_live], rows[:n_live]
     vectors[np.arange(n_live, count), np.flatnonzero(squares == 0)[: count - n_live]] = 1
     return values, vectors, total
@@ -159,17 +173,20 @@ def _iterate(
     """Block Lanczos with thick restarts, beside the vectors already `found`."""
     width = design.table.n_columns
     unit = design.squares.max() or 1.0  # Residuals are squared once more.
-    capacity, size = min(_BLOCKS_PER_RESTART * block, width - len(found)), 0
+    capacity, size, oldest = min(_BLOCKS_PER_RESTART * block, width - len(found)), 0, 0
     basis, projected = np.empty((capacity + block, width)), np.empty((capacity + block,) * 2)
     fresh, tol = _orthonormal(random.normal(size=(block, width)), found), 1e-6 if design.is_float32 else 1e-9
     for n_passes in range(1, _MOST_PASSES + 1):
         new = slice(size, size := size + len(fresh))
         basis[new], images = fresh, design.gradient(fresh) / unit
-        projected[new, :size] = images @ basis[:size].T
+        projected[new, :size] = 0
+        projected[new, oldest:size] = images @ basis[oldest:size].T
         values, mixes = _leading(projected[:size, :size], min(size, _BLOCKS_KEPT * block))
         if is_rough and n_passes >= _ROUGH_PASSES:
             break
-        images -= projected[new, :size] @ basis[:size] + (images @ found.T @ found if len(found) else 0)
+        if len(found):
+            images -= images @ found.T @ found
+        images -= projected[new, oldest:size] @ basis[oldest:size]
         # Only the last block's images leave the basis, so they make up the residuals.
         residuals = np.vecdot(mixes[:count, new] @ (images @ images.T), mixes[:count, new])
         if (residuals <= np.square(tol * values[:count] + 1e-14 * values[0])).all():
@@ -177,6 +194,8 @@ def _iterate(
         fresh = _orthonormal(images, found, basis[:size])[: width - len(found) - size]
         if not len(fresh):
             break
+        # A block's images reach back only to the block before it, unless directions were dropped or mixed.
+        oldest = new.start if len(fresh) == block and size + block <= capacity else 0
         if size + len(fresh) > capacity:
             basis[: len(mixes)] = mixes @ basis[:size]
             size, mixes = len(mixes), np.eye(len(mixes))
