@@ -41,6 +41,7 @@ def linear(model: str, table: Any, n_rows: int, n_columns: int, n_classes: int =
         peers += ["celer", "skglm", *["sklearn-gram"] * is_tall]
     if model == "logistic" and parameters.get("l1_ratio"):
         peers = ["sklearn-saga"] if n_classes > 2 else ["sklearn-liblinear", "skglm"]
+        peers += ["sklearn-cd-gram" if is_tall else "sklearn-cd"]
     elif model == "logistic":
         peers += ["sklearn-newton"] * (is_tall and n_classes * n_columns < 1000) + ["sklearn-liblinear"] * (
             n_classes == 2

@@ -15,6 +15,8 @@ SETTINGS: dict[str, dict[str, Any]] = {  # Under which scikit-learn is often fas
     "sklearn-gram": {"precompute": True},
     "sklearn-newton": {"solver": "newton-cholesky"},
     "sklearn-liblinear": {"solver": "liblinear"},
+    "sklearn-cd": {"solver": "newton-cd"},
+    "sklearn-cd-gram": {"solver": "newton-cd-gram"},
     "sklearn-saga": {"solver": "saga"},
 }
 PACKAGES = {

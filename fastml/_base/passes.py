@@ -20,7 +20,6 @@ from fastml._engines.linear.products import product
 from fastml._engines.linear.table import Floats, NotFiniteError, Table
 
 _FEW_PRODUCTS = 1 << 13  # NumPy is then done before a pass is set up, and BLAS keeps to one thread.
-_FEW_BY_BLAS, _MANY_SCORES = 1 << 21, 16  # With so many scores, reading X thrice costs little beside the products.
 
 
 def as_table(estimator: Any, X: Any, **options: Any) -> Table:
@@ -82,15 +81,10 @@ def _few_scores(X: Any, coef: NDArray[Any], shift: Floats | None) -> Floats | No
     if type(X) is not np.ndarray:
         is_few = X.shape[0] == 1 and X.nnz * len(coef) <= _FEW_PRODUCTS and is_finite(X.data)
         return np.dot(coef[:, X.indices], X.data.astype(np.float64))[None] if is_few else None
-    n_products = X.size * len(coef)
-    if n_products > (_FEW_BY_BLAS if len(coef) >= _MANY_SCORES else _FEW_PRODUCTS) or not is_finite(X):
+    if X.size * len(coef) > _FEW_PRODUCTS or not is_finite(X):
         return None
     rows = X.astype(np.float64, copy=False) if shift is None else np.subtract(X, shift, dtype=np.float64)
-    if n_products <= _FEW_PRODUCTS:
-        return np.dot(rows, coef.T)
-    with one_blas_thread(), np.errstate(all="ignore"):
-        scores = np.dot(rows, coef.T)
-    return scores if is_finite(scores) else None
+    return np.dot(rows, coef.T)
 
 
 def warn_unless(has_converged: bool, message: str) -> None:

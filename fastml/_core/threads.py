@@ -86,11 +86,13 @@ def run_parallel(part: Kernel, job: Struct, n_parts: int) -> None:
     if n_parts > 1 and _gate.acquire(blocking=False):
         try:
             threads_before = numba.get_num_threads()
-            numba.set_num_threads(min(n_parts, threads_before))
+            if is_fewer := n_parts < threads_before:  # Setting them takes as long as entering the region.
+                numba.set_num_threads(n_parts)
             try:
                 _parallel_region(part.address, address_of_struct(job), n_parts)
             finally:
-                numba.set_num_threads(threads_before)
+                if is_fewer:
+                    numba.set_num_threads(threads_before)
         finally:
             _gate.release()
     else:

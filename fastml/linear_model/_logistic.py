@@ -166,7 +166,8 @@ class LogisticRegression(Reporting, LinearClassifier):
             found = None if l1 else minimise_by_rows(objective, point, self.tol, self.max_iter, report)
             point = start_from_sample(objective, point, l1)
         point, n_iter, has_converged = found or minimise(objective, point, l1, self.tol, self.max_iter, report)
-        advice = "Raise max_iter." if n_iter == self.max_iter else "Centre the columns, or fit an intercept."
+        remedy = "Raise tol or alpha." if self.fit_intercept else "Centre the columns, or fit an intercept."
+        advice = "Raise max_iter." if n_iter == self.max_iter else remedy
         warn_unless(has_converged, f"LogisticRegression failed to converge in {n_iter} iterations. {advice}")
         keep(self, point, n_iter)
 

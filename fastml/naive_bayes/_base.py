@@ -89,7 +89,8 @@ class NaiveBayes(ClassifierMixin, Estimator):
         return scores
 
     def _finite_log_priors(self) -> Floats:
-        return np.where(self._log_priors() > -np.inf, self._log_priors(), 0.0)
+        log_priors = self._log_priors()
+        return np.where(log_priors > -np.inf, log_priors, 0.0)
 
     def predict(self, X: Any) -> NDArray[Any]:
         """Return the likeliest class."""

@@ -73,8 +73,8 @@ class GaussianNB(NaiveBayes):
 
     def _log_likelihoods(self, X: Any) -> tuple[Floats, Floats | None]:
         means, variances = np.asarray(self.theta_), np.asarray(self.var_)
-        factors = -0.5 / np.maximum(variances, _LEAST_VARIANCE)
-        logs = np.log(2 * np.pi * np.maximum(variances, _LEAST_VARIANCE))
+        floored = np.maximum(variances, _LEAST_VARIANCE)
+        factors, logs = -0.5 / floored, np.log(2 * np.pi * floored)
         if not variances.all():  # A column that all classes have at one value would drown the others.
             seen = self.class_count_ > 0
             is_telling = variances[seen].any(axis=0) | (np.ptp(means[seen], axis=0) > 0)

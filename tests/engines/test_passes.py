@@ -59,6 +59,10 @@ def test_products(drawn, n_scores, is_single):
     assert_allclose(product(table.with_rows(np.arange(len(X))), coef, intercepts), found, atol=1e-4)
     rows, shift = X.astype("f4" if is_single else "f8", order="C"), random.normal(size=X.shape[1])
     assert_allclose(direct_product(rows, coef, intercepts, shift, 3), (rows - shift) @ coef.T + intercepts, atol=1e-12)
+    assert_allclose(direct_product(rows, coef, intercepts, None, 3), rows @ coef.T + intercepts, atol=1e-12)
+    rows[random.integers(len(rows)), -1] = np.nan
+    with pytest.raises(NotFiniteError):
+        direct_product(rows, coef, intercepts, None, 3)
 
 
 def test_products_with_many_coefficients():

@@ -15,6 +15,7 @@ from fastml._engines.linear.table import Floats, Table, Weights, check_finite
 from fastml._engines.linear.tallying import tally
 
 _MOST_CANCELLED = 1e-4
+_FEW_TERMS = 1 << 14  # NumPy is then done before a pass is set up.
 
 
 def class_moments(
@@ -38,6 +39,11 @@ def class_moments(
 
 def gaussian_scores(table: Table, means: Floats, factors: Floats, intercepts: Floats) -> Floats:
     """Return `intercepts + Σ factors * (row - means)²`, for each class."""
+    if table.n_rows * means.size <= _FEW_TERMS:
+        with np.errstate(all="ignore"):
+            scores = np.vecdot(np.square(table.copy()[:, None] - means), factors) + intercepts
+        check_finite(scores)
+        return scores
     sweep, width = new_sweep(table, len(means)), table.n_columns
     sweep.coef = coef = np.zeros((len(means), 2, round_up(width)))
     coef[:, 0, :width] = means

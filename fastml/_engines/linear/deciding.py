@@ -34,7 +34,7 @@ def _run(work: Kernel, scores: Floats, n_threads: int, **fields: Any) -> None:
 
 def winners(scores: Floats, n_threads: int) -> NDArray[np.int64]:
     """Return each row's first highest score's place."""
-    if scores.size < _CELLS_WORTH_A_THREAD // 16:
+    if scores.size < _CELLS_WORTH_A_THREAD // 4:
         return scores.argmax(axis=1)
     found = np.empty(len(scores), np.int64)
     _run(_find_winners, scores, n_threads, winners=found)

@@ -1,4 +1,4 @@
-"""Scores straight from contiguous rows of floats, for when there are too few of them to pay for blocks."""
+"""Scores straight from contiguous rows of floats, which spares a sweep's set-up and its trips through blocks."""
 
 import math
 from typing import Any
@@ -8,85 +8,94 @@ from numpy.typing import NDArray
 
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float32s, Float64s, Struct
-from fastml._core.rows import fused, load_floats, store_some
-from fastml._core.simd import LANES, Vector, floats, lane_of, sum_of, unzip, with_lane
+from fastml._core.rows import fused, load_floats, round_up, store_some
+from fastml._core.simd import LANES, Vector, floats, padded, store, sum_of, unzip
 from fastml._core.spans import prefetch
 from fastml._core.threads import run_parallel
 from fastml._engines.linear.table import Floats, check_finite
+from fastml._engines.linear.tile import BEST_HEIGHT, register_tile
 
-_PRODUCTS_WORTH_A_THREAD, _FEW_PRODUCTS = 1 << 16, 1 << 18
+_PRODUCTS_WORTH_A_THREAD, _FEW_PRODUCTS = 1 << 16, 1 << 21
+_MOST_CACHED = 1 << 16  # Coefficients, which every few rows meet anew.
 _BYTES_AHEAD = 4096
 
 
 class _Job(Struct):
-    float32s: Float32s
+    float32s: Float32s  # The matrix is in one of these two.
     float64s: Float64s
     width: int
+    n_rows: int
+    n_scores: int
     coef: Float64s
     intercepts: Float64s
-    shift: Float64s  # Empty for zeros.
+    shift: Float64s  # For tiles, as is the next. Empty for zeros.
+    scratch: Float64s
     scores: Float64s
     n_parts: int
     has_overflowed: bool
 
 
 def is_suitable(X: Any, n_scores: int) -> bool:
-    is_readable = type(X) is np.ndarray and X.dtype.kind == "f" and X.flags.c_contiguous and X.flags.aligned
-    return is_readable and (n_scores == 1 or len(X) < LANES or X.size * n_scores <= _FEW_PRODUCTS)
+    if not (type(X) is np.ndarray and X.dtype.kind == "f" and X.flags.c_contiguous and X.flags.aligned):
+        return False
+    is_cached = X.shape[1] * round_up(n_scores) <= _MOST_CACHED
+    return n_scores == 1 or len(X) < LANES or (is_cached and (X.itemsize == 8 or X.size * n_scores <= _FEW_PRODUCTS))
 
 
 def direct_product(X: NDArray[Any], coef: Floats, intercepts: Any, shift: Floats | None, n_threads: int) -> Floats:
     """Return `(X - shift) @ coef.T + intercepts`."""
     n_parts = max(min(n_threads, X.size * len(coef) // _PRODUCTS_WORTH_A_THREAD), 1)
-    scores = np.empty((len(X), len(coef)))
-    job = _Job(width=X.shape[1], coef=np.ascontiguousarray(coef, np.float64), scores=scores, n_parts=n_parts)
-    job.intercepts = np.zeros(len(coef)) + intercepts
+    scores, coef = np.empty((len(X), len(coef))), np.ascontiguousarray(coef, np.float64)
+    job, work = _Job(width=X.shape[1], scores=scores, n_parts=n_parts), _add_up_rows
+    if has_few_rows := len(X) < LANES:  # The coefficients then stream past them.
+        X, coef = coef, np.subtract(X, 0.0 if shift is None else shift, dtype=np.float64)
+    elif len(coef) > 1 or shift is not None:
+        share = round_up(X.shape[1]) * (round_up(len(coef)) + BEST_HEIGHT) + 2 * LANES
+        job.scratch, work = padded(n_parts * share, np.float64)[:-LANES], _tile_rows
+        job.shift = np.ascontiguousarray(() if shift is None else shift, np.float64)
+    job.n_rows, job.n_scores, job.coef = len(X), len(coef), coef
+    job.intercepts = np.zeros(len(coef)) + (0.0 if has_few_rows else intercepts)
     setattr(job, "float32s" if X.itemsize == 4 else "float64s", X)
-    if shift is not None:
-        job.shift = np.ascontiguousarray(shift, np.float64)
-    run_parallel(_score_rows, job, n_parts)
+    run_parallel(work, job, n_parts)
     check_finite(math.inf if job.has_overflowed else 0.0)
-    return scores
+    return scores + intercepts if has_few_rows else scores
 
 
 @kernel
-def _score_rows(job: _Job, part: int) -> None:
+def _add_up_rows(job: _Job, part: int) -> None:
+    """Write a line of scores for each row of coefficients."""
     if len(job.float32s):
-        _score_part(job, job.float32s, _BYTES_AHEAD // 4, part)
+        _add_up_part(job, job.float32s, _BYTES_AHEAD // 4, part)
     else:
-        _score_part(job, job.float64s, _BYTES_AHEAD // 8, part)
+        _add_up_part(job, job.float64s, _BYTES_AHEAD // 8, part)
 
 
 @helper
-def _score_part(job: _Job, values: Any, ahead: int, part: int) -> None:
-    """Four scores at a time, whose chains of additions overlap."""
-    size, n_scores, totals = len(job.scores), len(job.intercepts), floats(0.0)
-    start, stop, zeros = size * part // job.n_parts, size * (part + 1) // job.n_parts, floats(0.0)
-    first, ahead = (start // n_scores, start % n_scores), ahead + 3 * job.width * (job.width < ahead)
-    for index in range(start, stop, 4):
-        second = _next(first, n_scores, index + 1 < stop)
-        third = _next(second, n_scores, index + 2 < stop)
-        fourth = _next(third, n_scores, index + 3 < stop)
-        sums, pairs = (zeros, zeros, zeros, zeros), (first, second, third, fourth)
-        for column in range(0, job.width & -LANES, LANES):
-            sums = _add_four(job, values, pairs, sums, column, LANES, ahead)
-        if job.width % LANES:
-            sums = _add_four(job, values, pairs, sums, job.width & -LANES, job.width % LANES, ahead)
-        halves = _fold(_fold(sums[0], sums[1]), _fold(sums[2], sums[3]))
-        scores = _fold(halves, halves)
-        for lane in range(4):
-            scores = with_lane(scores, lane, lane_of(scores, lane) + job.intercepts[pairs[lane][1]])
-        store_some(job.scores, index, scores, min(stop - index, 4))
-        totals, first = fused(scores, 0.0, totals), _next(fourth, n_scores, True)
+def _add_up_part(job: _Job, values: Any, ahead: int, part: int) -> None:
+    start, stop, totals = job.n_rows * part // job.n_parts, job.n_rows * (part + 1) // job.n_parts, floats(0.0)
+    ahead = ahead + 3 * job.width * (job.width < ahead)
+    for row in range(start, stop, LANES):
+        for index in range(job.n_scores):
+            coef = job.coef[index * job.width :]
+            upper, lower = _four(job, values, coef, row, stop, ahead), _four(job, values, coef, row + 4, stop, ahead)
+            scores = _fold(upper, lower) + job.intercepts[index]
+            store_some(job.scores, index * job.n_rows + row, scores, stop - row)
+            totals = fused(scores, 0.0, totals)
     if sum_of(totals) != 0:
         job.has_overflowed = True
 
 
 @helper
-def _next(pair: tuple[int, int], n_scores: int, exists: bool) -> tuple[int, int]:
-    """Return the row and the score after these, or these again."""
-    wraps = exists & (pair[1] + 1 == n_scores)
-    return pair[0] + wraps, (pair[1] + exists) * (not wraps)
+def _four(job: _Job, values: Any, coef: Float64s, row: int, stop: int, ahead: int) -> Vector:
+    """Return two partial sums for each of four rows, whose chains of additions overlap. The last row repeats."""
+    width, last, zeros = job.width, stop - 1, floats(0.0)
+    rows = min(row, last) * width, min(row + 1, last) * width, min(row + 2, last) * width, min(row + 3, last) * width
+    sums = zeros, zeros, zeros, zeros
+    for column in range(0, width & -LANES, LANES):
+        sums = _add_four(values, coef, rows, sums, column, LANES, ahead)
+    if width % LANES:
+        sums = _add_four(values, coef, rows, sums, width & -LANES, width % LANES, ahead)
+    return _fold(_fold(sums[0], sums[1]), _fold(sums[2], sums[3]))
 
 
 @helper
@@ -97,20 +106,64 @@ def _fold(first: Vector, second: Vector) -> Vector:
 
 
 @helper
-def _add_four(job: _Job, values: Any, pairs: Any, sums: Any, column: int, count: int, ahead: int) -> Any:
-    shift = load_floats(job.shift, column, count) if len(job.shift) else floats(0.0)
+def _add_four(values: Any, coef: Float64s, rows: Any, sums: Any, column: int, count: int, ahead: int) -> Any:
+    factors = load_floats(coef, column, count)
     return (
-        _add(job, values, pairs[0], sums[0], shift, column, count, ahead),
-        _add(job, values, pairs[1], sums[1], shift, column, count, ahead),
-        _add(job, values, pairs[2], sums[2], shift, column, count, ahead),
-        _add(job, values, pairs[3], sums[3], shift, column, count, ahead),
+        fused(_streamed(values, rows[0] + column, count, ahead), factors, sums[0]),
+        fused(_streamed(values, rows[1] + column, count, ahead), factors, sums[1]),
+        fused(_streamed(values, rows[2] + column, count, ahead), factors, sums[2]),
+        fused(_streamed(values, rows[3] + column, count, ahead), factors, sums[3]),
     )
 
 
 @helper
-def _add(job: _Job, values: Any, pair: Any, sums: Vector, shift: Vector, column: int, count: int, ahead: int) -> Vector:
-    place = pair[0] * job.width + column
+def _streamed(values: Any, place: int, count: int, ahead: int) -> Vector:
     prefetch(values, place + ahead)
-    return fused(
-        load_floats(values, place, count) - shift, load_floats(job.coef, pair[1] * job.width + column, count), sums
-    )
+    return load_floats(values, place, count)
+
+
+@helper
+def _keep_scores(out: tuple[Float64s, int, Vector], row: int, sums: Vector) -> None:
+    scores, pitch, intercepts = out
+    if row * pitch < len(scores):
+        store_some(scores, row * pitch, sums + intercepts, len(scores) - row * pitch)
+
+
+_tile = register_tile(LANES, fused, _keep_scores, BEST_HEIGHT)
+
+
+@kernel
+def _tile_rows(job: _Job, part: int) -> None:
+    """Write a line of scores for each row. Each part lays out the coefficients for itself, in panels."""
+    width, n_scores, pitch, totals = job.width, job.n_scores, round_up(job.width), floats(0.0)
+    rows = job.scratch[len(job.scratch) // job.n_parts * part :]
+    panels = rows[BEST_HEIGHT * pitch :]
+    for index in range(n_scores):
+        for column in range(width):
+            panels[(index & -LANES) * width + column * LANES + index % LANES] = job.coef[index * width + column]
+    stop = job.n_rows * (part + 1) // job.n_parts
+    for first in range(job.n_rows * part // job.n_parts, stop, BEST_HEIGHT):
+        if len(job.float32s):
+            _read_rows(job, job.float32s, rows, first, stop)
+        else:
+            _read_rows(job, job.float64s, rows, first, stop)
+        # Whole vectors are quicker to store. What they spill into the next row is overwritten, in this order.
+        for index in range(n_scores - 1 & -LANES, -1, -LANES):
+            scores = job.scores[first * n_scores + index : stop * n_scores]
+            out = scores, n_scores, load_floats(job.intercepts, index, n_scores - index)
+            _tile(out, (rows, 1, pitch), (panels[index * width :], LANES), width)
+        last = min(first + BEST_HEIGHT, stop) * n_scores
+        for place in range(first * n_scores, last, LANES):
+            totals = totals + load_floats(job.scores, place, last - place) * 0.0
+    if sum_of(totals) != 0:
+        job.has_overflowed = True
+
+
+@helper
+def _read_rows(job: _Job, values: Any, rows: Float64s, first: int, stop: int) -> None:
+    width, ahead = job.width, max(BEST_HEIGHT * job.width, _BYTES_AHEAD // 8)
+    for column in range(0, width, LANES):
+        shift = load_floats(job.shift, column, width - column) if len(job.shift) else floats(0.0)
+        for i in range(min(BEST_HEIGHT, stop - first)):
+            some = _streamed(values, (first + i) * width + column, width - column, ahead)
+            store(rows, i * round_up(width) + column, some - shift)

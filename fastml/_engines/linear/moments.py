@@ -47,7 +47,7 @@ class _Job(Struct):
     stop_block: int
     blocks: Records[Block]
     add_block: Routine
-    sums: Float64s  # Per shard, at least the upper triangle.
+    sums: Float64s  # Per shard, at least the lower triangle.
 
 
 def moments_of(
@@ -105,7 +105,7 @@ def _extra(job: _Job, row: int, index: int) -> float:
 
 
 def _adder(is_single: bool) -> Kernel:
-    tile, (narrow, wide) = new_tile(is_single), widths_for(is_single)
+    tile, wide = new_tile(is_single), widths_for(is_single)[1]
 
     @helper
     def add_panels(job: _Job, block: Block, values: Any, first: int, count: int, stripe: int) -> None:
@@ -114,13 +114,11 @@ def _adder(is_single: bool) -> Kernel:
             place = place_of(block, source.n_columns + index)
             for i in range(count):
                 values[place + i * wide] = _extra(job, first + i, index) * or_else(block.row_scales, first + i, 1.0)
-        n_done, n_tiles = 0, n_panels * (n_panels - 1) // 2 * wide // HEIGHT + -(-job.width // HEIGHT)
+        n_done, n_tiles = 0, n_panels * -(-job.width // HEIGHT) - n_panels * (n_panels - 1) // 2 * wide // HEIGHT
         for start in range(stripe * wide, job.width, job.n_stripes * wide):
-            stop = min(start + wide, job.width)
-            for row in range(0, stop, HEIGHT):
-                column = max(start, row & -narrow)
-                left, right = (values[place_of(block, row) :], wide, 1), (values[place_of(block, column) :], wide)
-                tile((block.sums[row * pitch + column :], pitch), left, right, count, stop - column)
+            for row in range(start, job.width, HEIGHT):  # Tiles are wider than high, so this triangle wastes less.
+                left, right = (values[place_of(block, row) :], wide, 1), (values[place_of(block, start) :], wide)
+                tile((block.sums[row * pitch + start :], pitch), left, right, count, row + HEIGHT - start)
                 if job.width <= _WIDEST_PREFETCHED:
                     fetch(source, first + count, count, min(n_done, n_tiles - 1), n_tiles)
                 n_done += 1
@@ -148,9 +146,9 @@ def _add_sparse_rows(job: _Job, block: Block, first: int, count: int, stripe: in
             if job.n_stripes == 1 or column % job.n_stripes == stripe:
                 value = entry_at(source, entry) if entry < stop else _extra(job, row, entry - stop)
                 sums, factor = block.sums[column * job.pitch :], value * scale * scale
-                for other in range(entry, stop):
+                for other in range(start, min(entry + 1, stop)):
                     sums[source.columns[other]] += factor * entry_at(source, other)
-                for index in range(job.n_targets + 1):
+                for index in range(entry + 1 - stop):
                     sums[width + index] += factor * _extra(job, row, index)
 
 
@@ -164,14 +162,14 @@ def _total(job: _Job, row: int, column: int) -> float:
 
 @kernel
 def _gather(job: _Job, centres: bool, products: Float64s, means: Float64s, squares: Float64s) -> float:
-    """Add up the shards, centre, and fill in the lower triangle; return the weight."""
+    """Add up the shards, centre, and fill in the upper triangle; return the weight."""
     size = job.width - 1
     weight = _total(job, size, size)
     for row in range(size):
-        squares[row], means[row] = _total(job, row, row), _total(job, row, size) / weight if centres and weight else 0.0
+        squares[row], means[row] = _total(job, row, row), _total(job, size, row) / weight if centres and weight else 0.0
     for first in range(0, size, 16):  # A band at a time, so that the mirrored writes share cache lines.
-        for row in range(min(first + 16, size)):
-            for column in range(max(first, row), min(first + 16, size)):
+        for row in range(first, size):
+            for column in range(first, min(first + 16, row + 1)):
                 product = _total(job, row, column) - means[row] * weight * means[column]
                 products[row * size + column] = products[column * size + row] = product
     return weight

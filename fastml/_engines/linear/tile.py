@@ -25,7 +25,7 @@ def widths_for(is_single: bool) -> tuple[int, int]:
 def register_tile(width: int, add: Any, keep: Any, height: int = HEIGHT) -> Any:
     """Return a helper that meets 4 to 8 rows with `width` lanes. It takes `out` and the last three of `new_tile`'s.
 
-    `add(lanes, value, sums)` makes one step for one row, and `keep(out, row, sums)` gets each row's outcome.
+    `add(lanes, value, sums)` makes one step for one row, and `keep(out, row, sums)` gets each row's outcome, in order.
     """
     load_right, n_lower = loader(width), height - 4
 
@@ -51,8 +51,8 @@ def register_tile(width: int, add: Any, keep: Any, height: int = HEIGHT) -> Any:
             at, place = at + step, place + pitch
         for i in range(4):
             keep(out, i, upper[i])
-            if i < n_lower:
-                keep(out, i + 4, lower[i])
+        for i in range(n_lower):
+            keep(out, i + 4, lower[i])
 
     return tile
 
