@@ -1,6 +1,7 @@
 """scikit-learn's private names and structures. Only `_sklearn_search` knows more."""
 
 import contextlib
+import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from sklearn.callback._callback_support import callback_management_context
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.neighbors._base import KNeighborsMixin, RadiusNeighborsMixin
 from sklearn.utils import _safe_indexing as take_rows
+from sklearn.utils._available_if import _AvailableIfDescriptor, available_if
 from sklearn.utils._param_validation import HasMethods, Interval, Options, RealNotInt, StrOptions
 from sklearn.utils._set_output import _get_output_config
 from sklearn.utils._sparse import _align_api_if_sparse as as_configured_sparse
@@ -169,6 +171,16 @@ def constant_classifier(shares: NDArray[np.float64]) -> DummyClassifier:
     vars(dummy).update(class_prior_=shares, classes_=classes, n_classes_=len(shares), n_outputs_=1)
     vars(dummy).update(sparse_output_=False, _strategy="prior")
     return dummy
+
+
+def function_of_method(method: Any) -> Callable[..., Any] | None:
+    """Take a class's own attribute, which may be under `available_if`."""
+    return method.fn if isinstance(method, _AvailableIfDescriptor) else method if inspect.isfunction(method) else None
+
+
+def method_like(method: Any, function: Callable[..., Any]) -> Any:
+    """Return the function, available whenever that method is."""
+    return available_if(method.check)(function) if isinstance(method, _AvailableIfDescriptor) else function
 
 
 def wants_pandas(transformer: Any) -> bool:

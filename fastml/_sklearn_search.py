@@ -93,7 +93,7 @@ class Trials:
             raise ValueError(f"All the {len(self._outcomes)} fits failed. For the last candidate:\n{self._error}")
         n_failed, score = self._outcomes.count(None), self._search.error_score
         message = f"{n_failed} fits failed out of a total of {len(self._outcomes)}, and get the score {score}."
-        warnings.warn(f"{message} For the last such candidate:\n{self._error}", FitFailedWarning, stacklevel=6)
+        warnings.warn(f"{message} For the last such candidate:\n{self._error}", FitFailedWarning, stacklevel=7)
         failure = next(filter(None, self._outcomes)) | {"fit_time": 0.0, "score_time": 0.0}
         for name in failure.keys() & {"test_scores", "train_scores"}:
             failure[name] = dict.fromkeys(failure[name], score) if isinstance(failure[name], dict) else score

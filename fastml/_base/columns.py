@@ -166,11 +166,16 @@ def few_rows_to_matrix(rows: list[list[Any]], categories: Categories) -> NDArray
     return np.array(rows, np.float64)
 
 
+def learn_categories(codes: Codes, distinct: Iterable[Any]) -> None:
+    """Number those that are new."""
+    for category in _in_order(value for value in distinct if value not in codes and not _is_missing(value)):
+        codes[category] = len(codes)
+
+
 def _encode(column: ArrayColumn, codes: Codes, learns: bool) -> NDArray[Any]:
     indices, distinct = column.factorize()
     if learns:
-        for category in _in_order(value for value in distinct if value not in codes and not _is_missing(value)):
-            codes[category] = len(codes)
+        learn_categories(codes, distinct)
     numbers = [*(codes.get(value, np.nan) for value in distinct), np.nan]
     return np.array(numbers, np.float32 if len(codes) < _EXACT_IN_FLOAT32 else np.float64).take(indices)
 

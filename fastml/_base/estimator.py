@@ -11,6 +11,7 @@ import numpy as np
 import scipy.sparse
 from sklearn.base import BaseEstimator
 
+from fastml._base.lazy import route_lazy_input
 from fastml._sklearn_bridge import as_configured_sparse
 
 STATE_VERSION = 2
@@ -115,10 +116,12 @@ def _passed_checks(*_class_and_values: Any) -> list[bool]:
 def publish(package: str, counterpart: ModuleType, classes: list[type]) -> None:
     """Make classes part of a public package.
 
-    Pickles then name that package. Each class also passes `isinstance` checks for any namesake in
-    the scikit-learn module `counterpart` that allows it. Tools like `plot_tree` and shap insist on that.
+    Pickles then name that package, and methods take Dask's collections. Each class also passes
+    `isinstance` checks for any namesake in the scikit-learn module `counterpart` that allows it.
+    Tools like `plot_tree` and shap insist on that.
     """
     for each in classes:
         each.__module__ = package
+        route_lazy_input(each)
         if isinstance(getattr(counterpart, each.__name__, None), ABCMeta):
             getattr(counterpart, each.__name__).register(each)

@@ -1,7 +1,6 @@
 """What the estimators that work in passes over X share. Those find bad values in passing, and here they are named."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from fastml._base.tables import read_matrix, result_type
 from fastml._base.targets import Weights, read_weights, rows_with_weight
+from fastml._base.warning import warn
 from fastml._core.blas import one_blas_thread
 from fastml._core.threads import thread_count
 from fastml._engines.distances.points import is_finite
@@ -89,4 +89,4 @@ def _few_scores(X: Any, coef: NDArray[Any], shift: Floats | None) -> Floats | No
 
 def warn_unless(has_converged: bool, message: str) -> None:
     if not has_converged:
-        warnings.warn(message, ConvergenceWarning, stacklevel=5)
+        warn(message, ConvergenceWarning)

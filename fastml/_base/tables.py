@@ -12,6 +12,7 @@ from sklearn.utils import assert_all_finite, check_array
 from sklearn.utils.validation import validate_data
 
 from fastml._base.columns import Categories, columns_of, few_rows_to_matrix, is_frame, to_matrix, to_numbers
+from fastml._base.lazy import refuse_lazy
 from fastml._engines.distances.points import is_finite
 from fastml._engines.trees.problem import MAX_SIDE, Matrix
 from fastml._sklearn_bridge import resolve_categorical_features
@@ -38,18 +39,20 @@ def read_training_table(
     _check_size(X)
     categories = {index: dict(codes) for index, codes in (known or {}).items()}
     if known is None and len(X.shape) == 2:
-        is_declared = None if declared is None else resolve_categorical_features(X, declared)
-        indices = set() if is_declared is None else set(np.flatnonzero(is_declared).tolist())
-        if finds_all and (is_frame(X) or X.dtype.kind in "OUS"):
-            indices.update(
-                i for i, each in enumerate(columns_of(X)) if each.looks_categorical() or each.looks_discrete()
-            )
-        elif is_frame(X) and _plain_type(X) is None:
-            indices.update(index for index, column in enumerate(columns_of(X)) if column.looks_categorical())
-        categories = {index: {} for index in sorted(indices)}
+        categories = {index: {} for index in sorted(find_categorical(estimator, X, declared))}
     matrix = _convert(estimator, X, categories, is_training=True, reset=known is None)
     _has_missing(estimator, matrix)
     return matrix, categories
+
+
+def find_categorical(estimator: Any, X: Any, declared: Any) -> set[int]:
+    is_declared = None if declared is None else resolve_categorical_features(X, declared)
+    indices = set() if is_declared is None else set(np.flatnonzero(is_declared).tolist())
+    if estimator._finds_all_categories and (is_frame(X) or X.dtype.kind in "OUS"):
+        indices.update(i for i, each in enumerate(columns_of(X)) if each.looks_categorical() or each.looks_discrete())
+    elif is_frame(X) and _plain_type(X) is None:
+        indices.update(index for index, column in enumerate(columns_of(X)) if column.looks_categorical())
+    return indices
 
 
 def read_table(estimator: Any, X: Any, categories: Categories) -> tuple[Matrix, bool]:
@@ -144,6 +147,7 @@ def result_type(X: Any) -> type:
 
 
 def _check_size(X: Any) -> None:
+    refuse_lazy(X)
     if max((0, *X.shape)) > MAX_SIDE:
         raise ValueError(f"X has shape {X.shape}, but at most {MAX_SIDE} rows and columns are supported.")
 

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from sklearn.utils import check_array, column_or_1d, compute_class_weight, compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
 
+from fastml._base.lazy import refuse_lazy
 from fastml._sklearn_bridge import check_sample_weight
 
 Weights = NDArray[np.float64] | None  # None stands for all ones.
@@ -22,6 +23,7 @@ def read_targets(estimator: Any, y: Any, n_rows: int, *, numeric: bool) -> NDArr
     if _is_sound(y):  # scikit-learn's check takes as long as a small linear fit.
         y = y.astype(np.float64, copy=False) if numeric else y
     else:
+        refuse_lazy(y)
         y = check_array(y, ensure_2d=False, dtype=np.float64 if numeric else None, estimator=estimator, input_name="y")
     if len(y) != n_rows:
         raise ValueError(f"Found input variables with inconsistent numbers of samples: X has {n_rows}, y has {len(y)}.")
@@ -82,6 +84,7 @@ def _encode_column(labels: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[Any]
 def read_weights(sample_weight: Any, X: Any) -> Weights:
     if sample_weight is None:
         return None
+    refuse_lazy(sample_weight)
     return check_sample_weight(sample_weight, X, dtype=np.float64, ensure_non_negative=True)
 
 
@@ -93,6 +96,11 @@ def read_labels(estimator: Any, y: Any, n_rows: int) -> NDArray[Any]:
 
 def read_more_labels(estimator: Any, y: Any, n_rows: int, classes: Any) -> NDArray[Any]:
     """Do the same for `partial_fit`, whose first call names all classes."""
+    keep_named_classes(estimator, classes)
+    return number_labels(read_single_target(estimator, y, n_rows, numeric=False), estimator.classes_)
+
+
+def keep_named_classes(estimator: Any, classes: Any) -> None:
     known = vars(estimator).get("classes_")
     if classes is None and known is None:
         raise ValueError("classes must be passed on the first call to partial_fit.")
@@ -100,7 +108,6 @@ def read_more_labels(estimator: Any, y: Any, n_rows: int, classes: Any) -> NDArr
         estimator.classes_ = unique_labels(classes) if known is None else known
         if known is not None and not np.array_equal(np.unique(classes), known):
             raise ValueError(f"`classes={classes!r}` is not the same as on last call to partial_fit, was: {known!r}")
-    return number_labels(read_single_target(estimator, y, n_rows, numeric=False), estimator.classes_)
 
 
 def class_weights(class_weight: Any, classes: NDArray[Any], labels: NDArray[Any], weights: Weights) -> NDArray[Any]:

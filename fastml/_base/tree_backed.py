@@ -39,9 +39,13 @@ class TreeBacked(Estimator):
         return self.categorical_features
 
     def _read_features(self, X: Any, known: Categories | None) -> Matrix:
-        X, self._categories = read_training_table(self, X, self._declared_categories(), known)
-        self.is_categorical_ = self._category_counts() >= 0 if self._categories else None
+        X, categories = read_training_table(self, X, self._declared_categories(), known)
+        self._keep_categories(categories)
         return X
+
+    def _keep_categories(self, categories: Categories) -> None:
+        self._categories = categories
+        self.is_categorical_ = self._category_counts() >= 0 if categories else None
 
     def _category_counts(self) -> NDArray[np.intp]:
         return count_categories(self)

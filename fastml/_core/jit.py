@@ -5,6 +5,7 @@ disk, and runs without the GIL. A `helper` is generic, and is inlined into the k
 Neither can allocate: callers pass in all memory.
 """
 
+import ctypes
 import functools
 import inspect
 import os
@@ -79,6 +80,18 @@ class Kernel:
         compiled = _compile(self._function, self._argument_types, _KernelLibrary, flags)
         cache.save(self.name, compiled)
         return compiled
+
+
+class Callback:
+    """Python in place of a kernel, for `memory.invoke`. It gets no arguments, and must not raise."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        def enter() -> int:
+            function()
+            return 0  # Numba's status of success.
+
+        self._entry = ctypes.CFUNCTYPE(ctypes.c_int32)(enter)
+        self.address = ctypes.cast(self._entry, ctypes.c_void_p).value
 
 
 def kernel(function: Callable[..., Any]) -> Kernel:

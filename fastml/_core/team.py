@@ -45,6 +45,19 @@ def run_team(team: Team, lead: Kernel, job: Struct) -> None:
         run_parallel(_join, team, team.size)
 
 
+def run_step(step: Kernel, job: Struct, n_tasks: int) -> None:
+    """Do as `share`, from Python and without a team."""
+    if n_tasks == 1:
+        step(job, 0, 1)
+    else:
+        run_parallel(_take_task, Team(job=address_of_struct(job), step=step, n_tasks=n_tasks), n_tasks)
+
+
+@kernel
+def _take_task(team: Team, task: int) -> None:
+    invoke(team.step, team.job, task, team.n_tasks)
+
+
 @helper
 def share(team: Team, step: Routine, n_tasks: int) -> None:
     """Call `step(job, task, n_tasks)` for each task. There must be no more tasks than the team's size."""

@@ -4,6 +4,7 @@
 `map_tasks` is for long, uneven work: Python threads take tasks in turn, and Ctrl-C cancels them.
 """
 
+import contextvars
 import functools
 import os
 import sys
@@ -22,13 +23,14 @@ from fastml._core.memory import Struct, address_of_struct, invoke
 
 _BATCH_SECONDS = 0.1  # Python then gets to see Ctrl-C.
 _FORKED_WITHOUT_EXEC = 0x40  # Among the process flags of Linux.
+most_threads = contextvars.ContextVar("most_threads", default=sys.maxsize)  # For a task that shares its machine.
 
 
 def thread_count(n_jobs: int | None) -> int:
     """Resolve `n_jobs`: None and -1 mean all cores, -2 all but one, and so on."""
     if n_jobs == 0:
         raise ValueError("n_jobs == 0 has no meaning; pass None or -1 to use all cores.")
-    cores = _available_cores()
+    cores = min(_available_cores(), most_threads.get())
     if n_jobs is None:
         return cores
     return min(n_jobs, cores) if n_jobs > 0 else max(cores + 1 + n_jobs, 1)

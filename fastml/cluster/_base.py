@@ -1,6 +1,5 @@
 """What both K-means estimators share: their starts, and all that fitted centres can do."""
 
-import warnings
 from numbers import Integral, Real
 from typing import Any, ClassVar
 
@@ -10,9 +9,11 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, Transfor
 from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 
+from fastml._base.lazy import is_lazy
 from fastml._base.progress import Reporting
 from fastml._base.tables import is_plain_row, read_points, result_type
 from fastml._base.targets import Weights, read_weights, rows_with_weight
+from fastml._base.warning import warn
 from fastml._core.threads import thread_count
 from fastml._engines.distances.matrix import all_distances
 from fastml._engines.distances.metrics import EUCLIDEAN
@@ -48,11 +49,19 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
 
     def _read_training_rows(self, X: Any, sample_weight: Any, *, reset: bool = True) -> tuple[Matrix, Weights]:
         X = read_points(self, X, reset=reset)
-        if reset and X.shape[0] < self.n_clusters:
-            raise ValueError(f"n_samples={X.shape[0]} should be >= n_clusters={self.n_clusters}.")
+        if reset:
+            self._check_row_count(X.shape[0])
         weights = read_weights(sample_weight, X)
         rows_with_weight(weights)
         return X, weights
+
+    def _check_row_count(self, n_rows: int) -> None:
+        if n_rows < self.n_clusters:
+            raise ValueError(f"n_samples={n_rows} should be >= n_clusters={self.n_clusters}.")
+
+    def _plain_state(self) -> dict[str, Any]:
+        """After a fit on Dask, `labels_` is a recipe that refers to the rows."""
+        return {name: value for name, value in super()._plain_state().items() if not is_lazy(value)}
 
     def _count_starts(self, usual: int) -> int:
         """Resolve `n_init`. `usual` is what "auto" means for starts that vary a lot."""
@@ -60,20 +69,21 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         if self.n_init == "auto":
             return 1 if is_given or self.init == "k-means++" else usual
         if is_given and self.n_init != 1:
-            warnings.warn(
+            warn(
                 f"Explicit initial center position passed: performing only one init in {type(self).__name__} "
                 f"instead of n_init={self.n_init}.",
                 RuntimeWarning,
-                stacklevel=5,
             )
         return 1 if is_given else self.n_init
 
     def _start_from(self, table: Table, random: np.random.RandomState) -> NDArray[np.float64]:
-        X, weights = table.X, table.weights
         if not isinstance(self.init, str):
-            given = self.init(X.copy(), self.n_clusters, random_state=random) if callable(self.init) else self.init
+            given = (
+                self.init(table.X.copy(), self.n_clusters, random_state=random) if callable(self.init) else self.init
+            )
             given = check_array(given, "csr", dtype=np.float64, input_name="init")
             return self._checked_centres(dense_rows(given, slice(None)), "initial centers", self.n_clusters).copy()
+        X, weights = table.X, table.weights
         if self.init == "k-means++":
             seeds = kmeans_plus_plus(table, self.n_clusters, random)
         else:

@@ -1,6 +1,6 @@
 """K-means by Lloyd's iteration."""
 
-import warnings
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
-from fastml._base.progress import Progress
+from fastml._base.progress import Keep, Progress
 from fastml._base.tables import result_type
+from fastml._base.warning import warn
 from fastml._core.reports import divided
 from fastml._core.threads import thread_count
-from fastml._engines.kmeans.lloyd import label_rows, run_lloyd
+from fastml._engines.kmeans.lloyd import Clusters, label_rows, run_lloyd
 from fastml._engines.kmeans.table import Table
 from fastml._sklearn_bridge import StrOptions, validates_parameters
 from fastml.cluster._base import BaseKMeans
@@ -87,7 +88,7 @@ class KMeans(BaseKMeans):
 
     def _fit(self, X: Any, sample_weight: Any, progress: Progress) -> None:
         table = Table(*self._read_training_rows(X, sample_weight), thread_count(None))
-        random, tolerance, best = check_random_state(self.random_state), self.tol * table.mean_variance(), None
+        random = check_random_state(self.random_state)
 
         def keep(model: Self, state: tuple[NDArray[np.float64], int]) -> None:
             model.cluster_centers_, model.n_iter_ = state[0].astype(result_type(X)), state[1]
@@ -95,25 +96,34 @@ class KMeans(BaseKMeans):
                 table.X, model.cluster_centers_, table.n_threads, measures=True, weights=table.weights
             )
 
-        n_starts = self._count_starts(10)
+        tolerance = self.tol * table.mean_variance()
+        self._run_starts(
+            lambda: Clusters(table, self._start_from(table, random)), tolerance, result_type(X), progress, keep
+        )
+
+    def _run_starts(
+        self, new_clusters: Callable[[], Any], tolerance: float, dtype: type, progress: Progress, keep: Keep | None
+    ) -> None:
+        n_starts, best = self._count_starts(10), None
         report = progress.start(n_starts * self.max_iter, "iteration", keep, "inertia")
         for own in divided(report, [1] * n_starts):
-            found = run_lloyd(table, self._start_from(table, random), self.max_iter, tolerance, result_type(X), own)
+            found = run_lloyd(new_clusters(), self.max_iter, tolerance, dtype, own)
             if best is None or (found.inertia < best.inertia and not _is_renaming(found.labels, best.labels)):
                 best = found
             if report and report(is_step=False, loss=best.inertia):
                 break
-        self.cluster_centers_, self.labels_, self.inertia_, self.n_iter_ = best  # type: ignore[misc]
-        if (n_used := np.count_nonzero(np.bincount(self.labels_))) < self.n_clusters:
-            warnings.warn(
+        self.cluster_centers_, self.labels_, self.inertia_, n_used, self.n_iter_ = best  # type: ignore[assignment, misc]
+        if n_used < self.n_clusters:
+            warn(
                 f"Number of distinct clusters ({n_used}) found smaller than n_clusters ({self.n_clusters}). "
                 "Possibly due to duplicate points in X.",
                 ConvergenceWarning,
-                stacklevel=4,
             )
 
 
-def _is_renaming(labels: NDArray[np.int32], others: NDArray[np.int32]) -> bool:
+def _is_renaming(labels: NDArray[np.int32] | None, others: Any) -> bool:
+    if labels is None:
+        return False
     names = np.empty(labels.max() + 1, np.int32)
     names[labels] = others
     return np.array_equal(names[labels], others)

@@ -1,6 +1,5 @@
 """Choosing the method for a linkage, and giving it its distances."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from sklearn.utils import check_array
 
 from fastml._base.memory import require_memory
 from fastml._base.metrics import block_function, complete_parameters, native_metric, slices
+from fastml._base.warning import warn
 from fastml._core.threads import thread_count
 from fastml._engines.distances.matrix import all_distances
 from fastml._engines.distances.metrics import COSINE, SQUARED
@@ -145,10 +145,9 @@ def _connected(connectivity: Any, distances: _Distances) -> tuple[Any, int]:
     n_parts, parts = connected_components(graph, directed=False)
     if n_parts > 1:
         require_memory(64 * n_parts**2, f"Linking {n_parts:,} unconnected parts", "Connect more of the rows.")
-        warnings.warn(
+        warn(
             f"the number of connected components of the connectivity matrix is {n_parts} > 1. "
-            "Completing it to avoid stopping the tree early: each two are linked at their nearest rows.",
-            stacklevel=7,
+            "Completing it to avoid stopping the tree early: each two are linked at their nearest rows."
         )
         order, stops, ends = parts.argsort(kind="stable"), np.bincount(parts).cumsum(), []
         for part in range(1, n_parts):

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
@@ -14,6 +13,7 @@ from sklearn.utils import check_random_state
 from fastml._base.progress import Progress
 from fastml._base.tables import result_type
 from fastml._base.targets import Weights
+from fastml._base.warning import warn
 from fastml._core.reports import Report
 from fastml._core.threads import thread_count
 from fastml._engines.distances.points import Matrix, dense_rows
@@ -213,11 +213,10 @@ class MiniBatchKMeans(BaseKMeans):
     def _sample_size(self, n_rows: int) -> int:
         size = 3 * min(self.batch_size, n_rows) if self.init_size is None else self.init_size
         if self.init_size is not None and size < self.n_clusters:
-            warnings.warn(
+            warn(
                 f"init_size={size} should be larger than n_clusters={self.n_clusters}. "
                 "Setting it to min(3*n_clusters, n_samples)",
                 RuntimeWarning,
-                stacklevel=5,
             )
         return min(3 * self.n_clusters if size < self.n_clusters else size, n_rows)
 

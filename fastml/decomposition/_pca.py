@@ -1,6 +1,5 @@
 """Principal component analysis."""
 
-from collections.abc import Iterator
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
@@ -15,13 +14,13 @@ from fastml._base.estimator import Estimator
 from fastml._base.passes import float_type, linear_scores, read_new_rows, solving
 from fastml._base.tables import read_matrix
 from fastml._core.blas import one_blas_thread
-from fastml._engines.linear.design import Design
+from fastml._engines.linear.design import Design, split_rows
 from fastml._engines.linear.spectra import principal_axes
-from fastml._engines.linear.table import Floats, Table, check_finite
+from fastml._engines.linear.table import Floats
 from fastml._sklearn_bridge import Interval, RealNotInt, StrOptions, validates_parameters
 from fastml.decomposition._dimension import likeliest_dimension
 
-_CELLS_AT_ONCE, _MOST_REMEASURED = 1 << 20, 1 << 30
+_MOST_REMEASURED = 1 << 30
 _NOISE = 1e-14  # A component that varies less, as a share of the columns that it is made of, is rounding.
 
 
@@ -130,9 +129,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
             and rest < (1e-3 if design.is_float32 else 1e-6) * total
             and n_rows * width <= _MOST_REMEASURED
         ):
-            rest = sum(
-                off.sum() for _, off in _split_rows(design.table, design.means, axes)
-            )  # The difference cancelled.
+            rest = design.distances_off(axes)  # The difference cancelled.
         axes = axes[:count] * np.sign(axes[np.arange(count), np.abs(axes[:count]).argmax(axis=1)])[:, None]
         self.n_samples_, self.n_components_, self._exact_mean = n_rows, count, design.origin + design.means
         self.components_, self.mean_ = axes.astype(dtype, order="C"), self._exact_mean.astype(dtype)
@@ -209,7 +206,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         rows, (axes, variances, noise) = read_new_rows(self, X, "components_"), self._model()
         inverses, rest = _inverses(axes, variances, noise)
         with solving(self, rows) as table:
-            parts = [np.square(along) @ inverses + rest * off for along, off in _split_rows(table, self._mean(), axes)]
+            parts = [np.square(along) @ inverses + rest * off for along, off in split_rows(table, self._mean(), axes)]
         squares = np.concatenate(parts)
         logs = np.log(inverses[inverses > 0] / (2 * np.pi)).sum()
         logs += (rows.shape[1] - len(axes)) * np.log(rest / (2 * np.pi)) if rest else 0.0
@@ -223,17 +220,6 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse, tags.transformer_tags.preserves_dtype = True, ["float64", "float32"]
         return tags
-
-
-def _split_rows(table: Table, mean: Floats, axes: Floats) -> Iterator[tuple[Floats, Floats]]:
-    """Yield some rows' coordinates along the axes, and their squared distances from those."""
-    step = max(_CELLS_AT_ONCE // table.n_columns, 1)
-    for start in range(0, table.n_rows, step):
-        some = table.with_rows(np.arange(start, min(start + step, table.n_rows))).dense_copy() - mean
-        check_finite(some)
-        along = some @ axes.T
-        some -= along @ axes
-        yield along, np.vecdot(some, some)
 
 
 def _has_variance(axes: NDArray[Any], deviations: Floats) -> NDArray[np.bool_]:

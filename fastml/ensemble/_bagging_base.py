@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from numbers import Integral
@@ -19,6 +18,7 @@ from sklearn.utils.validation import has_fit_parameter
 from fastml._base.progress import Progress
 from fastml._base.targets import read_weights, rows_with_weight
 from fastml._base.tree_backed import count_features, trees_of
+from fastml._base.warning import warn
 from fastml._core.reports import Report, collect
 from fastml._engines.forests.out_of_bag import out_of_bag_means
 from fastml._engines.trees.predicting import Predictor
@@ -144,7 +144,7 @@ class BaseBagging(GrowingEnsemble, MetaEnsemble):
             return sampling
         if weights is not None:
             message = f"When fitting {type(self).__name__} with sample_weight it is recommended to use bootstrap=True"
-            warnings.warn(f"{message}, got False.", stacklevel=4)
+            warn(f"{message}, got False.")
         if n_draws > n_rows:
             raise ValueError(
                 f"Effective max_samples={n_draws} must be <= n_samples={n_rows} "

@@ -25,6 +25,7 @@ from fastml._base.targets import (
 from fastml._base.tree_backed import TreeBacked
 from fastml._core.losses import LOSSES, Loss, probabilities_to_scores
 from fastml._core.quantiles import quantile_of
+from fastml._engines.boosting.columns import Rows
 from fastml._engines.boosting.fitting import Boosting, Task
 from fastml._engines.boosting.state import Rules
 from fastml._engines.trees.problem import Matrix
@@ -89,13 +90,18 @@ class BaseBoosting(Reporting, TreeBacked):
     def _read_fit(self, X: Any, y: Any, sample_weight: Any, continues: bool) -> Labelled:
         matrix = self._read_features(X, self._categories if continues else None)
         y = read_single_target(self, y, matrix.shape[0], numeric=not is_classifier(self))
+        y, weights = self._learn_from(y, read_weights(sample_weight, matrix), continues)
+        return Labelled(self._as_given(X, matrix), matrix, y, weights)
+
+    def _learn_from(self, y: NDArray[Any], weights: Weights, continues: bool) -> tuple[NDArray[Any], Weights]:
+        """Do as `_learn_targets`, and draw the fit's seed."""
         earlier_loss = vars(self).get("_loss_name")
-        y, weights = self._learn_targets(y, read_weights(sample_weight, matrix), continues)
+        y, weights = self._learn_targets(y, weights, continues)
         if not continues:
             self._random_seed = self._draw_seed()
         elif LOSSES[str(earlier_loss)].inverse_link is not self._loss.inverse_link:
             raise ValueError(f"warm_start cannot change to loss={self.loss!r}, whose scores have another meaning.")
-        return Labelled(self._as_given(X, matrix), matrix, y, weights)
+        return y, weights
 
     def _draw_seed(self) -> int:
         """Draw as scikit-learn does, so that the same rows are held out."""
@@ -149,10 +155,17 @@ class BaseBoosting(Reporting, TreeBacked):
         return directions
 
     def _start(self, split: Split, rules: Rules, max_bins: int, needs_loss: bool, continues: bool) -> Boosting:
-        task = Task(
-            rows=split.rows,
-            targets=split.y,
-            weights=split.weights,
+        task = self._task(split.rows, split.y, split.weights, max_bins, needs_loss)
+        boosting = Boosting(task, rules, self._n_threads())
+        boosting.raw.T[:] = self._scores_at_start(split, continues)
+        boosting.start()
+        return boosting
+
+    def _task(self, rows: Rows, y: NDArray[Any], weights: Weights, max_bins: int, needs_loss: bool) -> Task:
+        return Task(
+            rows=rows,
+            targets=y,
+            weights=weights,
             is_categorical=self._category_counts() >= 0,
             directions=self._read_directions(),
             loss=self._loss,
@@ -162,8 +175,8 @@ class BaseBoosting(Reporting, TreeBacked):
             subsample=self.subsample,
             needs_loss=needs_loss,
         )
-        boosting = Boosting(task, rules, self._n_threads())
 
+    def _scores_at_start(self, split: Split, continues: bool) -> NDArray[np.float64]:
         def scores_of(table: Labelled) -> NDArray[np.float64]:
             start = self._initial_scores(table.given)
             if not continues:
@@ -174,9 +187,7 @@ class BaseBoosting(Reporting, TreeBacked):
         scores = scores_of(split.own)
         if scores.ndim > 1:
             scores = split.arrange(scores, None if split.more is None else scores_of(split.more))
-        boosting.raw.T[:] = scores
-        boosting.start()
-        return boosting
+        return scores
 
     def _round_seed(self, index: int) -> int:
         return self._random_seed << 30 | index

@@ -1,6 +1,5 @@
 """What all forests share: fitting, members, out-of-bag estimates and proximities."""
 
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from numbers import Integral
@@ -20,6 +19,7 @@ from fastml._base.tree_models import (
     Training,
     TreeModel,
 )
+from fastml._base.warning import warn
 from fastml._core.threads import map_tasks
 from fastml._engines.distances.points import as_points
 from fastml._engines.forests.out_of_bag import out_of_bag_means
@@ -84,18 +84,11 @@ class BaseForest(Reporting, GrowingEnsemble, MetaEstimatorMixin, TreeModel):
         """
         if scipy.sparse.issparse(y):
             raise ValueError("sparse multilabel-indicator for y is not supported.")
-        if not self.bootstrap and self.max_samples is not None:
-            raise ValueError(
-                "`max_sample` cannot be set if `bootstrap=False`. "
-                "Either switch to `bootstrap=True` or set `max_sample=None`."
-            )
-        if not self.bootstrap and self.oob_score:
-            raise ValueError("Out of bag estimation only available if bootstrap=True")
+        self._check_sampling()
         n_kept = self._count_kept_members()
         with self._refitting_in_steps(X, y, sample_weight=sample_weight) as (draft, progress):
             training = draft._read_training(X, y, sample_weight, self._categories if n_kept else None)
-            if n_kept and not draft._has_targets_of(self):
-                raise ValueError("warm_start needs y to have the same outputs and classes as in the earlier fit.")
+            draft._check_targets_match(self, n_kept)
             if n_kept < self.n_estimators or self.oob_score:
                 for name in OOB_ATTRIBUTES:
                     draft.__dict__.pop(name, None)
@@ -104,6 +97,19 @@ class BaseForest(Reporting, GrowingEnsemble, MetaEstimatorMixin, TreeModel):
                 draft._score_out_of_bag(training)
         return self
 
+    def _check_sampling(self) -> None:
+        if not self.bootstrap and self.max_samples is not None:
+            raise ValueError(
+                "`max_sample` cannot be set if `bootstrap=False`. "
+                "Either switch to `bootstrap=True` or set `max_sample=None`."
+            )
+        if not self.bootstrap and self.oob_score:
+            raise ValueError("Out of bag estimation only available if bootstrap=True")
+
+    def _check_targets_match(self, earlier: Any, n_kept: int) -> None:
+        if n_kept and not self._has_targets_of(earlier):
+            raise ValueError("warm_start needs y to have the same outputs and classes as in the earlier fit.")
+
     @property
     def estimator(self) -> Any:
         """An unfitted tree of the members' class."""
@@ -111,11 +117,10 @@ class BaseForest(Reporting, GrowingEnsemble, MetaEstimatorMixin, TreeModel):
 
     def _accept_targets(self, y: NDArray[Any]) -> NDArray[Any]:
         if y.shape[1:] == (1,):
-            warnings.warn(
+            warn(
                 "A column-vector y was passed when a 1d array was expected. "
                 "Please change the shape of y to (n_samples,), for example using ravel().",
                 DataConversionWarning,
-                stacklevel=6,
             )
         return super()._accept_targets(y)
 

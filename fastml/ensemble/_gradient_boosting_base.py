@@ -2,7 +2,6 @@
 
 import collections
 import math
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable
 from numbers import Integral, Real
@@ -15,6 +14,7 @@ from sklearn.base import MetaEstimatorMixin, clone
 from fastml._base.progress import Progress
 from fastml._base.tree_backed import count_features, count_rows, trees_of
 from fastml._base.tree_models import TREE_CONSTRAINTS
+from fastml._base.warning import warn
 from fastml._engines.boosting.fitting import Boosting
 from fastml._engines.boosting.state import Rules
 from fastml._engines.trees.predicting import Predictor
@@ -224,10 +224,7 @@ class BaseClassicBoosting(MemberSequence, MetaEstimatorMixin, BaseBoosting):
 
     def _compute_partial_dependence_recursion(self, grid: Any, target_features: Any) -> NDArray[np.float64]:
         if self.init is not None:
-            warnings.warn(
-                "Using recursion method with a non-constant init predictor leaves out that predictor's part.",
-                stacklevel=2,
-            )
+            warn("Using recursion method with a non-constant init predictor leaves out that predictor's part.")
         return super()._compute_partial_dependence_recursion(grid, target_features)
 
 

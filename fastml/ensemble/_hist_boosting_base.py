@@ -44,6 +44,7 @@ HIST_CONSTRAINTS = BOOSTING_CONSTRAINTS | {
         None,
     ],
 }
+type Judge = Callable[[], float]
 _MANY_ROWS = 10_000  # With more, early stopping is on by default, and a scorer sees only this many training rows.
 _MIN_HESSIAN = 1e-3
 _MAX_STEP = (4.0, 10.0)  # In log-odds or logarithms, before the learning rate: 1 after it, within this range.
@@ -88,11 +89,7 @@ class BaseHistBoosting(BaseBoosting):
         -------
         self
         """
-        continues = self.warm_start and "_trees" in vars(self)
-        if continues and self.max_iter < self.n_iter_:
-            raise ValueError(
-                f"max_iter={self.max_iter} must be larger than or equal to n_iter_={self.n_iter_} when warm_start==True"
-            )
+        continues = self._continues()
         validation = {"X_val": X_val, "y_val": y_val, "sample_weight_val": sample_weight_val}
         with self._refitting_in_steps(X, y, sample_weight=sample_weight, **validation) as (draft, progress):
             own = draft._read_fit(X, y, sample_weight, continues)
@@ -100,17 +97,45 @@ class BaseHistBoosting(BaseBoosting):
             draft._boost(own, more, continues, progress)
         return self
 
+    def _continues(self) -> bool:
+        continues = self.warm_start and "_trees" in vars(self)
+        if continues and self.max_iter < self.n_iter_:
+            raise ValueError(
+                f"max_iter={self.max_iter} must be larger than or equal to n_iter_={self.n_iter_} when warm_start==True"
+            )
+        return continues
+
     def _boost(self, own: Labelled, more: Labelled | None, continues: bool, progress: Progress) -> None:
         if more and not self.early_stopping:
             raise ValueError("X_val and y_val are passed to fit while at the same time early_stopping is False.")
-        n_rows = len(own.y) if own.weights is None else np.count_nonzero(own.weights)
-        is_automatic = self.early_stopping == "auto"
-        self.do_early_stopping_ = bool(n_rows > _MANY_ROWS or more) if is_automatic else bool(self.early_stopping)
+        n_rows = len(own.y) if own.weights is None else int(np.count_nonzero(own.weights))
+        self._decide_on_early_stopping(n_rows, has_more=bool(more))
         split = self._split(own, more, self.do_early_stopping_)
+        y, weights = split.training_targets()
         if not continues:
-            self._trees, self._baseline = [], self._best_constant(*split.training_targets())
-            self.train_score_ = self.validation_score_ = np.empty(0)
+            self._begin(self._best_constant(y, weights))
 
+        def start() -> tuple[Boosting, list[Judge]]:
+            rules = self._rules(split.n_training, 1.0 if weights is None else weights.mean())
+            boosting = self._start(split, rules, self.max_bins, self._needs_loss(), continues)
+            return boosting, self._judges(split, boosting) if self.do_early_stopping_ else []
+
+        self._run_rounds(start, continues, progress)
+
+    def _decide_on_early_stopping(self, n_rows: int, *, has_more: bool) -> None:
+        is_automatic = self.early_stopping == "auto"
+        self.do_early_stopping_ = (n_rows > _MANY_ROWS or has_more) if is_automatic else bool(self.early_stopping)
+
+    def _begin(self, baseline: NDArray[np.float64]) -> None:
+        self._trees, self._baseline = [], baseline
+        self.train_score_ = self.validation_score_ = np.empty(0)
+
+    def _needs_loss(self) -> bool:
+        return (self.do_early_stopping_ and self.scoring == "loss") or bool(self.verbose)
+
+    def _run_rounds(
+        self, start: Callable[[], tuple[Boosting, list[Judge]]], continues: bool, progress: Progress
+    ) -> None:
         def keep(model: Self, _state: None = None) -> None:
             model._trees = list(self._trees)
             model.train_score_, model.validation_score_ = map(np.array, histories)
@@ -118,9 +143,8 @@ class BaseHistBoosting(BaseBoosting):
         rounds = range(len(self._trees) // self.n_trees_per_iteration_, self.max_iter)
         report = progress.start(len(rounds), "round", keep)
         uses_loss = self.do_early_stopping_ and self.scoring == "loss"
-        boosting = self._start(split, self._rules(split), self.max_bins, uses_loss or bool(self.verbose), continues)
+        boosting, judges = start()
         self._trees, histories = list(self._trees), [self.train_score_.tolist(), self.validation_score_.tolist()]
-        judges = self._judges(split, boosting) if self.do_early_stopping_ else []
 
         # A target in small units must not look converged from the start.
         has_units = uses_loss and self._loss_name in ("squared_error", "absolute_error", "quantile")
@@ -143,15 +167,14 @@ class BaseHistBoosting(BaseBoosting):
         keep(self)
         self._cache.clear()
 
-    def _rules(self, split: Split) -> Rules:
-        weights, min_leaf = split.training_targets()[1], min(self.min_samples_leaf, split.n_training)
+    def _rules(self, n_training: int, mean_weight: float) -> Rules:
+        min_leaf = min(self.min_samples_leaf, n_training)
         # Light weights or small counts would otherwise forbid every split.
-        unit = 1.0 if weights is None else weights.mean()
-        unit *= math.exp(self._baseline[0]) if self._loss_name == "poisson" else 1.0
+        unit = mean_weight * (math.exp(self._baseline[0]) if self._loss_name == "poisson" else 1.0)
         # For a rare class or a huge count, a Newton step overshoots by orders of magnitude and never recovers.
         max_step = min(max(1 / self.learning_rate, _MAX_STEP[0]), _MAX_STEP[1])
         return self._new_rules(
-            split.n_training,
+            n_training,
             min_leaf,
             min_samples_split=2 * min_leaf,
             min_hessian=_MIN_HESSIAN * min(unit, 1.0),
@@ -159,13 +182,17 @@ class BaseHistBoosting(BaseBoosting):
             max_step=max_step if self._loss.has_curvature else math.inf,
         )
 
-    def _judges(self, split: Split, boosting: Boosting) -> list[Callable[[], float]]:
+    @staticmethod
+    def _loss_judges(boosting: Boosting, has_validation: bool) -> list[Judge]:
+        return [lambda: -boosting.training_loss(), lambda: -boosting.validation_loss()][: 1 + has_validation]
+
+    def _judges(self, split: Split, boosting: Boosting) -> list[Judge]:
         """Return what gives the current training score, and the validation score if there is one."""
         if self.scoring == "loss":
-            return [lambda: -boosting.training_loss(), lambda: -boosting.validation_loss()][: 1 + split.has_validation]
+            return self._loss_judges(boosting, split.has_validation)
         scorer, n_training = check_scoring(self, self.scoring), split.n_training
 
-        def judge_on(places: NDArray[np.intp], table: Labelled) -> Callable[[], float]:
+        def judge_on(places: NDArray[np.intp], table: Labelled) -> Judge:
             if is_classifier(self) and table is split.own:  # Many metrics refuse labels that lack a class.
                 labels, examples = np.unique(split.y[:n_training], return_index=True)
                 places = np.append(places, examples[~np.isin(labels, split.y[places])])

@@ -1,7 +1,6 @@
 """Finding anomalies by how few random cuts isolate them."""
 
 import math
-import warnings
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
@@ -16,6 +15,7 @@ from fastml._base.targets import Weights, read_weights, rows_with_weight
 from fastml._base.tree_backed import TreeBacked, count_features, trees_of
 from fastml._base.tree_docs import documented
 from fastml._base.tree_models import TREE_CONSTRAINTS
+from fastml._base.warning import warn
 from fastml._engines.forests.isolating import anomaly_scores, grow_isolation_trees
 from fastml._engines.trees.predicting import Predictor
 from fastml._engines.trees.problem import Matrix
@@ -140,10 +140,9 @@ class IsolationForest(OutlierMixin, Reporting, GrowingEnsemble, MetaEstimatorMix
         if not isinstance(self.max_samples, Integral):
             return max(int(self.max_samples * n_rows), 1)
         if int(self.max_samples) > n_rows:
-            warnings.warn(
+            warn(
                 f"max_samples ({self.max_samples}) is greater than the number of rows ({n_rows}). "
-                "max_samples will be set to n_samples for estimation.",
-                stacklevel=4,
+                "max_samples will be set to n_samples for estimation."
             )
         return min(int(self.max_samples), n_rows)
 

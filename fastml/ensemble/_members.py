@@ -1,6 +1,5 @@
 """What ensembles of estimators have in common."""
 
-import warnings
 from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from sklearn.utils import check_random_state
 
 from fastml._base.tree_backed import MAX_SEED
+from fastml._base.warning import warn
 from fastml._sklearn_bridge import Interval, RealNotInt
 
 COUNT_OR_SHARE = [Interval(Integral, 1, None, closed="left"), Interval(RealNotInt, 0, 1, closed="right")]
@@ -48,7 +48,7 @@ class GrowingEnsemble(MemberSequence):
         """Each member gets the seed that it would have had without a warm start."""
         seeds = check_random_state(self.random_state).randint(MAX_SEED, size=self.n_estimators)[n_kept:].tolist()
         if not seeds:
-            warnings.warn("Warm-start fitting without increasing n_estimators does not fit new trees.", stacklevel=5)
+            warn("Warm-start fitting without increasing n_estimators does not fit new trees.")
         return seeds
 
     def _extend_members(self, n_kept: int, **lists: list[Any]) -> None:

@@ -3,7 +3,6 @@
 A *sampling* is a plain dict that is saved with the model. With a member's seed it reproduces the draw.
 """
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from numbers import Integral
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastml._base.targets import Weights
+from fastml._base.warning import warn
 from fastml._engines.trees.sampling import MAX_DRAWS, Bootstrap
 
 Sampling = dict[str, Any]
@@ -26,10 +26,9 @@ def count_draws(max_samples: float | None, n_rows: int, weights: Weights) -> int
         total = n_rows if weights is None else weights.sum()
         n_draws = max(max_samples * total, 1)
         if n_draws < max(10, n_rows ** (1 / 3)):
-            warnings.warn(
+            warn(
                 f"max_samples={max_samples} of a total weight of {total} is a low number of draws ({int(n_draws)}). "
-                "Pass max_samples as an integer instead.",
-                stacklevel=5,
+                "Pass max_samples as an integer instead."
             )
     if n_draws > MAX_DRAWS:
         raise ValueError(f"max_samples={max_samples} asks for {n_draws:.3g} draws each; the most is {MAX_DRAWS}.")
@@ -89,9 +88,8 @@ def rows_to_score(means: NDArray[np.float64], sample_weight: Weights) -> NDArray
     """Mark the rows of positive weight that have an out-of-bag prediction."""
     is_scored = ~np.isnan(means[:, 0])
     if not is_scored.all():
-        warnings.warn(
+        warn(
             "Some inputs do not have OOB scores. This probably means too few estimators were used to compute any "
-            "reliable oob estimates. Those rows are left out of oob_score_.",
-            stacklevel=5,
+            "reliable oob estimates. Those rows are left out of oob_score_."
         )
     return is_scored if sample_weight is None else is_scored & (sample_weight > 0)

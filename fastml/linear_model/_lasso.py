@@ -232,14 +232,15 @@ class ElasticNet(CoordinateModel):
         with self._refitting() as draft:
             rows, y, weights = draft._read(X, y, sample_weight)
             with solving(draft, rows) as table:
-                design, targets = Design(table, weights, self.fit_intercept), y.reshape(len(y), -1)
-                is_warm = self.warm_start and hasattr(self, "coef_")
-                draft.__dict__.setdefault("intercept_", 0.0)
-                starts = draft._start_point(design.origin, targets.shape[1])[:, :-1] if is_warm else None
-                penalties = self._penalties(np.full(targets.shape[1], self.alpha * design.weight))
-                found = solve_by_coordinates(design, targets, *penalties, self._rules(), starts)
-                draft._keep_descent(y, design, found, float_type(X, rows))
+                draft._solve(Design(table, weights, self.fit_intercept), y.reshape(len(y), -1), y, float_type(X, rows))
         return self
+
+    def _solve(self, design: Design, targets: Floats, y: Floats, dtype: type) -> None:
+        is_warm = self.warm_start and hasattr(self, "coef_")
+        self.__dict__.setdefault("intercept_", 0.0)
+        starts = self._start_point(design.origin, targets.shape[1])[:, :-1] if is_warm else None
+        penalties = self._penalties(np.full(targets.shape[1], self.alpha * design.weight))
+        self._keep_descent(y, design, solve_by_coordinates(design, targets, *penalties, self._rules(), starts), dtype)
 
     def _penalties(self, strengths: Floats) -> tuple[Floats, Floats]:
         return strengths * self.l1_ratio, strengths * (1 - self.l1_ratio)

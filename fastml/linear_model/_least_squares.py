@@ -39,7 +39,7 @@ def solve_ridge(
         solution = least_squares.solve_positive(design, targets, ridges)
     elif is_positive:
         solution = solve_by_coordinates(design, targets, 0 * ridges, ridges, Rules(tol, max_iter or 1000, True))[0]
-    elif least_squares.is_direct(table):
+    elif least_squares.is_direct(design):
         solution, spectrum = least_squares.solve_directly(design, targets, ridges)
     else:
         solution = least_squares.solve_iteratively(design, targets, ridges, tol, max_iter)
@@ -102,14 +102,19 @@ class LinearRegression(LinearRegressor):
             rows, y, weights = draft._read(X, y, sample_weight)
             with solving(draft, rows) as table:
                 design, targets = design_without_idle_rows(table, y, weights, self.fit_intercept)
-                ridges = np.zeros(targets.shape[1])
-                solution, spectrum = solve_ridge(design, targets, ridges, self.tol, None, is_positive=self.positive)
-                draft._keep_for(y, solution, float_type(X, rows), keeps_one_row=True)
-            draft.__dict__.pop("rank_", None)
-            if spectrum:
-                (draft.rank_, find_values), size = spectrum, min(rows.shape)
-                draft._cache["singular_"] = lambda: np.append(find_values(), np.zeros(size))[:size]
+                draft._solve(design, targets, y, float_type(X, rows), min(rows.shape))
         return self
+
+    def _solve(self, design: Design, targets: Floats, y: Floats, dtype: type, size: int | None = None) -> None:
+        """`size` counts the singular values, if the design has lost rows."""
+        ridges, size = np.zeros(targets.shape[1]), size or min(design.table.n_rows, design.table.n_columns)
+        solution, spectrum = solve_ridge(design, targets, ridges, self.tol, None, is_positive=self.positive)
+        self._keep_for(y, solution, dtype, keeps_one_row=True)
+        self.__dict__.pop("rank_", None)
+        self._cache.pop("singular_", None)
+        if spectrum:
+            self.rank_, find_values = spectrum
+            self._cache["singular_"] = lambda: np.append(find_values(), np.zeros(size))[:size]
 
     @property
     def singular_(self) -> Floats:
@@ -200,15 +205,16 @@ class Ridge(LinearRegressor):
             rows, y, weights = draft._read(X, y, sample_weight)
             with solving(draft, rows) as table:
                 design, targets = design_without_idle_rows(table, y, weights, self.fit_intercept)
-                ridges = self._ridges(targets.shape[1])
-                solution, spectrum = solve_ridge(
-                    design, targets, ridges, self.tol, self.max_iter, is_positive=self.positive
-                )
-                draft._keep_for(y, solution, float_type(X, rows))
-            draft.n_iter_ = np.full(len(ridges), max(solution.n_iter, 1), np.int32)
-            nearest = "lbfgs" if self.positive else "cholesky" if spectrum else "sparse_cg"
-            draft.solver_ = nearest if self.solver == "auto" else self.solver
+                draft._solve(design, targets, y, float_type(X, rows))
         return self
+
+    def _solve(self, design: Design, targets: Floats, y: Floats, dtype: type) -> None:
+        ridges = self._ridges(targets.shape[1])
+        solution, spectrum = solve_ridge(design, targets, ridges, self.tol, self.max_iter, is_positive=self.positive)
+        self._keep_for(y, solution, dtype)
+        self.n_iter_ = np.full(len(ridges), max(solution.n_iter, 1), np.int32)
+        nearest = "lbfgs" if self.positive else "cholesky" if spectrum else "sparse_cg"
+        self.solver_ = nearest if self.solver == "auto" else self.solver
 
     def _ridges(self, n_targets: int) -> Floats:
         ridges = np.asarray(self.alpha, np.float64).ravel()

@@ -123,17 +123,21 @@ class LogisticRegression(Reporting, LinearClassifier):
         with self._refitting_in_steps(X, y, sample_weight=sample_weight, **params) as (draft, progress):
             rows = read_matrix(draft, X, reset=True)
             labels, weights = read_labels(draft, y, rows.shape[0]), read_usable_weights(sample_weight, rows)
-            if len(draft.classes_) < 2:
-                raise ValueError(
-                    "This solver needs samples of at least 2 classes in the data, "
-                    f"but the data contains only one class: {draft.classes_[0]}"
-                )
+            draft._check_classes()
             if self.class_weight is not None:
                 factors = class_weights(self.class_weight, draft.classes_, labels, weights)[labels]
                 rows_with_weight(weights := factors if weights is None else factors * weights)
             with solving(draft, rows) as table:
-                draft._solve(Design(table, weights, self.fit_intercept), labels, float_type(X, rows), progress)
+                objective = draft._objective(Objective, Design(table, weights, self.fit_intercept), labels)
+                draft._solve(objective, np.bincount(labels, weights), float_type(X, rows), progress)
         return self
+
+    def _check_classes(self) -> None:
+        if len(self.classes_) < 2:
+            raise ValueError(
+                "This solver needs samples of at least 2 classes in the data, "
+                f"but the data contains only one class: {self.classes_[0]}"
+            )
 
     def _penalties(self) -> tuple[float, float]:
         if self.C != _UNSET and self.alpha != 1:
@@ -144,10 +148,12 @@ class LogisticRegression(Reporting, LinearClassifier):
         ratio = {"l1": 1.0, "l2": 0.0}.get(str(self.penalty), float(self.l1_ratio or 0))
         return alpha * ratio, alpha * (1 - ratio)
 
-    def _solve(self, design: Design, labels: NDArray[Any], dtype: type, progress: Progress) -> None:
-        (l1, l2), n_classes = self._penalties(), len(self.classes_)
-        loss, n_scores = ("binomial", 1) if n_classes == 2 else ("multinomial", n_classes)
-        objective = Objective(design, loss, labels.astype(np.float64), n_scores, l2)
+    def _objective(self, kind: type[Objective], design: Design, labels: NDArray[Any]) -> Objective:
+        loss, n_scores = ("binomial", 1) if len(self.classes_) == 2 else ("multinomial", len(self.classes_))
+        return kind(design, loss, labels.astype(np.float64), n_scores, self._penalties()[1])
+
+    def _solve(self, objective: Objective, class_totals: NDArray[Any], dtype: type, progress: Progress) -> None:
+        (l1, l2), design, loss, n_scores = self._penalties(), objective.design, objective.loss, objective.n_scores
         self.solver_ = self.solver if self.solver != "auto" else "newton-cd" if l1 else "lbfgs"
 
         def keep(model: Self, point: Floats, n_iter: int | None = None) -> None:
@@ -156,7 +162,7 @@ class LogisticRegression(Reporting, LinearClassifier):
 
         report = progress.start(self.max_iter, "round", keep)
         point, found = np.zeros((n_scores, design.table.n_columns + 1)), None
-        shares = np.bincount(labels, design.weights, n_classes) / design.weight
+        shares = class_totals / design.weight
         point[:, -1] = probabilities_to_scores(LOSSES[loss], shares) * (self.fit_intercept and self.max_iter > 0)
         if self.warm_start and hasattr(self, "coef_"):
             warm = self._start_point(design.origin, n_scores)

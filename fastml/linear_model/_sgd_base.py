@@ -1,7 +1,6 @@
 """What the two gradient descent estimators share: settings, epochs, and when to stop."""
 
 import math
-import warnings
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
@@ -12,6 +11,7 @@ from sklearn.model_selection import ShuffleSplit, StratifiedShuffleSplit
 from sklearn.utils import check_random_state
 
 from fastml._base.progress import Progress, Reporting
+from fastml._base.warning import warn
 from fastml._core.reports import Report
 from fastml._engines.linear.descending import FullBatch, MeanObjective, Problem, Settings, Stochastic
 from fastml._engines.linear.products import product
@@ -252,11 +252,10 @@ class BaseSGD(Reporting, SparseCoefficients, LinearModel):
 
     def _warn_if_cut_short(self, progress: Progress) -> None:
         if self.tol is not None and self.n_iter_ == self.max_iter and not progress.is_stopped:
-            warnings.warn(
+            warn(
                 "Maximum number of iteration reached before convergence. "
                 "Consider increasing max_iter to improve the fit.",
                 ConvergenceWarning,
-                stacklevel=4,
             )
 
 

@@ -1,6 +1,5 @@
 """t-distributed stochastic neighbour embedding."""
 
-import warnings
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
@@ -16,6 +15,7 @@ from fastml._base.memory import require_memory
 from fastml._base.metrics import METRIC_NAMES
 from fastml._base.progress import Progress, Reporting
 from fastml._base.tables import read_points
+from fastml._base.warning import warn
 from fastml._core.blas import one_blas_thread
 from fastml._core.threads import thread_count
 from fastml._engines.embedding.affinities import as_graph, conditional, joint
@@ -241,7 +241,7 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Reporting):
             scores = pca.fit_transform(X).astype(np.float64)
         spreads = scores.std(axis=0)
         if not spreads[0] > 0:
-            warnings.warn("X is constant, so PCA initialization is not meaningful.", RuntimeWarning, stacklevel=5)
+            warn("X is constant, so PCA initialization is not meaningful.", RuntimeWarning)
             return noise
         # Points that start in a line would never leave it.
         n_sound = np.count_nonzero(spreads > 1e-6 * spreads[0])

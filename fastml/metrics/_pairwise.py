@@ -9,6 +9,7 @@ from narwhals.dependencies import is_pandas_dataframe
 from numpy.typing import NDArray
 
 from fastml._base.estimator import Estimator
+from fastml._base.lazy import refuse_lazy
 from fastml._base.metrics import METRIC_NAMES, block_function, complete_parameters, native_metric, slices
 from fastml._base.tables import read_points, result_type
 from fastml._core.threads import thread_count
@@ -56,6 +57,7 @@ def pairwise_distances(
     ndarray of shape (n_rows, n_others)
         Rounded to float32 if both inputs are float32.
     """
+    refuse_lazy(X, Y)
     if not callable(metric) and not (isinstance(metric, str) and metric in METRIC_NAMES):
         raise ValueError(f"The 'metric' parameter must be a callable or one of {sorted(METRIC_NAMES)}, got {metric!r}.")
     if callable(metric) or metric == "precomputed":  # Rows may then be anything, and there is nothing to speed up.

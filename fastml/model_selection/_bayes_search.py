@@ -1,6 +1,5 @@
 """A search that chooses each candidate by the scores so far."""
 
-import warnings
 from numbers import Integral
 from typing import Any, ClassVar
 
@@ -10,6 +9,7 @@ from sklearn.utils import check_random_state
 
 from fastml._base.estimator import STATE_VERSION, split_version
 from fastml._base.progress import Progress
+from fastml._base.warning import warn
 from fastml._sklearn_bridge import Interval
 from fastml._sklearn_search import StepwiseSearch, Trials
 from fastml._sklearn_settings import without_splits
@@ -100,7 +100,7 @@ class BayesSearchCV(StepwiseSearch):
             for count in range(self.n_iter):
                 if (point := proposer.propose()) is None:
                     message = f"Only {count} different candidates were found, for n_iter={self.n_iter}."
-                    warnings.warn(message, stacklevel=5)
+                    warn(message)
                     return
                 proposer.record(point, score := trials.score(space.parameters(point)))
                 if report:

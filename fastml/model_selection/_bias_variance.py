@@ -9,6 +9,7 @@ from sklearn.utils import check_array, check_consistent_length, check_random_sta
 from sklearn.utils.multiclass import unique_labels
 from sklearn.utils.parallel import Parallel, delayed
 
+from fastml._base.lazy import refuse_lazy
 from fastml._sklearn_bridge import take_rows
 
 
@@ -57,6 +58,7 @@ def bias_variance(
     Decomposition
         A named tuple of `loss`, `bias` and `variance`.
     """
+    refuse_lazy(X_train, y_train, X_test, y_test)
     if loss not in ("auto", "squared", "0-1"):
         raise ValueError(f'loss must be "auto", "squared" or "0-1", got {loss!r}.')
     check_scalar(n_rounds, "n_rounds", (int, np.integer), min_val=2)

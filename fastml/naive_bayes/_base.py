@@ -1,6 +1,5 @@
 """What all naive Bayes models share, and those among them that count."""
 
-import warnings
 from abc import abstractmethod
 from numbers import Real
 from typing import Any, ClassVar, NoReturn, Self
@@ -10,14 +9,17 @@ from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin
 
 from fastml._base.estimator import Estimator
-from fastml._base.passes import float_type, naming_bad_values, read_new_rows, read_usable_weights
+from fastml._base.passes import naming_bad_values, read_new_rows, read_usable_weights
 from fastml._base.tables import read_matrix
 from fastml._base.targets import Weights, read_labels, read_more_labels
+from fastml._base.warning import warn
+from fastml._core.shards import add_fields
 from fastml._core.threads import thread_count
 from fastml._engines.linear import deciding
 from fastml._engines.linear.table import Floats
 from fastml._sklearn_bridge import Interval, validates_parameters
 
+type Counts = tuple[Any, ...]
 _LEAST_ALPHA = 1e-10
 PARAMETERS = """force_alpha : bool, default=True
         If False, `alpha` is at least 1e-10. With ``alpha=0``, probabilities are the limits as it goes to zero.
@@ -38,8 +40,20 @@ class NaiveBayes(ClassifierMixin, Estimator):
     n_features_in_: int
 
     @abstractmethod
-    def _learn(self, X: Any, labels: NDArray[Any], weights: Weights, dtype: type, *, is_first: bool) -> None:
-        """Add the rows to the sums, without changing any array in place."""
+    def _count(self, X: Any, labels: NDArray[Any], weights: Weights) -> Counts:
+        """Return some rows' statistics."""
+
+    @staticmethod
+    def _merged(one: Counts, other: Counts) -> Counts:
+        """Return those of both sets of rows together, without changing any array in place."""
+        return add_fields(one, other)
+
+    @abstractmethod
+    def _fitted_counts(self) -> Counts: ...
+
+    @abstractmethod
+    def _learn(self, counts: Counts) -> None:
+        """Set the fitted attributes."""
 
     @abstractmethod
     def _log_likelihoods(self, X: Any) -> tuple[Floats, Floats | None]:
@@ -54,7 +68,7 @@ class NaiveBayes(ClassifierMixin, Estimator):
         """Gather each class's statistics."""
         with self._refitting() as draft:
             rows = read_matrix(draft, X, reset=True)
-            draft._add(X, rows, read_labels(draft, y, rows.shape[0]), sample_weight, is_first=True)
+            draft._add(rows, read_labels(draft, y, rows.shape[0]), sample_weight, is_first=True)
         return self
 
     @validates_parameters
@@ -63,14 +77,20 @@ class NaiveBayes(ClassifierMixin, Estimator):
         with self._refitting() as draft:
             is_first = "classes_" not in vars(self)
             rows = read_matrix(draft, X, reset=is_first)
-            draft._add(X, rows, read_more_labels(draft, y, rows.shape[0], classes), sample_weight, is_first=is_first)
+            draft._add(rows, read_more_labels(draft, y, rows.shape[0], classes), sample_weight, is_first=is_first)
         return self
 
-    def _add(self, given: Any, X: Any, labels: NDArray[Any], sample_weight: Any, *, is_first: bool) -> None:
+    def _add(self, X: Any, labels: NDArray[Any], sample_weight: Any, *, is_first: bool) -> None:
+        self._absorb(self._checked_counts(X, labels, read_usable_weights(sample_weight, X)), is_first=is_first)
+
+    def _checked_counts(self, X: Any, labels: NDArray[Any], weights: Weights) -> Counts:
         self._check_density(X)
-        weights = read_usable_weights(sample_weight, X)
-        with naming_bad_values(self, X), np.errstate(divide="ignore"):
-            self._learn(X, labels, weights, float_type(given, X), is_first=is_first)
+        with naming_bad_values(self, X):
+            return self._count(X, labels, weights)
+
+    def _absorb(self, counts: Counts, *, is_first: bool) -> None:
+        with np.errstate(divide="ignore"):
+            self._learn(counts if is_first else self._merged(self._fitted_counts(), counts))
 
     def _check_density(self, X: Any) -> None:
         if not (self._takes_sparse or isinstance(X, np.ndarray)):
@@ -148,16 +168,15 @@ class CountingBayes(NaiveBayes):
         if not 0 <= alpha.min() <= alpha.max() < np.inf:
             raise ValueError("All values in alpha must be greater than 0, or equal to it, and finite.")
         if alpha.min() < _LEAST_ALPHA and not self.force_alpha:
-            warnings.warn(
+            warn(
                 f"alpha too small will result in numeric errors, setting alpha = {_LEAST_ALPHA:.1e}. "
-                "Use `force_alpha=True` to keep alpha unchanged.",
-                stacklevel=6,
+                "Use `force_alpha=True` to keep alpha unchanged."
             )
             return np.maximum(alpha, _LEAST_ALPHA)
         return alpha
 
-    def _count_classes(self, weights: Floats, *, is_first: bool) -> None:
-        self.class_count_ = counts = weights + (0 if is_first else self.class_count_)
+    def _learn_priors(self, counts: Floats) -> None:
+        self.class_count_ = counts
         if self.class_prior is not None:
             self.class_log_prior_ = np.log(checked_priors(self.class_prior, len(counts)))
         else:

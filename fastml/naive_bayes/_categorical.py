@@ -12,7 +12,15 @@ from fastml._base.targets import Weights
 from fastml._engines.linear import bayes
 from fastml._engines.linear.table import Floats
 from fastml._sklearn_bridge import Interval
-from fastml.naive_bayes._base import ATTRIBUTES, PARAMETERS, CountingBayes, log_shares, split_powers, without_infinities
+from fastml.naive_bayes._base import (
+    ATTRIBUTES,
+    PARAMETERS,
+    CountingBayes,
+    Counts,
+    log_shares,
+    split_powers,
+    without_infinities,
+)
 
 MAX_COUNTS = 1 << 27
 
@@ -68,10 +76,10 @@ class CategoricalNB(CountingBayes):
             )
         return fewest
 
-    def _learn(self, X: Any, labels: NDArray[Any], weights: Weights, dtype: type, *, is_first: bool) -> None:
+    def _count(self, X: Any, labels: NDArray[Any], weights: Weights) -> Counts:
         table, n_classes, fewest = as_table(self, X), len(self.classes_), self._fewest_categories()
         try:
-            sizes = np.maximum(np.floor(bayes.highest_codes(table)) + 1, fewest if is_first else self.n_categories_)
+            sizes = np.maximum(np.floor(bayes.highest_codes(table)) + 1, fewest)
         except bayes.NegativeValuesError:
             self._refuse_negatives()
         if sizes.sum() * n_classes > MAX_COUNTS:
@@ -79,13 +87,23 @@ class CategoricalNB(CountingBayes):
                 f"Codes up to {sizes.max() - 1:.0f} need more than {MAX_COUNTS} counts. Number the categories from 0, "
                 "for example with OrdinalEncoder."
             )
-        self.n_categories_ = sizes.astype(np.int64)
-        counts = bayes.count_categories(table, weights, labels, n_classes, self.n_categories_)
-        self._count_classes(counts[0].sum(axis=1), is_first=is_first)
-        for new, old in zip(counts, () if is_first else self.category_count_, strict=False):
-            new[:, : old.shape[1]] += old
-        alpha = self._check_alpha()
-        self.category_count_, self.feature_log_prob_ = counts, [log_shares(each + alpha) for each in counts]
+        return tuple(bayes.count_categories(table, weights, labels, n_classes, sizes.astype(np.int64)))
+
+    @staticmethod
+    def _merged(one: Counts, other: Counts) -> Counts:
+        totals = []
+        for narrow, wide in (sorted(pair, key=np.size) for pair in zip(one, other, strict=True)):
+            totals.append(wide.copy())
+            totals[-1][:, : narrow.shape[1]] += narrow
+        return tuple(totals)
+
+    def _fitted_counts(self) -> Counts:
+        return tuple(self.category_count_)
+
+    def _learn(self, counts: Counts) -> None:
+        self._learn_priors(counts[0].sum(axis=1))
+        self.n_categories_, alpha = np.array([each.shape[1] for each in counts], np.int64), self._check_alpha()
+        self.category_count_, self.feature_log_prob_ = list(counts), [log_shares(each + alpha) for each in counts]
 
     def _log_likelihoods(self, X: Any) -> tuple[Floats, Floats | None]:
         if "lookups" not in self._cache:

@@ -10,9 +10,17 @@ from fastml._base.docstrings import documented
 from fastml._base.passes import as_table, linear_scores
 from fastml._base.targets import Weights
 from fastml._engines.linear.table import Floats, Table
-from fastml._engines.linear.tallying import tally
+from fastml._engines.linear.tallying import Tally, tally
 from fastml._sklearn_bridge import Interval
-from fastml.naive_bayes._base import ATTRIBUTES, PARAMETERS, CountingBayes, log_shares, split_powers, without_infinities
+from fastml.naive_bayes._base import (
+    ATTRIBUTES,
+    PARAMETERS,
+    CountingBayes,
+    Counts,
+    log_shares,
+    split_powers,
+    without_infinities,
+)
 
 _PARAMETERS = f"""alpha : float or array-like of shape (n_features,), default=1.0
         Is added to each count.
@@ -26,12 +34,15 @@ class _ColumnSums(CountingBayes):
     feature_count_: Floats
     feature_log_prob_: Floats
 
-    def _count(self, table: Table, labels: NDArray[Any], weights: Weights, *, is_first: bool) -> bool:
-        """Return whether any value was negative."""
-        counts = tally(table, weights, labels, len(self.classes_), needs_squares=False)
-        self.feature_count_ = counts.sums + (0 if is_first else self.feature_count_)
-        self._count_classes(counts.weights, is_first=is_first)
-        return counts.has_negatives
+    def _tally(self, table: Table, labels: NDArray[Any], weights: Weights) -> Tally:
+        return tally(table, weights, labels, len(self.classes_), needs_squares=False)
+
+    def _fitted_counts(self) -> Counts:
+        return self.class_count_, self.feature_count_
+
+    def _learn(self, counts: Counts) -> None:
+        self._learn_priors(counts[0].copy())
+        self.feature_count_ = counts[1].copy()
 
 
 @documented(parameters=_PARAMETERS, attributes=_ATTRIBUTES)
@@ -52,9 +63,14 @@ class MultinomialNB(_ColumnSums):
     ) -> None:
         self._keep_parameters(locals())
 
-    def _learn(self, X: Any, labels: NDArray[Any], weights: Weights, dtype: type, *, is_first: bool) -> None:
-        if self._count(as_table(self, X), labels, weights, is_first=is_first):
+    def _count(self, X: Any, labels: NDArray[Any], weights: Weights) -> Counts:
+        found = self._tally(as_table(self, X), labels, weights)
+        if found.has_negatives:
             self._refuse_negatives()
+        return found.weights, found.sums
+
+    def _learn(self, counts: Counts) -> None:
+        super()._learn(counts)
         self.feature_log_prob_ = log_shares(self.feature_count_ + self._check_alpha())
         self._has_zeros = bool(self.feature_log_prob_.min() == -np.inf)
 
@@ -111,11 +127,14 @@ class BernoulliNB(_ColumnSums):
             else float(X.dtype.type(self.binarize) if X.dtype.kind == "f" else self.binarize)
         )
 
-    def _learn(self, X: Any, labels: NDArray[Any], weights: Weights, dtype: type, *, is_first: bool) -> None:
-        table = as_table(self, X, threshold=self._threshold(X)).canonical()
-        has_negatives = self._count(table, labels, weights, is_first=is_first)
-        if has_negatives or (self.feature_count_ > self.class_count_[:, None] * (1 + 1e-9)).any():
+    def _count(self, X: Any, labels: NDArray[Any], weights: Weights) -> Counts:
+        found = self._tally(as_table(self, X, threshold=self._threshold(X)).canonical(), labels, weights)
+        if found.has_negatives or (found.sums > found.weights[:, None] * (1 + 1e-9)).any():
             raise ValueError("With binarize=None, X must be between 0 and 1.")
+        return found.weights, found.sums
+
+    def _learn(self, counts: Counts) -> None:
+        super()._learn(counts)
         self._smoothing = alpha = self._check_alpha()
         self.feature_log_prob_ = self._log_shares(self.feature_count_ + alpha)
 

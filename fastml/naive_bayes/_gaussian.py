@@ -12,7 +12,7 @@ from fastml._base.targets import Weights
 from fastml._engines.linear import bayes
 from fastml._engines.linear.table import Floats
 from fastml._sklearn_bridge import Interval
-from fastml.naive_bayes._base import NaiveBayes, checked_priors
+from fastml.naive_bayes._base import Counts, NaiveBayes, checked_priors
 
 _LEAST_VARIANCE = 1e-200
 
@@ -51,13 +51,20 @@ class GaussianNB(NaiveBayes):
     def __init__(self, *, priors: Any = None, var_smoothing: float = 1e-9) -> None:
         self._keep_parameters(locals())
 
-    def _learn(self, X: Any, labels: NDArray[Any], weights: Weights, dtype: type, *, is_first: bool) -> None:
-        counts, means, squares = bayes.class_moments(as_table(self, X), weights, labels, len(self.classes_))
-        if not is_first:
-            totals, gaps = counts + self.class_count_, means - self.theta_
-            shares = (counts / np.where(totals > 0, totals, 1))[:, None]
-            squares = squares + self._squares + gaps * gaps * shares * self.class_count_[:, None]
-            counts, means = totals, self.theta_ + gaps * shares
+    def _count(self, X: Any, labels: NDArray[Any], weights: Weights) -> Counts:
+        return bayes.class_moments(as_table(self, X), weights, labels, len(self.classes_))
+
+    @staticmethod
+    def _merged(one: Counts, other: Counts) -> Counts:
+        totals, gaps = one[0] + other[0], other[1] - one[1]
+        shares = (other[0] / np.where(totals > 0, totals, 1))[:, None]
+        return totals, one[1] + gaps * shares, one[2] + other[2] + gaps * (gaps * shares * one[0][:, None])
+
+    def _fitted_counts(self) -> Counts:
+        return self.class_count_, self.theta_, self._squares
+
+    def _learn(self, found: Counts) -> None:
+        counts, means, squares = found
         self.class_count_, self.theta_, self._squares, shares = counts, means, squares, counts / counts.sum()
         offsets = means - means[counts.argmax()]
         between = (shares[:, None] * np.square(offsets - (shares[:, None] * offsets).sum(axis=0))).sum(axis=0)

@@ -1,6 +1,5 @@
 """What all neighbour models share: the fitted rows, their index, and the two kinds of query."""
 
-import warnings
 from numbers import Integral, Real
 from typing import Any, ClassVar
 
@@ -15,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted, check_non_negative
 from fastml._base.estimator import Estimator
 from fastml._base.metrics import METRIC_NAMES, block_function, complete_parameters, native_metric
 from fastml._base.tables import is_plain_row, read_points
+from fastml._base.warning import warn
 from fastml._core.threads import thread_count
 from fastml._engines.distances.points import Matrix, is_finite
 from fastml._engines.distances.searching import Neighbours, Searcher
@@ -113,7 +113,7 @@ class BaseNeighbors(MultiOutputMixin, Estimator):
         metric, parameters = self.metric, dict(self.metric_params or {})
         if "p" in parameters and self.p is not None:
             message = "Parameter p is found in metric_params. The corresponding parameter from __init__ is ignored."
-            warnings.warn(message, SyntaxWarning, stacklevel=5)
+            warn(message, SyntaxWarning)
         if metric in ("minkowski", "p"):
             p, w = parameters.pop("p", self.p), parameters.pop("w", None)
             if p is None:

@@ -1,6 +1,5 @@
 """Outliers by local density (Breunig, Kriegel, Ng and Sander, 2000)."""
 
-import warnings
 from numbers import Real
 from typing import Any, ClassVar, Self
 
@@ -11,6 +10,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from fastml._base.tables import result_type
+from fastml._base.warning import warn
 from fastml._sklearn_bridge import Interval, StrOptions, validates_own_parameters
 from fastml.neighbors._base import K_CONSTRAINT, SEARCH_CONSTRAINTS, KNeighborsQueries, documented
 
@@ -87,10 +87,9 @@ class LocalOutlierFactor(OutlierMixin, KNeighborsQueries):
     def _fit(self, X: Any) -> None:
         self._index_rows(X)
         if self.n_neighbors > self.n_samples_fit_:
-            warnings.warn(
+            warn(
                 f"n_neighbors ({self.n_neighbors}) is greater than the total number of samples "
-                f"({self.n_samples_fit_}). n_neighbors will be set to (n_samples - 1) for estimation.",
-                stacklevel=4,
+                f"({self.n_samples_fit_}). n_neighbors will be set to (n_samples - 1) for estimation."
             )
         self.n_neighbors_ = max(1, min(self.n_neighbors, self.n_samples_fit_ - 1))
         distances, rows = self.kneighbors(n_neighbors=self.n_neighbors_)
@@ -103,10 +102,9 @@ class LocalOutlierFactor(OutlierMixin, KNeighborsQueries):
         self.negative_outlier_factor_ = scores = scores.astype(result_type(X))
         self.offset_ = -1.5 if self.contamination == "auto" else np.percentile(scores, 100.0 * self.contamination)
         if scores.min() < -1e7 and not self.novelty:
-            warnings.warn(
+            warn(
                 "Duplicate values are leading to incorrect results. "
-                "Increase the number of neighbors for more accurate results.",
-                stacklevel=4,
+                "Increase the number of neighbors for more accurate results."
             )
 
     def _density_of(self, distances: NDArray[np.float64], rows: NDArray[np.int64]) -> NDArray[np.float64]:

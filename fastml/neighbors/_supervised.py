@@ -1,12 +1,12 @@
 """Classifiers and regressors that ask the nearest rows."""
 
-import warnings
 from numbers import Integral
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastml._base.warning import warn
 from fastml.neighbors._base import K_CONSTRAINT, RADIUS_CONSTRAINT, SEARCH_CONSTRAINTS, documented
 from fastml.neighbors._voting import WEIGHTS_CONSTRAINT, KVoter, RadiusVoter, VotingClassifier, VotingRegressor
 
@@ -164,7 +164,7 @@ class RadiusNeighborsClassifier(VotingClassifier, RadiusVoter):
             message = (
                 f"Outlier label {label!s} is not in training classes, so outliers get probability 0 for every class."
             )
-            warnings.warn(message, stacklevel=3)
+            warn(message)
         return label
 
 

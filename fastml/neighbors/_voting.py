@@ -1,6 +1,5 @@
 """From a row's neighbours to its class probabilities, or to its mean target."""
 
-import warnings
 from abc import abstractmethod
 from typing import Any, NamedTuple, Self
 
@@ -12,6 +11,7 @@ from sklearn.exceptions import DataConversionWarning
 
 from fastml._base.tables import result_type
 from fastml._base.targets import encode_labels, read_targets
+from fastml._base.warning import warn
 from fastml._sklearn_bridge import StrOptions, validates_own_parameters
 from fastml.neighbors._base import BaseNeighbors, KNeighborsQueries, RadiusQueries, ragged
 
@@ -116,9 +116,7 @@ class VotingRegressor(RegressorMixin, Voter):
         totals = np.bincount(owners, ballots.weights, n_queries)
         weights = 1 if ballots.weights is None else ballots.weights
         if not totals.all():
-            warnings.warn(
-                "One or more samples have no neighbors within specified radius; predicting NaN.", stacklevel=2
-            )
+            warn("One or more samples have no neighbors within specified radius; predicting NaN.")
             totals = np.where(totals == 0, np.nan, totals)
         columns = self._y.reshape(len(self._y), -1).T
         means = [np.bincount(owners, column[ballots.rows] * weights, n_queries) / totals for column in columns]
@@ -131,7 +129,7 @@ class VotingClassifier(ClassifierMixin, Voter):
     def _keep_targets(self, y: NDArray[Any]) -> None:
         if y.ndim == 2 and y.shape[1] == 1:
             message = "A column-vector y was passed when a 1d array was expected. Pass y.ravel()."
-            warnings.warn(message, DataConversionWarning, stacklevel=4)
+            warn(message, DataConversionWarning)
         labels, classes = encode_labels(y.reshape(len(y), -1))
         self.outputs_2d_ = len(classes) > 1
         self.classes_, self._y = (classes, labels) if self.outputs_2d_ else (classes[0], labels[:, 0])

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
@@ -18,6 +17,7 @@ from fastml._base.passes import float_type, read_usable_weights, warn_unless
 from fastml._base.progress import Progress
 from fastml._base.tables import read_points
 from fastml._base.targets import Weights, rows_with_weight
+from fastml._base.warning import warn
 from fastml._core.blas import one_blas_thread
 from fastml._core.threads import thread_count
 from fastml._engines.networks.training import Parameters, Recipe, Trainer
@@ -121,7 +121,7 @@ class SupervisedNetwork(BaseNetwork):
     def _recipe(self, n_rows: int) -> Recipe:
         size = _USUAL_BATCH if self.batch_size == "auto" or self.solver == "lbfgs" else self.batch_size
         if size > n_rows and self.batch_size != "auto" and self.solver != "lbfgs":
-            warnings.warn("Got `batch_size` larger than the sample size, so it is clipped.", stacklevel=5)
+            warn("Got `batch_size` larger than the sample size, so it is clipped.")
         methods = {"adam": "adam", "sgd": "nesterov" if self.nesterovs_momentum else "momentum", "lbfgs": "gradient"}
         method = methods[self.solver]
         recipe = Recipe(self.activation, LOSS_NAMES[self.out_activation_], method, self.alpha, min(size, n_rows))
@@ -223,7 +223,7 @@ class SupervisedNetwork(BaseNetwork):
                 message = f"Maximum iterations ({self.max_iter}) reached and the optimization hasn't converged yet."
                 warn_unless(is_partial, f"Stochastic Optimizer: {message}")
         except KeyboardInterrupt:
-            warnings.warn("Training interrupted by user.", stacklevel=5)
+            warn("Training interrupted by user.")
         self._keep_training(trainer, best)
 
     def _keep_training(self, trainer: Trainer, best: Parameters | None) -> None:

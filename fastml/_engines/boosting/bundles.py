@@ -29,7 +29,7 @@ class Bundle:
 def find_bundles(columns: Columns, features: NDArray[Any], costs: NDArray[Any], max_leaves: int) -> list[Bundle]:
     """Join features greedily. `costs` is per feature of the table: what it takes alone, in dense lanes."""
     n_rows, found = columns.rows.n_training, []
-    if n_rows < _MIN_ROWS_PER_LEAF * max_leaves:
+    if n_rows < _MIN_ROWS_PER_LEAF * max_leaves or not columns.may_bundle:
         return []
     features = features[(columns.keys_row[features] >= 0) & (2 * columns.n_bins[features] <= _MAX_PATTERNS)]
     # The columns of a one-hot code are neighbours, and stay so.

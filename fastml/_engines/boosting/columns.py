@@ -61,10 +61,13 @@ class Columns:
     `keeps_values` asks for the dense numeric columns' values besides their bins.
     """
 
+    may_bundle = True
+
     def __init__(
         self, rows: Rows, is_categorical: NDArray[np.bool_], max_bins: int, min_leaf: int, keeps_values: bool
     ) -> None:
         self.rows, self.is_categorical = rows, is_categorical
+        self.n_counted = rows.n_training  # The rows that the bins were chosen from.
         self._max_bins, self._min_leaf, self._keeps_values = max_bins, min_leaf, keeps_values
         n_features = len(is_categorical)
         self.n_bins, self.first_bins, self.commonest_bins, self.n_uncommon = np.zeros((4, n_features), np.int64)
@@ -76,6 +79,10 @@ class Columns:
     def bin(self, n_threads: int) -> None:
         if scipy.sparse.issparse(self.rows.X):
             self._bin_sparse_columns()
+        self._fill_keys(n_threads)
+        self._gather_descriptions()
+
+    def _fill_keys(self, n_threads: int) -> None:
         n_dense, n_rows = len(self.dense_features), len(self.rows)
         self.keys_row[self.dense_features] = range(n_dense)
         self.keys = np.empty((n_dense, n_rows), np.uint8)
@@ -84,6 +91,7 @@ class Columns:
         blocks = [slice(start, start + step) for start in range(0, n_dense, step)]
         map_tasks(self._bin_dense_columns, blocks, n_threads if len(blocks) > 1 else 0)
 
+    def _gather_descriptions(self) -> None:
         features, edges, is_mixed = map(np.concatenate, zip(*self._described, strict=True))
         self.first_bins[features] = np.cumsum(self.n_bins[features]) - self.n_bins[features]
         self.edges, self.is_mixed = edges, is_mixed
@@ -140,7 +148,7 @@ class Columns:
                 ordered = np.sort(block[run, :n_training])
                 starts = np.arange(len(ordered) + 1) * n_training
                 edges = choose_edges(ordered, starts, n_training, self._max_bins, self._min_leaf)
-                dense_keys(block[run], edges, self.keys[some][run])
+                dense_keys(block[run], edges.edges, edges.bin_starts, self.keys[some][run])
                 self._note(features[run], edges)
                 if self._keeps_values and not self.reads_table:
                     self.values[some][run] = block[run]
@@ -148,23 +156,31 @@ class Columns:
 
     def _bin_categories(self, feature: int, column: NDArray[Any]) -> None:
         shifted = np.nan_to_num(column + 1, nan=0).astype(np.intp)
-        counts = np.bincount(shifted[: self.rows.n_training], minlength=shifted.max() + 1)[1:]
+        kept = self._choose_categories(feature, np.bincount(shifted[: self.rows.n_training])[1:])
+        self._key_categories(feature, shifted, kept)
+
+    def _choose_categories(self, feature: int, counts: NDArray[Any]) -> NDArray[np.intp]:
+        """Return those that get a bin."""
         kept = np.flatnonzero(counts)
         if len(kept) >= BYTE_BINS:  # Then a category of one row, such as an id, isn't worth its cell.
             kept = np.sort(np.argsort(-counts, kind="stable")[: min(np.count_nonzero(counts > 1), MAX_CATEGORIES)])
-        key_of = np.zeros(len(counts) + 1, np.int32)
+        sizes = np.append(self.n_counted - counts[kept].sum(), counts[kept])
+        self.n_bins[feature], self.commonest_bins[feature] = len(sizes), sizes.argmax()
+        self.n_uncommon[feature] = self.n_counted - sizes.max()
+        self._described.append((np.array([feature]), np.append(np.nan, kept), np.zeros(len(sizes), np.uint8)))
+        return kept
+
+    def _key_categories(self, feature: int, shifted: NDArray[np.intp], kept: NDArray[np.intp]) -> None:
+        """`shifted` is each row's category plus 1, or 0 if that is missing."""
+        key_of = np.zeros(max(shifted.max(), kept.max(initial=0) + 1) + 1, np.int32)
         key_of[kept + 1] = range(1, len(kept) + 1)
         if len(kept) >= BYTE_BINS:
             self.values[self.values_row[feature]], self.keys_row[feature] = key_of.take(shifted), NONE
         else:
             self.keys[self.keys_row[feature]], self.values_row[feature] = key_of.take(shifted), NONE
-        sizes = np.append(self.rows.n_training - counts[kept].sum(), counts[kept])
-        self.n_bins[feature], self.commonest_bins[feature] = len(sizes), sizes.argmax()
-        self.n_uncommon[feature] = self.rows.n_training - sizes.max()
-        self._described.append((np.array([feature]), np.append(np.nan, kept), np.zeros(len(sizes), np.uint8)))
 
     def _note(self, features: NDArray[Any], edges: Edges) -> None:
         self.n_bins[features], self.commonest_bins[features] = np.diff(edges.bin_starts), edges.commonest_bins
-        self.n_uncommon[features] = self.rows.n_training - edges.commonest_counts
+        self.n_uncommon[features] = self.n_counted - edges.commonest_counts
         n_used = edges.bin_starts[-1]
         self._described.append((features, edges.edges[:n_used], edges.is_mixed[:n_used]))

@@ -53,12 +53,12 @@ def choose_edges(ordered: NDArray[Any], starts: NDArray[Any], n_rows: int, max_b
     return edges
 
 
-def dense_keys(columns: NDArray[Any], edges: Edges, keys: NDArray[np.uint8]) -> None:
+def dense_keys(columns: NDArray[Any], edges: NDArray[Any], bin_starts: NDArray[Any], keys: NDArray[np.uint8]) -> None:
     """Write the bins of columns, given as rows."""
-    is_inner = np.ones(edges.bin_starts[-1], bool)
-    is_inner[edges.bin_starts[:-1]] = is_inner[edges.bin_starts[1:] - 1] = False
-    sizes = np.maximum(np.diff(edges.bin_starts) - 2, 0)
-    _ASSIGN[columns.dtype](columns, search_tables(edges.edges[: len(is_inner)][is_inner], sizes, columns.dtype), keys)
+    is_inner = np.ones(bin_starts[-1], bool)
+    is_inner[bin_starts[:-1]] = is_inner[bin_starts[1:] - 1] = False
+    sizes = np.maximum(np.diff(bin_starts) - 2, 0)
+    _ASSIGN[columns.dtype](columns, search_tables(edges[: len(is_inner)][is_inner], sizes, columns.dtype), keys)
 
 
 @kernel

@@ -26,6 +26,7 @@ from fastml._engines.boosting.state import (
     GATHERED_ROWS,
     NONE,
     SLAB_TILES,
+    Bins,
     Booster,
     Desk,
     Findings,
@@ -69,14 +70,13 @@ class Boosting:
     def __init__(self, task: Task, rules: Rules, n_threads: int) -> None:
         columns = Columns(task.rows, task.is_categorical, task.max_bins, rules.min_samples_leaf, rules.is_classic)
         columns.bin(n_threads)
-        bins = lay_out(columns, task.directions, rules, n_threads)
-        self._loss, self._quantile, self._n_training = task.loss, task.quantile, task.rows.n_training
-        self._booster = booster = Booster(bins=bins, rules=rules, scales=Scales(), scores=_new_scores(task, rules))
-        booster.team = new_team(n_threads if bins.n_rows * bins.cells_per_row > _CELLS_WORTH_A_TEAM else 1, booster)
-        _add_rows(booster, len(task.rows), task.subsample)
-        _add_tree_space(booster)
-        booster.desks = as_records([_new_desk(booster) for _ in range(booster.team.size)])
-        _pick_routines(booster, task)
+        bins, self._n_training = lay_out(columns, task.directions, rules, n_threads), task.rows.n_training
+        self._loss, self._quantile = task.loss, task.quantile
+        self._booster = booster = new_booster(task, bins, rules, n_threads, task.rows.n_training)
+        add_tree_space(booster)
+        booster.desks = new_desks(
+            booster, booster.team.size, int(np.max(booster.shards["stop"] - booster.shards["start"]))
+        )
         self.raw = booster.scores.raw[:, : len(task.rows)]
         weights = np.broadcast_to(1.0, len(task.rows)) if task.weights is None else task.weights
         self._training_weight, self._validation_weight = (each.sum() for each in np.split(weights, [self._n_training]))
@@ -95,7 +95,7 @@ class Boosting:
         booster.seed = seed
         if self._loss.name == "huber":
             self.start()
-        for _ in range(len(self.raw)):
+        for _ in range(booster.scores.n_columns):
             self._check_scores()
             run_team(booster.team, growing.grow_tree, booster)
             while booster.n_nodes:
@@ -138,13 +138,30 @@ def _copy_tree(output: Output) -> Tree:
     )
 
 
+def new_booster(task: Task, bins: Bins, rules: Rules, n_threads: int, n_counted: int) -> Booster:
+    """Return one that lacks its desks and the space to search in. `n_counted` rows are trained on, here or not."""
+    booster = Booster(bins=bins, rules=rules, scales=Scales(), scores=_new_scores(task, rules, n_counted))
+    booster.team = new_team(n_threads if bins.n_rows * bins.cells_per_row > _CELLS_WORTH_A_TEAM else 1, booster)
+    _add_rows(booster, len(task.rows), task.subsample)
+    booster.nodes = np.empty(2 * rules.max_leaves - 1, Node.dtype())
+    booster.stretches = np.zeros(booster.n_lists * len(booster.nodes), Stretch.dtype())
+    booster.set_words = math.ceil(_most_categories(bins) / 64)
+    booster.goes_left = np.zeros(max(_most_categories(bins), 256), np.uint8)
+    _pick_routines(booster, task)
+    return booster
+
+
+def _most_categories(bins: Bins) -> int:
+    return int(bins.lanes["n_bins"][bins.lanes["is_categorical"]].max(initial=0))
+
+
 def _padded_copy(values: NDArray[Any]) -> NDArray[np.float64]:
     result = padded(len(values), np.float64)
     result[: len(values)] = values
     return result
 
 
-def _new_scores(task: Task, rules: Rules) -> Scores:
+def _new_scores(task: Task, rules: Rules, n_counted: int) -> Scores:
     n_training, pitch = task.rows.n_training, (len(task.rows) // LANES + 2) * LANES
     has_curvature = task.loss.has_curvature
     has_pairs = task.weights is not None or (has_curvature and not rules.is_classic)
@@ -162,7 +179,7 @@ def _new_scores(task: Task, rules: Rules) -> Scores:
         normalisers=padded(n_training if task.n_columns > 1 else 0, np.float64),
         pairs=padded((n_training << has_pairs) + LANES, np.float64),
         pair_shift=int(has_pairs),
-        bound=weights.max() if is_even and n_training > FEW_ROWS and not rules.is_classic else 0.0,
+        bound=weights.max() if is_even and n_counted > FEW_ROWS and not rules.is_classic else 0.0,
         hessians=padded(n_training, np.float64) if rules.is_classic and has_curvature else np.empty(0),
         total=Shard(),
     )
@@ -185,16 +202,12 @@ def _add_rows(booster: Booster, n_rows: int, subsample: float) -> None:
     booster.n_lists = len(shards) + (n_shards if subsample < 1 else 0)
 
 
-def _add_tree_space(booster: Booster) -> None:
+def add_tree_space(booster: Booster) -> None:
     """Size everything for the worst case: the system supplies only the pages that get used."""
     bins, n_leaves = booster.bins, booster.rules.max_leaves
     n_nodes, n_found = 2 * n_leaves - 1, 2 * len(bins.lanes)
-    most_categories = int(bins.lanes["n_bins"][bins.lanes["is_categorical"]].max(initial=0))
-    booster.nodes, booster.heap = np.empty(n_nodes, Node.dtype()), new_heap(n_leaves)
-    booster.stretches, booster.leaves = np.zeros(booster.n_lists * n_nodes, Stretch.dtype()), np.empty(n_leaves, "i4")
-    booster.set_words = math.ceil(most_categories / 64)
+    most_categories, booster.heap, booster.leaves = _most_categories(bins), new_heap(n_leaves), np.empty(n_leaves, "i4")
     booster.category_sets = np.empty(n_nodes * booster.set_words, np.int64)
-    booster.goes_left = np.zeros(max(most_categories, 256), np.uint8)
     booster.findings = Findings(
         gains=padded(n_found, np.float64),
         sides=np.empty(2 * len(bins.edges) if most_categories else 0, np.uint8),
@@ -217,9 +230,12 @@ def _add_tree_space(booster: Booster) -> None:
     )
 
 
-def _new_desk(booster: Booster) -> Desk:
-    bins, shards = booster.bins, booster.shards
-    shard_size, n_bins = int((shards["stop"] - shards["start"]).max()), len(booster.goes_left)
+def new_desks(booster: Booster, count: int, shard_size: int) -> NDArray[Any]:
+    return as_records([_new_desk(booster, shard_size) for _ in range(count)])
+
+
+def _new_desk(booster: Booster, shard_size: int) -> Desk:
+    bins, n_bins = booster.bins, len(booster.goes_left)
     ends = np.append(bins.tiles["first_word"], bins.n_words)
     bands = vars(bins).get("bands", ())
     n_cells = max(

@@ -34,7 +34,7 @@ def survey(booster: Booster) -> None:
     n_updates = n_rows * bins.cells_per_row
     booster.effort += n_updates + bins.n_words
     booster.n_partials = 0
-    if n_rows > FEW_ROWS:  # Each partial histogram must repay the cost of merging it.
+    if n_rows > FEW_ROWS or booster.is_sharded:  # Each partial histogram must repay the cost of merging it.
         booster.n_partials = max(1, min(size, booster.n_training_shards, int(n_updates / (bins.n_words + 1))))
         share(booster.team, booster.add_rows, booster.n_partials)
     is_shared = n_updates + bins.n_words > _CELLS_WORTH_SHARING
@@ -65,7 +65,8 @@ def search(booster: Booster, task: int, n_tasks: int) -> None:
     while start < last or number < len(bins.bands):
         if start < last:
             first, stop = start, min(last, (start // SLAB_TILES + 1) * SLAB_TILES)
-            invoke(booster.add_slab, booster, desk, first, stop, rows, desk.cells)
+            if len(rows):
+                invoke(booster.add_slab, booster, desk, first, stop, rows, desk.cells)
             start = stop
         else:
             first, stop = bins.bands[number].first_tile, bins.bands[number].stop_tile

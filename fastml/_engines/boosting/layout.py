@@ -46,7 +46,8 @@ def lay_out(columns: Columns, directions: NDArray[Any], rules: Rules, n_threads:
         tiles=tiles,
         links=_link_members(columns, bundles, dense, lanes, lane_of, tiles),
         n_words=int(tiles["n_words"].sum()),
-        cells_per_row=len(dense) + _COST_OF_AN_ENTRY * (len(wide) + columns.n_uncommon[listed].sum() / n_rows),
+        cells_per_row=len(dense)
+        + _COST_OF_AN_ENTRY * (len(wide) + columns.n_uncommon[listed].sum() / columns.n_counted),
         edges=columns.edges,
         is_mixed=columns.is_mixed,
         n_dense_lanes=len(dense),
@@ -75,7 +76,7 @@ def _group_features(columns: Columns, rules: Rules) -> tuple[NDArray[Any], Bundl
 
     Each kind has like numbers of bins side by side.
     """
-    shares, features = columns.n_uncommon / columns.rows.n_training, np.argsort(-columns.n_bins, kind="stable")
+    shares, features = columns.n_uncommon / columns.n_counted, np.argsort(-columns.n_bins, kind="stable")
     features = features[columns.n_uncommon[features] >= rules.min_samples_leaf]
     found = find_bundles(columns, features, np.minimum(_COST_OF_AN_ENTRY * shares, 1), rules.max_leaves)
     bundles = {NONE - 1 - number: bundle for number, bundle in enumerate(found)}
@@ -83,7 +84,7 @@ def _group_features(columns: Columns, rules: Rules) -> tuple[NDArray[Any], Bundl
     is_wide = columns.n_bins[features] > BYTE_BINS
     is_listed = (shares[features] <= MOSTLY_CONSTANT) & ~is_wide
     saving = (1 - _COST_OF_AN_ENTRY * shares[features[is_listed]]).sum()
-    least = max(_COST_OF_A_BAND, _COST_OF_A_BAND_PER_LEAF * rules.max_leaves / columns.rows.n_training)
+    least = max(_COST_OF_A_BAND, _COST_OF_A_BAND_PER_LEAF * rules.max_leaves / columns.n_counted)
     if saving < least and not len(columns.sparse_features):
         is_listed[:] = False
     alone = features[~is_listed & ~is_wide]
@@ -179,7 +180,7 @@ def _transpose(columns: Records[_Column], first_row: int, stride: int, target: B
 def _band_spans(columns: Columns, bins: Bins, first: int, n_threads: int) -> Iterator[tuple[int, int]]:
     """Yield each band's first and stop tile."""
     features = bins.lanes["feature"]
-    entries = ((features != NONE) * columns.n_uncommon[features]).reshape(-1, LANES).sum(axis=1) / bins.n_rows
+    entries = ((features != NONE) * columns.n_uncommon[features]).reshape(-1, LANES).sum(axis=1) / columns.n_counted
     tiles = list(zip(entries.tolist(), bins.tiles["n_words"].tolist(), bins.tiles["is_wide"].tolist(), strict=True))
     n_entries = n_words = 0
     fair_share = bins.tiles["n_words"][first:].sum() / max(n_threads, 1)

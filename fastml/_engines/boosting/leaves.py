@@ -3,7 +3,7 @@
 import math
 
 from fastml._core.jit import helper, kernel
-from fastml._core.memory import invoke
+from fastml._core.memory import Float64s, invoke
 from fastml._core.quantiles import select_quantile
 from fastml._core.team import share
 from fastml._engines.boosting.cells import hessian_in, pair_at
@@ -12,6 +12,8 @@ from fastml._engines.boosting.state import NONE, Booster, Node
 from fastml._engines.trees.category_sets import box_small_set, write_large_set
 from fastml._engines.trees.splitting import boundary_between
 from fastml._engines.trees.store import BOX_BITS, IS_CATEGORICAL, MISSING_GOES_LEFT, StoredNode, box
+
+N_SUMS = 4
 
 
 @helper
@@ -82,44 +84,85 @@ def _number_nodes(booster: Booster) -> None:
 @kernel
 def measure_leaves(booster: Booster, task: int, n_tasks: int) -> None:
     """Take what the integer sums don't tell from the leaves' rows. Tasks get about equal numbers of those."""
-    scores, start = booster.scores, 0
+    start = 0
     for leaf in range(booster.n_leaves):
         node = booster.nodes[booster.leaves[leaf]]
         if (start + node.count // 2) * n_tasks // booster.nodes[0].count == task:
-            weight = gradient = hessian = squares = 0.0
-            for index in range(booster.n_training_shards):
-                rows = rows_of(booster, index, booster.leaves[leaf])
-                for i in range(len(rows)):
-                    row = rows[i]
-                    row_weight = scores.weights[row] if len(scores.weights) else 1.0
-                    slope, curvature = pair_at(scores, row)
-                    weight = weight + row_weight
-                    gradient = gradient + slope
-                    squares = squares + slope / row_weight * slope
-                    hessian += scores.hessians[row] if len(scores.hessians) else curvature
-            node.weight, hessian = weight, hessian + booster.rules.l2
-            step = -gradient / hessian if hessian > 1e-150 * weight else 0.0
-            if booster.rules.is_classic:
-                node.impurity = max(squares - gradient / weight * gradient, 0.0)
-                node.value = booster.leaf_factor * step
-            else:  # The lightest rows' cells are rounded coarsely.
-                node.value = min(max(step, node.lower), node.upper)
+            _settle(booster, node, _sums_of(booster, booster.leaves[leaf]))
             if booster.fit_quantile:
                 invoke(booster.fit_quantile, booster, booster.leaves[leaf], start)
         start += node.count
 
 
 @kernel
-def fit_quantile(booster: Booster, leaf: int, start: int) -> None:
-    """Set a leaf to a quantile of its residuals, using the work space from `start` on."""
-    scores, node, n_rows = booster.scores, booster.nodes[leaf], 0
-    residuals, weights = booster.residuals[start : start + node.count], booster.residual_weights[start:]
+def add_up_leaves(booster: Booster) -> None:
+    """Do the first half of that, for one partition's rows."""
+    for leaf in range(booster.n_leaves):
+        sums = _sums_of(booster, booster.leaves[leaf])
+        for index in range(N_SUMS):
+            booster.leaf_sums[leaf * N_SUMS + index] = sums[index]
+
+
+@kernel
+def settle_leaves(booster: Booster) -> None:
+    """Do the second half, from the sums over all partitions."""
+    for leaf in range(booster.n_leaves):
+        sums = booster.leaf_sums[leaf * N_SUMS :]
+        _settle(booster, booster.nodes[booster.leaves[leaf]], (sums[0], sums[1], sums[2], sums[3]))
+
+
+@helper
+def _sums_of(booster: Booster, leaf: int) -> tuple[float, float, float, float]:
+    scores, weight, gradient, hessian, squares = booster.scores, 0.0, 0.0, 0.0, 0.0
+    for index in range(booster.n_training_shards):
+        rows = rows_of(booster, index, leaf)
+        for i in range(len(rows)):
+            row = rows[i]
+            row_weight = scores.weights[row] if len(scores.weights) else 1.0
+            slope, curvature = pair_at(scores, row)
+            weight = weight + row_weight
+            gradient = gradient + slope
+            squares = squares + slope / row_weight * slope
+            hessian += scores.hessians[row] if len(scores.hessians) else curvature
+    return weight, gradient, hessian, squares
+
+
+@helper
+def _settle(booster: Booster, node: Node, sums: tuple[float, float, float, float]) -> None:
+    weight, gradient, hessian, squares = sums
+    node.weight, hessian = weight, hessian + booster.rules.l2
+    step = -gradient / hessian if hessian > 1e-150 * weight else 0.0
+    if booster.rules.is_classic:
+        node.impurity = max(squares - gradient / weight * gradient, 0.0)
+        node.value = booster.leaf_factor * step
+    else:  # The lightest rows' cells are rounded coarsely.
+        node.value = min(max(step, node.lower), node.upper)
+
+
+@kernel
+def list_residuals(booster: Booster, leaf: int) -> int:
+    """Put a leaf's residuals and their weights at the start of the work space; return their count."""
+    return _list_residuals(booster, leaf, booster.residuals, booster.residual_weights)
+
+
+@helper
+def _list_residuals(booster: Booster, leaf: int, residuals: Float64s, weights: Float64s) -> int:
+    scores, n_rows = booster.scores, 0
     for index in range(booster.n_training_shards):
         rows = rows_of(booster, index, leaf)
         for i in range(len(rows)):
             residuals[n_rows + i] = scores.targets[rows[i]] - scores.raw[rows[i]]
             weights[n_rows + i] = scores.weights[rows[i]] if len(scores.weights) else 1.0
         n_rows += len(rows)
+    return n_rows
+
+
+@kernel
+def fit_quantile(booster: Booster, leaf: int, start: int) -> None:
+    """Set a leaf to a quantile of its residuals, using the work space from `start` on."""
+    scores, node = booster.scores, booster.nodes[leaf]
+    residuals, weights = booster.residuals[start : start + node.count], booster.residual_weights[start:]
+    n_rows = _list_residuals(booster, leaf, residuals, weights)
     interpolates = not (len(scores.weights) or booster.rules.is_classic)
     node.value = centre = select_quantile(residuals, weights, booster.quantile, interpolates)
     if booster.is_huber:  # One step from the median toward the optimum (Friedman, 2001).

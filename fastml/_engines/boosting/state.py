@@ -254,6 +254,7 @@ class Booster(Struct):
     scores: Scores
     desks: Records[Desk]
     output: Output
+    is_sharded: bool  # The rows are then elsewhere, and the routines for them are callbacks.
 
     update: Routine
     plant: Routine
@@ -304,6 +305,7 @@ class Booster(Struct):
     window: Heap
     leaves: Int32s
     n_leaves: int
+    leaf_sums: Float64s  # For shards: what `leaves.add_up_leaves` finds.
     quantile: float
     residuals: Float64s
     residual_weights: Float64s

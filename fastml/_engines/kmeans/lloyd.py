@@ -18,59 +18,71 @@ _BATCH_CELLS, _BATCH_ROWS = 1 << 21, 1 << 16  # New rows are coded this much at 
 
 class Clustering(NamedTuple):
     centres: NDArray[Any]
-    labels: NDArray[np.int32]
+    labels: NDArray[np.int32] | None  # None if the rows are elsewhere.
     inertia: float
+    n_used: int  # The clusters that have rows.
     n_rounds: int
 
 
-def run_lloyd(
-    table: Table,
-    start: NDArray[Any],
-    max_rounds: int,
-    tolerance: float,
-    dtype: Any,
-    report: Report | None,
-) -> Clustering:
+class Clusters:
+    """Centres, and the rows that belong to each."""
+
+    def __init__(self, table: Table, start: NDArray[Any]) -> None:
+        self.centres = np.array(start, np.float64, order="C")
+        self.assignment = Assignment(table, len(start), is_repeated=True)
+        self.sums = Sums(self.assignment)
+        self.assignment.move_to(self.centres)
+
+    def step(self) -> tuple[bool, float]:
+        """Move the centres to their rows' means. Return whether any row changed, and the sum of the squared moves."""
+        n_moved = self.assignment.update()
+        self.sums.follow(n_moved)
+        if len(empty := self.sums.empty_clusters()):
+            for row, label in zip(farthest_rows(self.assignment, len(empty))[0].tolist(), empty.tolist(), strict=False):
+                self.sums.force(row, label)
+                n_moved += 1
+        self.sums.write_means(self.centres)
+        return n_moved > 0, self.assignment.move_to(self.centres)
+
+    def inertia(self) -> float:
+        return self.assignment.inertia(self.assignment.table.weights)
+
+    def finish(self, centres: NDArray[np.float64]) -> tuple[NDArray[np.int32], float, int]:
+        """Return the labels for these centres, their inertia, and how many of them have rows."""
+        self.assignment.move_to(centres)
+        self.assignment.update()
+        return self.assignment.labels, self.inertia(), int(np.count_nonzero(np.bincount(self.assignment.labels)))
+
+
+def run_lloyd(clusters: Any, max_rounds: int, tolerance: float, dtype: Any, report: Report | None) -> Clustering:
     """Iterate in float64. The centres are then rounded to `dtype`, and the labels and inertia are for those.
 
-    A step's state is the centres and the number of rounds.
+    `clusters` are `Clusters` or their sharded form. A step's state is the centres and the number of rounds.
     """
-    centres, assignment = np.array(start, np.float64, order="C"), Assignment(table, len(start), is_repeated=True)
-    sums, n_rounds, is_done = Sums(assignment), 0, False
-    assignment.move_to(centres)
+    n_rounds, is_done = 0, False
     while n_rounds < max_rounds and not is_done:
-        n_moved = assignment.update()
-        sums.follow(n_moved)
-        n_moved += _fill_empty_clusters(assignment, sums)
-        sums.write_means(centres)
-        shift, n_rounds = assignment.move_to(centres), n_rounds + 1
-        is_done = n_moved == 0 or shift <= tolerance
+        (has_changed, shift), n_rounds = clusters.step(), n_rounds + 1
+        is_done = not has_changed or shift <= tolerance
         if report:
             is_done |= report(
                 is_last=is_done or n_rounds == max_rounds,
                 share=1.0 if is_done else n_rounds / max_rounds,
-                loss=lambda: assignment.inertia(table.weights),
-                state=(centres, n_rounds),
+                loss=clusters.inertia,
+                state=(clusters.centres, n_rounds),
             )
-    rounded = centres.astype(dtype)
-    assignment.move_to(rounded.astype(np.float64))
-    assignment.update()
-    return Clustering(rounded, assignment.labels, assignment.inertia(table.weights), n_rounds)
+    rounded = clusters.centres.astype(dtype)
+    labels, inertia, n_used = clusters.finish(rounded.astype(np.float64))
+    return Clustering(rounded, labels, inertia, n_used, n_rounds)
 
 
-def _fill_empty_clusters(assignment: Assignment, sums: Sums) -> int:
-    """Give each the row that is farthest from its centre, for as long as any row is not on its centre."""
-    empty = sums.empty_clusters()
-    if not len(empty):
-        return 0
+def farthest_rows(assignment: Assignment, count: int) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+    """Return up to so many that aren't on their centres, to fill empty clusters, and their squared distances."""
     squares, table = assignment.squared_distances(), assignment.table
     rows = np.flatnonzero((squares > 0) & (table.weights is None or table.weights > 0))
-    if len(rows) > len(empty):
-        rows = rows[squares[rows] >= np.partition(squares[rows], -len(empty))[-len(empty)]]
-    rows = rows[np.argsort(-squares[rows], kind="stable")][: len(empty)]
-    for row, label in zip(rows.tolist(), empty.tolist(), strict=False):
-        sums.force(row, label)
-    return len(rows)
+    if len(rows) > count:
+        rows = rows[squares[rows] >= np.partition(squares[rows], -count)[-count]]
+    rows = rows[np.argsort(-squares[rows], kind="stable")][:count]
+    return rows, squares[rows]
 
 
 class BatchStepper:

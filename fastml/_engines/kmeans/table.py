@@ -110,13 +110,20 @@ class Table:
         rows.panels = padded((self.capacity + WIDTH - 1 & -WIDTH) * (rows.form.n_words + 1), np.int32)
         rows.workshops = new_workshops(rows.form, self.n_threads)
 
+    def mean(self) -> NDArray[np.float64]:
+        """Return the mean row, without weights."""
+        X, rows = self.X, self.rows
+        if not self.is_dense:
+            return np.bincount(X.indices, X.data, X.shape[1]) / X.shape[0]
+        return rows.frame.centre[: X.shape[1]] + rows.sums[: rows.n_shards, : X.shape[1]].sum(axis=0) / X.shape[0]
+
     def mean_variance(self) -> float:
         """Return the mean of the columns' variances, without weights."""
         X, rows, n_rows = self.X, self.rows, self.X.shape[0]
         if self.is_dense:
             mean = rows.sums[: rows.n_shards].sum(axis=0) / n_rows
             return max((rows.squares[: rows.n_shards] / n_rows).sum() - np.square(mean).sum(), 0) / X.shape[1]
-        means = np.bincount(X.indices, X.data, X.shape[1]) / n_rows
+        means = self.mean()
         n_zeros = n_rows - np.bincount(X.indices, minlength=X.shape[1])
         gaps = X.data - means[X.indices]
         errors = (np.bincount(X.indices, gaps, X.shape[1]) - n_zeros * means) / n_rows  # Of the means.

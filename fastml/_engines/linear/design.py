@@ -1,17 +1,28 @@
 """The weighted, centred matrix that a model is fitted to. It is never formed."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fastml._engines.linear.gradients import Differentiator
+from fastml._engines.linear.gradients import Differentiator, Gradient
 from fastml._engines.linear.moments import Moments, moments_of
-from fastml._engines.linear.table import Floats, NotFiniteError, Table, Weights, rough_median, typical_rows
-from fastml._engines.linear.tallying import tally
+from fastml._engines.linear.table import (
+    Floats,
+    NotFiniteError,
+    Table,
+    Weights,
+    check_finite,
+    rough_median,
+    typical_rows,
+)
+from fastml._engines.linear.tallying import Tally, tally
 
-_DOUBLE_ERROR, _SINGLE_ERROR = 4e-16, 1e-7
+DOUBLE_ERROR, _SINGLE_ERROR = 4e-16, 1e-7
 _MOST_CANCELLED = 1e-3  # If centring leaves less of a sum of squares, the origin was badly chosen.
+_CELLS_AT_ONCE = 1 << 20
 _SINGLES_FROM = 96  # Columns. With fewer, float32 products save less than mending their errors costs.
 
 
@@ -28,6 +39,7 @@ class Solution(NamedTuple):
 class Design:
     """`table` is X less an `origin` among its rows. `means` are what is left to centre, once a pass has found them."""
 
+    is_sharded = False  # Solvers must then keep to `moments`, `squares` and the gradients.
     is_far: bool  # Whether several columns are far from zero and stay uncentred, which makes them nearly parallel.
 
     def __init__(self, table: Table, weights: Weights, centres: bool) -> None:
@@ -54,20 +66,25 @@ class Design:
         """Return those of the columns and of any targets less their levels, and the size of their rounding errors."""
         table, width = self.table, self.table.n_columns
         if self._moments and (targets is None or targets is self._moments[0]):
-            return self._moments[1], _DOUBLE_ERROR
-        extras = (None, 0.0) if targets is None else (targets, self.levels_of(targets))
-        moments, error = _fastest_moments(table, self.weights, extras, self.centres, may_be_single)
+            return self._moments[1], DOUBLE_ERROR
+        moments, error = self._add_up_moments(targets, may_be_single)
         if table.is_dense and (moments.products.diagonal() < _MOST_CANCELLED * moments.squares)[:width].any():
-            shift = (self.origin + moments.means[:width]) - self.origin
-            self.origin, self.table = self.origin + shift, table.shifted(shift)
-            moments, error = _fastest_moments(self.table, self.weights, extras, self.centres, False)
+            self._move_origin((self.origin + moments.means[:width]) - self.origin)
+            moments, error = self._add_up_moments(targets, False)
         self.means, self._differentiators = moments.means[:width], {}
-        self._moments = (targets, moments) if error == _DOUBLE_ERROR else None
+        self._moments = (targets, moments) if error == DOUBLE_ERROR else None
         return moments, error
+
+    def _add_up_moments(self, targets: Floats | None, may_be_single: bool) -> tuple[Moments, float]:
+        extras = (None, 0.0) if targets is None else (targets, self.levels_of(targets))
+        return _fastest_moments(self.table, self.weights, extras, self.centres, may_be_single)
+
+    def _move_origin(self, shift: Floats) -> None:
+        self.origin, self.table = self.origin + shift, self.table.shifted(shift)
 
     def row_products(self, *, may_be_single: bool = False) -> tuple[Floats, Floats, float]:
         """Return the design times its transpose, the table's own such products, and the size of their errors."""
-        if self._row_products and self._row_products[2] == _DOUBLE_ERROR:
+        if self._row_products and self._row_products[2] == DOUBLE_ERROR:
             return self._row_products
         moments, error = _fastest_moments(self.table.transposed(), None, (None, 0.0), False, may_be_single)
         means = self.mean_of(moments.products)
@@ -84,21 +101,37 @@ class Design:
     @functools.cached_property
     def squares(self) -> Floats:
         """Each column's sum of squares. Finding them sets `means` and `is_far`."""
-        counts = tally(self.table, self.weights)
+        counts = self._tally()
         self.is_far = not self.centres and int((counts.centred_squares < _MOST_CANCELLED * counts.squares).sum()) > 1
         if self.centres:
             self.means = counts.means[0]
         return (counts.centred_squares if self.centres else counts.squares)[0]
 
+    def _tally(self) -> Tally:
+        return tally(self.table, self.weights)
+
     def gradient(self, coef: Floats, targets: Floats | None = None) -> Floats:
         """Return that of half the squared error, for rows of coefficients and a column of targets each."""
+        return self._centred(self._derive(coef, targets))
+
+    def error_gradient(self, coef: Floats, targets: Floats, chosen: NDArray[np.bool_], levels: Floats) -> Floats:
+        """Likewise, for some of the targets less their levels."""
+        return self.gradient(coef, targets[:, chosen] - levels)
+
+    def _derive(self, coef: Floats, targets: Floats | None) -> Gradient:
         differentiator = self._differentiators.get(len(coef)) if targets is None else None
         if differentiator is None:
             differentiator = Differentiator(self.table, "squared_error", targets, self.weights, len(coef))
         if targets is None:
             self._differentiators = {len(coef): differentiator}
-        found = differentiator.at(coef, -(coef @ self.means))
+        return differentiator.at(coef, -(coef @ self.means))
+
+    def _centred(self, found: Gradient) -> Floats:
         return found.by_coef - found.by_intercept[:, None] * self.means
+
+    def distances_off(self, axes: Floats) -> float:
+        """Return the sum of the rows' squared distances from the span of orthonormal axes."""
+        return sum(off.sum() for _, off in split_rows(self.table, self.means, axes))
 
     def add_rows(self, factors: Floats) -> Floats:
         """Return the transposed design times each column of factors, as rows."""
@@ -116,6 +149,17 @@ class Design:
         return matrix
 
 
+def split_rows(table: Table, mean: Floats, axes: Floats) -> Iterator[tuple[Floats, Floats]]:
+    """Yield some rows' coordinates along the axes, and their squared distances from those."""
+    step = max(_CELLS_AT_ONCE // table.n_columns, 1)
+    for start in range(0, table.n_rows, step):
+        some = table.with_rows(np.arange(start, min(start + step, table.n_rows))).dense_copy() - mean
+        check_finite(some)
+        along = some @ axes.T
+        some -= along @ axes
+        yield along, np.vecdot(some, some)
+
+
 def _fastest_moments(
     table: Table, weights: Weights, targets: tuple[Any, Any], centres: bool, may_be_single: bool
 ) -> tuple[Moments, float]:
@@ -128,4 +172,4 @@ def _fastest_moments(
             is_constant = (moments.squares == 0) & (moments.means == 0) & centres
             if (is_constant | (moments.squares > 1e-25 * table.n_rows)).all():
                 return moments, _SINGLE_ERROR
-    return moments_of(table, weights, *targets, centres=centres), _DOUBLE_ERROR
+    return moments_of(table, weights, *targets, centres=centres), DOUBLE_ERROR

@@ -32,8 +32,8 @@ class Path(NamedTuple):
 
 def suits_one_gram(design: Design, n_points: int) -> bool:
     """Whether all products cost less than the passes that find the columns that matter."""
-    table = design.table
-    return design.is_tall and is_direct(table) and table.n_columns <= (400 if n_points == 1 else 2000)
+    is_narrow = design.table.n_columns <= (400 if n_points == 1 else 2000)
+    return design.is_sharded or (design.is_tall and is_direct(design) and is_narrow)
 
 
 def path_from_moments(

@@ -11,7 +11,7 @@ from fastml._engines.linear.design import Design, Solution
 from fastml._engines.linear.factoring import Factor, cholesky, factorise, find_dependence, noise_of, root_of
 from fastml._engines.linear.moments import MAX_SIDE
 from fastml._engines.linear.products import product
-from fastml._engines.linear.table import Floats, Table, check_finite
+from fastml._engines.linear.table import Floats, check_finite
 
 _MOST_CORRECTIONS, _GENTLE_STEPS = 4, 1500
 _SCALE_BAND = 300  # Without a ridge, only columns whose length is so many times off the usual one are rescaled.
@@ -24,8 +24,11 @@ class Spectrum(NamedTuple):
     singular_values: Callable[[], Floats]  # Zeros may be left out.
 
 
-def is_direct(table: Table) -> bool:
+def is_direct(design: Design) -> bool:
     """Whether products and their factor cost less than some fifty passes would."""
+    table = design.table
+    if design.is_sharded:
+        return True
     if table.is_dense:
         return min(table.n_rows, table.n_columns) <= MAX_SIDE // 2
     if table.n_rows < table.n_columns:
@@ -61,7 +64,7 @@ def _solve_tall(
             return _solve_tall(design, targets, ridges, False)
         some = factor.solve(moments.products[width:, :width][chosen])
         for _ in range(_count_corrections(design, factor)):
-            change = factor.solve(design.gradient(some, targets[:, chosen] - levels[chosen]) + ridge * some)
+            change = factor.solve(design.error_gradient(some, targets, chosen, levels[chosen]) + ridge * some)
             some -= change
             # The factor's error is a bound. The first correction shows the real one.
             moved, size = (np.square(each) @ moments.squares[:width] for each in (change, some))

@@ -90,7 +90,8 @@ def minimise_by_rows(
     The point must have no coefficients yet.
     """
     design, table = objective.design, objective.design.table
-    if not (table.is_dense and objective.l2 and 2 * table.n_rows <= min(table.n_columns, 2 * _MOST_SPANNING_ROWS)):
+    is_wide = 2 * table.n_rows <= min(table.n_columns, 2 * _MOST_SPANNING_ROWS)
+    if design.is_sharded or not (table.is_dense and objective.l2 and is_wide):
         return None
     moments = moments_of(table.transposed(), None, centres=False)
     factor = cholesky(moments.products, moments.squares, 0.0, 1.0)
@@ -115,7 +116,7 @@ def minimise_by_rows(
 def start_from_sample(objective: Objective, point: Floats, l1: float) -> Floats:
     """Return the minimum for every sixteenth row or so, where that saves the first passes over all."""
     design, size = objective.design, objective.design.table.n_rows // _THINNING
-    if size < _ROWS_PER_PARAMETER * point.size or design.table.n_cells < 1 << 20:
+    if size < _ROWS_PER_PARAMETER * point.size or design.table.n_cells < 1 << 20 or design.is_sharded:
         return point
     rows = ((np.arange(size) + np.arange(size) * 0.6180339887498949 % 1) * _THINNING).astype(np.int64)
     part = objective.on_rows(rows)

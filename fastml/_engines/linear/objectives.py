@@ -4,16 +4,19 @@ A *point* has a row per score: the coefficients, and then the score at the desig
 """
 
 import copy
-from collections.abc import Callable
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import softmax
 
 from fastml._engines.linear.design import Design
 from fastml._engines.linear.factoring import cholesky
-from fastml._engines.linear.gradients import Differentiator
+from fastml._engines.linear.gradients import Differentiator, Gradient
 from fastml._engines.linear.moments import moments_of
+from fastml._engines.linear.neighbourhood import Neighbourhood
+from fastml._engines.linear.products import product
 from fastml._engines.linear.table import Floats, Table, check_finite
 from fastml._engines.linear.tallying import tally
 
@@ -35,6 +38,14 @@ class Sample(NamedTuple):
     damping: Floats | float
 
 
+class Curvature(NamedTuple):
+    """What one score's Hessian is estimated from."""
+
+    total: float  # Of the rows' curvatures.
+    damping: Floats | float
+    sums: Any  # `Moments` if the metric is factored, and otherwise a `Tally`.
+
+
 class Objective:
     """The weighted sum of a loss, plus `l2` times half the coefficients' squares."""
 
@@ -43,7 +54,7 @@ class Objective:
         table, width = design.table, design.table.n_columns
         self.origin, self.is_binary = design.origin, loss in ("binomial", "squared_hinge")
         check_finite(design.squares)
-        self._differentiator = Differentiator(table, loss, targets, design.weights, n_scores, keeps_curvatures=True)
+        self._differentiator = self._new_differentiator()
         cells_per_row = table.n_cells / table.n_rows
         # In passes. One takes about as long per value as 20 products in the tile, or per sparse entry as 3 outside it.
         self._pass_cost = table.n_cells * (20 + 2 * n_scores * (n_scores > 1)) + 2e6
@@ -55,6 +66,13 @@ class Objective:
         self.sample_size = max(min(max(self._pass_cost / self._row_cost, fewest), most), _FEWEST_SAMPLED)
         if table.n_rows * (self._row_cost + 20 * cells_per_row) < _DRAWING_COST:
             self.sample_size = table.n_rows
+
+    def _new_differentiator(self) -> Differentiator:
+        table, weights = self.design.table, self.design.weights
+        return Differentiator(table, self.loss, self.targets, weights, self.n_scores, keeps_curvatures=True)
+
+    def _derive(self, point: Floats, parameter: float) -> Gradient:
+        return self._differentiator.at(point[:, :-1], point[:, -1], parameter)
 
     @property
     def is_exact(self) -> bool:
@@ -86,8 +104,7 @@ class Objective:
 
     def evaluate(self, point: Floats, parameter: float = 0.0, factor: float = 1.0) -> tuple[float, Floats]:
         """Return the value and the gradient. `factor` multiplies the loss."""
-        coef = point[:, :-1]
-        found = self._differentiator.at(coef, point[:, -1], parameter)
+        coef, found = point[:, :-1], self._derive(point, parameter)
         gradient = np.empty_like(point)
         gradient[:, :-1] = factor * found.by_coef + self.l2 * coef
         gradient[:, -1] = factor * found.by_intercept * self.design.centres
@@ -117,10 +134,37 @@ class Objective:
         missing = np.maximum(design.squares / design.weight - 4 * seen_variances, 0)
         return Sample(table, rows, factors, missing * total)
 
+    def near(self, point: Floats, columns: NDArray[np.int64]) -> Neighbourhood:
+        """The objective must last have been evaluated at this point."""
+        sample = self.sample(self.curvatures.mean(axis=1), len(columns) / self.design.table.n_columns)
+        if len(point) == 1:
+            curvatures = (self.curvatures[sample.rows, 0] * sample.factors)[:, None]
+            return Neighbourhood(sample.table, columns, curvatures, None, sample.damping)
+        shares, weights = softmax(product(sample.table, point[:, :-1], point[:, -1]), axis=1), self.design.weights
+        factors = sample.factors * (np.ones(len(shares)) if weights is None else weights[sample.rows])
+        return Neighbourhood(sample.table, columns, shares * factors[:, None], shares, sample.damping)
+
+    def curvature_by_score(self, centre: Floats | None) -> Iterator[Curvature]:
+        """A far design's are taken about a centre."""
+        for curvatures in map(np.ascontiguousarray, self.curvatures.T):
+            if centre is not None:
+                curvatures = curvatures + _JITTER * (curvatures.mean() + _JITTER)
+            sample = self.sample(curvatures) if self.is_factored else Sample(self.design.table, slice(None), 1.0, 0.0)
+            table = sample.table if centre is None else sample.table.shifted(centre)
+            if self.is_factored:
+                centres = self.design.centres or centre is not None
+                sums: Any = moments_of(table, curvatures[sample.rows] * sample.factors, centres=centres)
+            else:
+                sums = tally(table, curvatures)
+            yield Curvature(curvatures.sum(), sample.damping, sums)
+
     def metric(self, factor: float = 1.0) -> Metric:
         """Return one for where the objective was last evaluated. It treats each score by itself."""
-        solver = self._far_solver if self.design.is_far else self._solver
-        solvers = [solver(np.ascontiguousarray(column), factor) for column in self.curvatures.T]
+        centre = self.design.table.rough_centre(self.design.weights) if self.design.is_far else None
+        solvers = [
+            self._solver(each, factor) if centre is None else self._far_solver(each, factor, centre)
+            for each in self.curvature_by_score(centre)
+        ]
 
         def divide(gradient: Floats) -> Floats:
             step = np.array([solve(row) for solve, row in zip(solvers, gradient, strict=True)])
@@ -128,16 +172,14 @@ class Objective:
 
         return divide
 
-    def _solver(self, curvatures: Floats, factor: float) -> Metric:
+    def _solver(self, curvature: Curvature, factor: float) -> Metric:
         design, centres, l2 = self.design, self.design.centres, self.l2 / factor
-        floor = l2 + _JITTER * design.squares * (curvatures.sum() / design.weight + _JITTER)
+        floor = l2 + _JITTER * design.squares * (curvature.total / design.weight + _JITTER)
         if self.is_factored:
-            sample = self.sample(curvatures)
-            moments = moments_of(sample.table, curvatures[sample.rows] * sample.factors, centres=centres)
-            weight, means = moments.weight, moments.means
-            solve = _factored(moments.products, moments.squares, floor + sample.damping)
+            weight, means, products, squares = curvature.sums
+            solve = _factored(products, squares, floor + curvature.damping)
         else:
-            counts = tally(design.table, curvatures)
+            counts = curvature.sums
             weight, means = counts.weights[0], counts.means[0] * centres
             squares = (counts.centred_squares if centres else counts.squares)[0] + floor
             solve = ((design.squares > 0) / np.where(squares > 0, squares, 1)).__mul__
@@ -151,18 +193,16 @@ class Objective:
 
         return divide
 
-    def _far_solver(self, curvatures: Floats, factor: float) -> Metric:
+    def _far_solver(self, curvature: Curvature, factor: float, centre: Floats) -> Metric:
         """Let the farthest column stand in for an intercept. Multiples of it centre the others."""
-        design, curvatures = self.design, curvatures + _JITTER * (curvatures.mean() + _JITTER)
-        centre = design.table.rough_centre(design.weights)
+        design = self.design
         if self.is_factored:
-            sample = self.sample(curvatures)
-            moments = moments_of(sample.table.shifted(centre), curvatures[sample.rows] * sample.factors)
-            weight, means, products = moments.weight, centre + moments.means, moments.products
-            products.flat[:: len(centre) + 1] += self.l2 / factor + sample.damping
+            moments = curvature.sums
+            weight, means, products = moments.weight, centre + moments.means, moments.products.copy()
+            products.flat[:: len(centre) + 1] += self.l2 / factor + curvature.damping
             squares = products.diagonal().clip(0)
         else:
-            counts = tally(design.table.shifted(centre), curvatures)
+            counts = curvature.sums
             weight, means = counts.weights[0], centre + counts.means[0]
             squares = counts.centred_squares[0].clip(0) + self.l2 / factor
         pivot = int(np.argmax(means**2 / (squares + 1e-30 * means**2 + 1e-300)))

@@ -1,35 +1,18 @@
 """Newton's step under an L1 penalty: the minimum of a quadratic model plus that penalty, over some columns."""
 
-import itertools
-from typing import NamedTuple
-
 import numpy as np
 import scipy.linalg
 import scipy.optimize
 from numpy.typing import NDArray
-from scipy.special import softmax
 
-from fastml._engines.linear import quadratic
 from fastml._engines.linear.coordinates import Rules, descend
-from fastml._engines.linear.moments import moments_of
-from fastml._engines.linear.objectives import Objective, Sample
-from fastml._engines.linear.products import product
-from fastml._engines.linear.table import Floats, Table
+from fastml._engines.linear.neighbourhood import Neighbourhood
+from fastml._engines.linear.objectives import Objective
+from fastml._engines.linear.table import Floats
 
 _RULES = Rules(tol=0.1, max_rounds=20)
-_WIDEST_SOFTMAX_GRAM, _MOST_EXACT = 1024, 1200  # In coordinates.
+_MOST_EXACT = 1200  # In coordinates.
 _DAMPING = 1e-12
-
-
-class _Local(NamedTuple):
-    """The objective near a point, over some columns and then any intercept."""
-
-    sample: Sample
-    columns: NDArray[np.int64]
-    start: Floats  # A row per score, as is the next.
-    slopes: Floats
-    curvatures: Floats
-    shares: Floats | None
 
 
 class Stepper:
@@ -43,70 +26,42 @@ class Stepper:
     def step(self, point: Floats, gradient: Floats, columns: NDArray[np.int64]) -> Floats:
         """The objective must last have been evaluated at this point."""
         objective, chosen = self._objective, np.append(columns, -1) if self._design.centres else columns
-        sample = objective.sample(objective.curvatures.mean(axis=1), len(columns) / self._design.table.n_columns)
         is_exact = self.is_exact and 0 < len(point) * len(chosen) <= _MOST_EXACT
         self.was_sound = is_exact or not (self._design.is_far and len(chosen))
         solve, step = self._by_active_set if is_exact else self._by_descent, np.zeros_like(point)
-        found = solve(_Local(sample, columns, point[:, chosen], gradient[:, chosen], *self._curvatures(sample, point)))
+        found = solve(objective.near(point, columns), point[:, chosen], gradient[:, chosen])
         step[:, chosen] = found.reshape(len(point), -1) - point[:, chosen]
         return step
 
-    def _curvatures(self, sample: Sample, point: Floats) -> tuple[Floats, Floats | None]:
-        """Return those of the sample's rows, and under a softmax its shares, as `Quadratic` has them."""
-        if len(point) == 1:
-            return (self._objective.curvatures[sample.rows, 0] * sample.factors)[:, None], None
-        shares, weights = softmax(product(sample.table, point[:, :-1], point[:, -1]), axis=1), self._design.weights
-        factors = sample.factors * (np.ones(len(shares)) if weights is None else weights[sample.rows])
-        return shares * factors[:, None], shares
-
-    def _by_descent(self, local: _Local) -> Floats:
-        sample, columns, start, slopes, curvatures, shares = local
-        design, l2, table = self._design, self._objective.l2, sample.table
-        if quadratic.suits_gram(table, start.shape[1]) and (shares is None or start.size <= _WIDEST_SOFTMAX_GRAM):
-            gram = _hessian(table.with_columns(columns), design.centres, curvatures, shares)
-            model = quadratic.from_gram(gram, len(start))
-        else:
-            model = quadratic.from_columns(table, columns, design.centres, curvatures, shares)
+    def _by_descent(self, near: Neighbourhood, start: Floats, slopes: Floats) -> Floats:
+        """`start` and `slopes` have a row per score."""
+        design, l2, columns = self._design, self._objective.l2, near.columns
+        model, sampling = near.model(design.centres)
         # The L2 penalty is in the slopes already, and its curvature goes in with the damping.
-        damping = np.append((l2 + sample.damping + _DAMPING * design.squares)[columns], _DAMPING * design.weight)
+        damping = np.append((l2 + sampling + _DAMPING * design.squares)[columns], _DAMPING * design.weight)
         model.damping[:], model.slopes[:] = np.tile(damping[: start.shape[1]], len(start)), slopes.ravel()
         model.start[:] = model.point[: start.size] = start.ravel()
-        model.max_rank = table.n_rows * len(start) * (not l2)
+        model.max_rank *= not l2
         descent = descend(model, len(columns), np.array([self._l1]), np.zeros(1), _RULES)
         self.is_exact |= descent.n_rounds[0] == _RULES.max_rounds and start.size <= _MOST_EXACT // 4
         return descent.path[0]
 
-    def _by_active_set(self, local: _Local) -> Floats:
-        sample, columns, start, slopes, curvatures, shares = local
-        design, table, (n_scores, size) = self._design, sample.table.with_columns(columns), start.shape
+    def _by_active_set(self, near: Neighbourhood, start: Floats, slopes: Floats) -> Floats:
+        design, columns, (n_scores, size) = self._design, near.columns, start.shape
         # Products are taken about a centre even without an intercept, or they would lose the columns' variation.
-        centre = np.zeros(len(columns)) if design.centres else table.rough_centre(None)
-        hessian = _hessian(table.shifted(centre), True, curvatures, shares)
+        centre = np.zeros(len(columns)) if design.centres else near.rough_centre()
+        hessian, sampling = near.hessian(True, centre)
         units = np.sqrt(np.where(hessian.diagonal() > 0, hessian.diagonal(), 1)).reshape(n_scores, -1)
         values, vectors = scipy.linalg.eigh(hessian / np.outer(units, units), driver="evd", check_finite=False)
         root = (np.sqrt(values.clip(0))[:, None] * vectors.T)[values > _DAMPING / 100].reshape(-1, *units.shape) * units
         if n_scores > 1:  # A softmax ignores what its scores share, and no rounding may say otherwise.
             root -= root.mean(axis=1, keepdims=True)
         root[..., :-1] += root[..., -1:] * centre
-        ridge = np.append(np.broadcast_to(self._objective.l2 + sample.damping, design.origin.shape)[columns], 0)
+        ridge = np.append(np.broadcast_to(self._objective.l2 + sampling, design.origin.shape)[columns], 0)
         damping = np.diag(np.sqrt(ridge + _DAMPING * units**2)[:, :size].ravel())
         root = np.linalg.qr(np.vstack([root[..., :size].reshape(-1, start.size), damping]), "r")
         penalties = np.tile(np.where(np.arange(size) < len(columns), self._l1, 0.0), n_scores)
         return _least_with_l1(root, start.ravel(), slopes.ravel(), penalties)
-
-
-def _hessian(table: Table, has_ones: bool, curvatures: Floats, shares: Floats | None) -> Floats:
-    ones, size = np.ones((table.n_rows, 1)) if has_ones else None, table.n_columns + has_ones
-    if shares is None:
-        return moments_of(table, curvatures[:, 0], ones, centres=False).products
-    n_scores = shares.shape[1]
-    blocks = np.zeros((n_scores, size, n_scores, size))
-    for one, other in itertools.combinations(range(n_scores), 2):
-        block = moments_of(table, curvatures[:, one] * shares[:, other], ones, centres=False).products
-        blocks[one, :, other] = blocks[other, :, one] = -block
-        blocks[one, :, one] += block
-        blocks[other, :, other] += block
-    return blocks.reshape(n_scores * size, -1)
 
 
 def _least_with_l1(root: Floats, start: Floats, slopes: Floats, penalties: Floats) -> Floats:

@@ -1,0 +1,161 @@
+"""Fits on a local Dask cluster of one-thread workers, from Parquet: `python -m benchmarks.on_dask {speed,memory}`.
+
+`speed` sets them beside one process with as many threads, and beside xgboost.dask and dask-ml on the same cluster.
+`memory` takes data several times the workers' memory limits. Each contestant gets a new process and a new cluster.
+"""
+
+import argparse
+import contextlib
+import multiprocessing
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import dask
+import dask.dataframe as dd
+import distributed
+import numpy as np
+import pandas as pd
+import psutil
+
+from benchmarks import datasets
+from fastml import cluster, ensemble, linear_model
+
+_ROWS_PER_FILE, _TEST_ROWS, _N_WORKERS = 250_000, 100_000, 2
+_N_CLUSTERS, _LLOYD_ROUNDS = 16, 30
+MODELS = ("boosting", "least squares", "k-means")
+
+
+def _table(n_rows: int, n_columns: int, seed: int) -> pd.DataFrame:
+    """The rows of one long table, shuffled and jittered, so that all files follow one law and none repeats."""
+    X, signal = datasets.mixed(_ROWS_PER_FILE, n_columns)
+    random = np.random.default_rng(seed)
+    rows = random.integers(len(X), size=n_rows)
+    X = X[rows] + 0.01 * random.normal(size=(n_rows, n_columns)) * (X[:100] % 1).any(axis=0)
+    return pd.DataFrame(X, dtype=np.float64).add_prefix("x").assign(y=signal[rows] + random.normal(0, 0.3, n_rows))
+
+
+def _write(folder: Path, n_rows: int, n_columns: int) -> None:
+    for index in range(n_rows // _ROWS_PER_FILE):
+        _table(_ROWS_PER_FILE, n_columns, index + 1).to_parquet(folder / f"{index:04}.parquet")
+
+
+def _fit_fastml(name: str, X: Any, y: Any, start: Any) -> Callable[[Any], Any]:
+    if name == "k-means":
+        return cluster.KMeans(_N_CLUSTERS, init=start, max_iter=_LLOYD_ROUNDS, tol=0).fit(X).cluster_centers_
+    if name == "least squares":
+        return linear_model.LinearRegression().fit(X, y).predict
+    return ensemble.HistGradientBoostingClassifier(early_stopping=False).fit(X, y > 0).decision_function
+
+
+def _fit_peer(name: str, X: Any, y: Any, start: Any) -> Any:
+    if name == "boosting":
+        import xgboost.dask
+
+        growth = {"max_leaves": 31, "max_depth": 0, "grow_policy": "lossguide", "learning_rate": 0.1}
+        model = xgboost.dask.DaskXGBClassifier(n_estimators=100, **growth).fit(X, (y > 0).astype(int))
+        return lambda rows: model.get_booster().inplace_predict(rows, predict_type="margin")
+    import dask_ml.cluster
+    import dask_ml.linear_model
+
+    X, y = dask.persist(X.to_dask_array(lengths=True), y.to_dask_array(lengths=True))
+    if name == "k-means":
+        return dask_ml.cluster.KMeans(_N_CLUSTERS, init=start, max_iter=_LLOYD_ROUNDS, tol=0).fit(X).cluster_centers_
+    model = dask_ml.linear_model.LinearRegression(solver="newton", C=1e12).fit(X, y)  # Its fastest solver here.
+    return lambda rows: rows.to_numpy() @ model.coef_ + model.intercept_
+
+
+def _quality(name: str, fitted: Any, test: pd.DataFrame) -> float:
+    """Return log-loss, root mean squared error, or root mean squared distance."""
+    X, y = test.drop(columns="y"), test["y"].to_numpy()
+    if name == "k-means":
+        return np.sqrt(np.min([np.square(X.to_numpy() - centre).sum(axis=1) for centre in fitted], axis=0).mean())
+    if name == "least squares":
+        return np.sqrt(np.square(fitted(X) - y).mean())
+    return np.logaddexp(0, np.where(y > 0, -1, 1) * fitted(X)).mean()
+
+
+@contextlib.contextmanager
+def _watching_memory() -> Iterator[dict[str, float]]:
+    """Yield the most MB that this process has gained, and that any child has had."""
+    own, is_done = psutil.Process(), threading.Event()
+    start, children, peaks = own.memory_info().rss, own.children(recursive=True), {"client": 0.0, "worker": 0.0}
+
+    def watch() -> None:
+        while not is_done.wait(0.05):
+            peaks["client"] = max(peaks["client"], (own.memory_info().rss - start) / 1e6)
+            peaks["worker"] = max([peaks["worker"], *(each.memory_info().rss / 1e6 for each in children)])
+
+    threading.Thread(target=watch, daemon=True).start()
+    yield peaks
+    is_done.set()
+
+
+def _run(name: str, contestant: str, folder: Path, n_columns: int, limit: str, is_loaded: bool) -> dict[str, float]:
+    test, fit = _table(_TEST_ROWS, n_columns, 0), _fit_peer if contestant == "peer" else _fit_fastml
+    start = test.drop(columns="y").to_numpy()[:_N_CLUSTERS].copy()
+    with contextlib.ExitStack() as stack:
+        if contestant == "process":
+            read, warm = pd.read_parquet, test
+        else:
+            options = {"threads_per_worker": 1, "memory_limit": limit, "dashboard_address": None, "host": "127.0.0.1"}
+            client = stack.enter_context(distributed.Client(n_workers=_N_WORKERS, silence_logs=40, **options))
+            read, warm = dd.read_parquet, dd.from_pandas(test[:20_000], npartitions=8)
+        fit(name, warm.drop(columns="y"), warm["y"], start)
+        if is_loaded:
+            frame = read(folder)
+        if is_loaded and contestant != "process":
+            distributed.wait(frame := client.persist(frame))
+        peaks, began = stack.enter_context(_watching_memory()), time.perf_counter()
+        if not is_loaded:
+            frame = read(folder)
+        fitted = fit(name, frame.drop(columns="y"), frame["y"], start)
+        seconds = time.perf_counter() - began
+    return {"seconds": seconds, "quality": _quality(name, fitted, test), **peaks}
+
+
+def _in_new_process(*arguments: Any) -> dict[str, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_run, *arguments).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["speed", "memory"])
+    parser.add_argument("--models", nargs="+", default=MODELS, choices=MODELS)
+    parser.add_argument("--rows", type=int, help="default: 5 million for speed, and 36 million for memory")
+    parser.add_argument("--columns", type=int, default=28)
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--limit", help="per worker (default: 8GB for speed, and 1GB for memory)")
+    parser.add_argument("--no-peers", action="store_true")
+    given = parser.parse_args()
+    is_speed = given.what == "speed"
+    n_rows, limit = given.rows or (5_000_000 if is_speed else 36_000_000), given.limit or ("8GB" if is_speed else "1GB")
+    with tempfile.TemporaryDirectory() as folder:
+        _write(Path(folder), n_rows, given.columns)
+        print(f"{n_rows * (given.columns + 1) * 8 / 1e9:.1f} GB of float64, on {_N_WORKERS} workers of {limit} each.\n")
+        print(
+            "| Model | Rows start | Contestant | s | Quality | Client's gain, MB | Largest worker, MB |\n"
+            + "|---" * 7
+            + "|"
+        )
+        for name in given.models:
+            for is_loaded in (False, True)[: 1 + is_speed]:
+                contestants = ["dask", "process", "peer"][: 3 - given.no_peers if is_speed else 1]
+                work = [(name, each, Path(folder), given.columns, limit, is_loaded) for each in contestants]
+                rounds = [[_in_new_process(*each) for each in work] for _ in range(given.rounds)]
+                for contestant, results in zip(contestants, zip(*rounds, strict=True), strict=True):
+                    best = min(results, key=lambda result: result["seconds"])
+                    figures = "{seconds:.3g} | {quality:.5g} | {client:.0f} | {worker:.0f}".format(**best)
+                    print(
+                        f"| {name} | {'in memory' if is_loaded else 'in Parquet'} | {contestant} | {figures} |",
+                        flush=True,
+                    )
+
+
+if __name__ == "__main__":
+    main()
