@@ -6,7 +6,9 @@
 
 import argparse
 import contextlib
+import functools
 import multiprocessing
+import sys
 import tempfile
 import threading
 import time
@@ -28,11 +30,12 @@ from fastml import cluster, ensemble, linear_model
 _ROWS_PER_FILE, _TEST_ROWS, _N_WORKERS = 250_000, 100_000, 2
 _N_CLUSTERS, _LLOYD_ROUNDS = 16, 30
 MODELS = ("boosting", "least squares", "k-means")
+_long_table = functools.cache(datasets.mixed)
 
 
 def _table(n_rows: int, n_columns: int, seed: int) -> pd.DataFrame:
     """The rows of one long table, shuffled and jittered, so that all files follow one law and none repeats."""
-    X, signal = datasets.mixed(_ROWS_PER_FILE, n_columns)
+    X, signal = _long_table(_ROWS_PER_FILE, n_columns)
     random = np.random.default_rng(seed)
     rows = random.integers(len(X), size=n_rows)
     X = X[rows] + 0.01 * random.normal(size=(n_rows, n_columns)) * (X[:100] % 1).any(axis=0)
@@ -41,7 +44,8 @@ def _table(n_rows: int, n_columns: int, seed: int) -> pd.DataFrame:
 
 def _write(folder: Path, n_rows: int, n_columns: int) -> None:
     for index in range(n_rows // _ROWS_PER_FILE):
-        _table(_ROWS_PER_FILE, n_columns, index + 1).to_parquet(folder / f"{index:04}.parquet")
+        if not (path := folder / f"{index:04}.parquet").exists():
+            _table(_ROWS_PER_FILE, n_columns, index + 1).to_parquet(path, use_dictionary=False)
 
 
 def _fit_fastml(name: str, X: Any, y: Any, start: Any) -> Callable[[Any], Any]:
@@ -95,30 +99,34 @@ def _watching_memory() -> Iterator[dict[str, float]]:
     is_done.set()
 
 
-def _run(name: str, contestant: str, folder: Path, n_columns: int, limit: str, is_loaded: bool) -> dict[str, float]:
-    test, fit = _table(_TEST_ROWS, n_columns, 0), _fit_peer if contestant == "peer" else _fit_fastml
-    start = test.drop(columns="y").to_numpy()[:_N_CLUSTERS].copy()
+def _run(contestant: str, folder: Path, given: argparse.Namespace) -> dict[tuple[str, str], dict[str, float]]:
+    """Return each model's figures, by where the rows start."""
+    test, fit = _table(_TEST_ROWS, given.columns, 0), _fit_peer if contestant == "peer" else _fit_fastml
+    start, results = test.drop(columns="y").to_numpy()[:_N_CLUSTERS].copy(), {}
     with contextlib.ExitStack() as stack:
-        if contestant == "process":
-            read, warm = pd.read_parquet, test
-        else:
-            options = {"threads_per_worker": 1, "memory_limit": limit, "dashboard_address": None, "host": "127.0.0.1"}
-            client = stack.enter_context(distributed.Client(n_workers=_N_WORKERS, silence_logs=40, **options))
-            read, warm = dd.read_parquet, dd.from_pandas(test[:20_000], npartitions=8)
-        fit(name, warm.drop(columns="y"), warm["y"], start)
-        if is_loaded:
-            frame = read(folder)
-        if is_loaded and contestant != "process":
-            distributed.wait(frame := client.persist(frame))
-        peaks, began = stack.enter_context(_watching_memory()), time.perf_counter()
-        if not is_loaded:
-            frame = read(folder)
-        fitted = fit(name, frame.drop(columns="y"), frame["y"], start)
-        seconds = time.perf_counter() - began
-    return {"seconds": seconds, "quality": _quality(name, fitted, test), **peaks}
+        read, warm = functools.partial(pd.read_parquet, folder), test
+        if contestant != "process":
+            options = {"threads_per_worker": 1, "dashboard_address": None, "host": "127.0.0.1", "silence_logs": 40}
+            client = stack.enter_context(distributed.Client(n_workers=_N_WORKERS, memory_limit=given.limit, **options))
+            read, warm = functools.partial(dd.read_parquet, folder), dd.from_pandas(test, npartitions=8)
+        for name in given.models:
+            fit(name, warm.drop(columns="y"), warm["y"], start)
+        for place in ("Parquet", "memory")[: 2 if given.what == "speed" and contestant != "peer" else 1]:
+            loaded = read() if place == "memory" else None
+            if loaded is not None and contestant != "process":
+                distributed.wait(loaded := client.persist(loaded))
+            for name in given.models:
+                with _watching_memory() as peaks:
+                    began, frame = time.perf_counter(), read() if loaded is None else loaded
+                    fitted = fit(name, frame.drop(columns="y"), frame["y"], start)
+                    seconds = time.perf_counter() - began
+                results[name, place] = {"seconds": seconds, "quality": _quality(name, fitted, test), **peaks}
+                del frame
+                print(contestant, name, place, f"{seconds:.3g} s", file=sys.stderr)
+    return results
 
 
-def _in_new_process(*arguments: Any) -> dict[str, float]:
+def _in_new_process(*arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_run, *arguments).result()
 
@@ -131,30 +139,28 @@ def main() -> None:
     parser.add_argument("--columns", type=int, default=28)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--limit", help="per worker (default: 8GB for speed, and 1GB for memory)")
+    parser.add_argument("--folder", help="an empty folder to keep the files in, for runs of the same size")
     parser.add_argument("--no-peers", action="store_true")
     given = parser.parse_args()
     is_speed = given.what == "speed"
-    n_rows, limit = given.rows or (5_000_000 if is_speed else 36_000_000), given.limit or ("8GB" if is_speed else "1GB")
-    with tempfile.TemporaryDirectory() as folder:
+    n_rows = given.rows or (5_000_000 if is_speed else 36_000_000)
+    given.limit = limit = given.limit or ("8GB" if is_speed else "1GB")
+    with contextlib.nullcontext(given.folder) if given.folder else tempfile.TemporaryDirectory() as folder:
         _write(Path(folder), n_rows, given.columns)
         print(f"{n_rows * (given.columns + 1) * 8 / 1e9:.1f} GB of float64, on {_N_WORKERS} workers of {limit} each.\n")
         print(
-            "| Model | Rows start | Contestant | s | Quality | Client's gain, MB | Largest worker, MB |\n"
+            "| Model | Rows start in | Contestant | s | Quality | Client's gain, MB | Largest worker, MB |\n"
             + "|---" * 7
             + "|"
         )
-        for name in given.models:
-            for is_loaded in (False, True)[: 1 + is_speed]:
-                contestants = ["dask", "process", "peer"][: 3 - given.no_peers if is_speed else 1]
-                work = [(name, each, Path(folder), given.columns, limit, is_loaded) for each in contestants]
-                rounds = [[_in_new_process(*each) for each in work] for _ in range(given.rounds)]
-                for contestant, results in zip(contestants, zip(*rounds, strict=True), strict=True):
-                    best = min(results, key=lambda result: result["seconds"])
-                    figures = "{seconds:.3g} | {quality:.5g} | {client:.0f} | {worker:.0f}".format(**best)
-                    print(
-                        f"| {name} | {'in memory' if is_loaded else 'in Parquet'} | {contestant} | {figures} |",
-                        flush=True,
-                    )
+        contestants = ["dask", "process", "peer"][: 3 - given.no_peers if is_speed else 1]
+        rounds = [
+            {each: _in_new_process(each, Path(folder), given) for each in contestants} for _ in range(given.rounds)
+        ]
+    for case, contestant in sorted((case, each) for each in contestants for case in rounds[0][each]):
+        best = min((results[contestant][case] for results in rounds), key=lambda result: result["seconds"])
+        figures = "{seconds:.3g} | {quality:.5g} | {client:.0f} | {worker:.0f}".format(**best)
+        print(f"| {case[0]} | {case[1]} | {contestant} | {figures} |")
 
 
 if __name__ == "__main__":

@@ -175,9 +175,13 @@ def test_boosting_from_the_same_edges(model, is_weighted):
     assert_allclose(output(lazy, X), output(eager, X), atol=1e-9)
 
 
-def test_boosting_on_many_flags_and_a_warm_start():
+def test_boosting_on_bundled_and_listed_columns_and_a_warm_start():
     X = (np.random.default_rng(0).random((20_000, 70)) < np.linspace(0.01, 0.5, 70)).astype(np.uint8)
-    model, y = HistGradientBoostingRegressor(max_iter=5, max_leaf_nodes=7, early_stopping=False), X[:, ::9].sum(axis=1)
+    X = np.c_[X[:, ::-1], np.where(X[:, 0], np.nan, X[:, 60] + X[:, 69]), X[:, 68] + 2 * X[:, 67]]
+    model, y = (
+        HistGradientBoostingRegressor(max_iter=5, max_leaf_nodes=7, early_stopping=False),
+        np.nansum(X[:, ::5], axis=1),
+    )
     lazy, eager = (each.set_params(warm_start=True, max_iter=9) for each in fit_both(model, X, y))
     assert_allclose(lazy.fit(awkward(X), awkward(y)).predict(X), eager.fit(X, y).predict(X), atol=1e-9)
 

@@ -23,21 +23,22 @@ _LEAST_SAVING = 0.5  # In dense lanes.
 class Bundle:
     members: list[int]
     keys: NDArray[np.uint8]  # Per training row, its pattern.
-    examples: NDArray[np.int32]  # Per pattern, a row that shows it.
+    patterns: NDArray[np.int64]  # Each has the members' bins.
 
 
 def find_bundles(columns: Columns, features: NDArray[Any], costs: NDArray[Any], max_leaves: int) -> list[Bundle]:
     """Join features greedily. `costs` is per feature of the table: what it takes alone, in dense lanes."""
     n_rows, found = columns.rows.n_training, []
-    if n_rows < _MIN_ROWS_PER_LEAF * max_leaves or not columns.may_bundle:
+    if columns.n_counted < _MIN_ROWS_PER_LEAF * max_leaves:
         return []
     features = features[(columns.keys_row[features] >= 0) & (2 * columns.n_bins[features] <= _MAX_PATTERNS)]
     # The columns of a one-hot code are neighbours, and stay so.
     waiting = features[np.lexsort((features, -columns.n_bins[features]))].tolist()
+    join = _join if columns.first_used_bins is None else _join_all_pairs
     while len(waiting) > 1:
-        bundle = Bundle([], np.zeros(n_rows, np.uint8), np.zeros(1, np.int32))
+        bundle = Bundle([], np.zeros(n_rows, np.uint8), np.zeros((1, 0), np.int64))
         for end in (0, -1):  # The narrowest columns fill what room the widest leave.
-            while waiting and _join(bundle, columns, waiting[end]):
+            while waiting and join(bundle, columns, waiting[end]):
                 waiting.pop(end)
         if costs[bundle.members].sum() > 1 + _LEAST_SAVING:
             found.append(bundle)
@@ -47,13 +48,25 @@ def find_bundles(columns: Columns, features: NDArray[Any], costs: NDArray[Any], 
 def _join(bundle: Bundle, columns: Columns, feature: int) -> bool:
     """Add a member, unless that makes too many patterns."""
     keys, examples = columns.keys[columns.keys_row[feature]], np.empty(_MAX_PATTERNS, np.int32)
-    numbers = np.full(len(bundle.examples) * BYTE_BINS, -1, np.int32)
+    numbers = np.full(len(bundle.patterns) * BYTE_BINS, -1, np.int32)
     n_patterns = _number_pairs(bundle.keys, keys, numbers, examples)
     if n_patterns <= _MAX_PATTERNS:
+        rows = examples[:n_patterns]
+        bundle.patterns = np.column_stack([bundle.patterns[bundle.keys[rows]], keys[rows]])
         _renumber(bundle.keys, keys, numbers)
         bundle.members.append(feature)
-        bundle.examples = examples[:n_patterns]
     return n_patterns <= _MAX_PATTERNS
+
+
+def _join_all_pairs(bundle: Bundle, columns: Any, feature: int) -> bool:
+    """Likewise, with every pattern that could occur, so that partitions agree on them without seeing each other."""
+    first, n_before = int(columns.first_used_bins[feature]), len(bundle.patterns)
+    bins = np.arange(first, columns.n_bins[feature])
+    if n_before * len(bins) <= _MAX_PATTERNS:
+        bundle.patterns = np.column_stack([bundle.patterns.repeat(len(bins), axis=0), np.tile(bins, n_before)])
+        bundle.keys = bundle.keys * len(bins) + (columns.keys[columns.keys_row[feature], : len(bundle.keys)] - first)
+        bundle.members.append(feature)
+    return n_before * len(bins) <= _MAX_PATTERNS
 
 
 @kernel

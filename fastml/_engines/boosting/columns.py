@@ -61,7 +61,7 @@ class Columns:
     `keeps_values` asks for the dense numeric columns' values besides their bins.
     """
 
-    may_bundle = True
+    first_used_bins: NDArray[np.int64] | None = None  # For shards: 0 where values are missing, and otherwise 1.
 
     def __init__(
         self, rows: Rows, is_categorical: NDArray[np.bool_], max_bins: int, min_leaf: int, keeps_values: bool

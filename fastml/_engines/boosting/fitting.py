@@ -142,7 +142,7 @@ def new_booster(task: Task, bins: Bins, rules: Rules, n_threads: int, n_counted:
     """Return one that lacks its desks and the space to search in. `n_counted` rows are trained on, here or not."""
     booster = Booster(bins=bins, rules=rules, scales=Scales(), scores=_new_scores(task, rules, n_counted))
     booster.team = new_team(n_threads if bins.n_rows * bins.cells_per_row > _CELLS_WORTH_A_TEAM else 1, booster)
-    _add_rows(booster, len(task.rows), task.subsample)
+    _add_rows(booster, len(task.rows), n_counted, task.subsample)
     booster.nodes = np.empty(2 * rules.max_leaves - 1, Node.dtype())
     booster.stretches = np.zeros(booster.n_lists * len(booster.nodes), Stretch.dtype())
     booster.set_words = math.ceil(_most_categories(bins) / 64)
@@ -185,11 +185,11 @@ def _new_scores(task: Task, rules: Rules, n_counted: int) -> Scores:
     )
 
 
-def _add_rows(booster: Booster, n_rows: int, subsample: float) -> None:
+def _add_rows(booster: Booster, n_rows: int, n_counted: int, subsample: float) -> None:
     """Cut the rows into shards, by rules that don't involve the number of threads."""
     n_training = booster.bins.n_rows
     # Each node has a stretch in each shard, so trees with very many nodes get few shards.
-    size = max(min(max(n_training // _SHARDS, _SHARD_ROWS[0]), _SHARD_ROWS[1]), 4 * booster.rules.max_leaves)
+    size = max(min(max(n_counted // _SHARDS, _SHARD_ROWS[0]), _SHARD_ROWS[1]), 4 * booster.rules.max_leaves)
     n_shards = math.ceil(n_training / size)
     n_shards += n_shards % 2 and n_shards > 1
     size = math.ceil(n_training / n_shards / LANES) * LANES

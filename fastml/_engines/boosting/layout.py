@@ -88,7 +88,7 @@ def _group_features(columns: Columns, rules: Rules) -> tuple[NDArray[Any], Bundl
     if saving < least and not len(columns.sparse_features):
         is_listed[:] = False
     alone = features[~is_listed & ~is_wide]
-    n_bins = np.array([*columns.n_bins[alone], *(len(bundle.examples) for bundle in found)])
+    n_bins = np.array([*columns.n_bins[alone], *(len(bundle.patterns) for bundle in found)])
     dense = np.array([*alone, *bundles], np.intp)[np.argsort(-n_bins, kind="stable")]
     return _spread_tiles(dense), bundles, features[is_listed], features[is_wide]
 
@@ -113,7 +113,7 @@ def _link_members(
     for lane in np.flatnonzero(dense < NONE):
         bundle, tile = bundles[dense[lane]], lane // LANES
         members = lanes[lane_of[bundle.members]]
-        keys = columns.keys[np.ix_(columns.keys_row[bundle.members], bundle.examples)].T.astype(np.int64)
+        keys = bundle.patterns
         patterns, which = np.nonzero(keys != members["default_bin"])
         targets = members["first_word"][which] - tiles["first_word"][tiles["first_member"][tile]]
         found.append(np.c_[patterns * BIN_WORDS + 2 * (lane % LANES), targets + keys[patterns, which] * BIN_WORDS])
@@ -128,7 +128,7 @@ def _describe_lanes(columns: Columns, places: NDArray[Any], bundles: Bundles) ->
     is_used, n_all_rows = features != NONE, len(columns.rows)
     lanes["feature"], lanes["first_bin"] = features, columns.first_bins[features]
     lanes["n_bins"] = np.where(is_used, columns.n_bins[features], 1)
-    lanes["n_bins"][places < NONE] = [len(bundles[each].examples) for each in places[places < NONE]]
+    lanes["n_bins"][places < NONE] = [len(bundles[each].patterns) for each in places[places < NONE]]
     lanes["default_bin"] = is_used * columns.commonest_bins[features]
     lanes["is_categorical"] = is_used & columns.is_categorical[features]
     keys_rows, values_rows = columns.keys_row[features], columns.values_row[features]

@@ -58,16 +58,16 @@ def _merged(one: Summary, other: Summary) -> Summary:
 class SharedColumns(Columns):
     """Bins that all partitions use. `for_rows` returns a copy with keys."""
 
-    may_bundle = False  # Partitions would find different patterns.
-
     def __init__(
         self, summaries: list[Summary], n_rows: int, is_categorical: NDArray[np.bool_], max_bins: int, min_leaf: int
     ) -> None:
         super().__init__(Rows(np.empty((0, len(summaries))), None, 0), is_categorical, max_bins, min_leaf, False)
         self.n_counted = n_rows
+        self.first_used_bins = np.array([counts.sum() == n_rows for _, counts in summaries], np.int64)
         for feature, (values, counts) in enumerate(summaries):
             if is_categorical[feature]:
-                self._choose_categories(feature, np.bincount(values.astype(np.intp), counts).astype(np.int64))
+                kept = self._choose_categories(feature, np.bincount(values.astype(np.intp), counts).astype(np.int64))
+                self.first_used_bins[feature] *= len(kept) == len(values)
             else:
                 self._choose_edges(feature, values, counts)
         self._gather_descriptions()
