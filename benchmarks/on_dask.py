@@ -1,21 +1,25 @@
-"""Fits on a local Dask cluster of one-thread workers, from Parquet: `python -m benchmarks.on_dask {speed,memory}`.
+"""Fits from Parquet on a local cluster of one-thread workers: `python -m benchmarks.on_dask {speed,memory,traffic}`.
 
 `speed` sets them beside one process with as many threads, and beside xgboost.dask and dask-ml on the same cluster.
 `memory` takes data several times the workers' memory limits. Each contestant gets a new process and a new cluster.
+`traffic` counts the round trips on one link between workers, and their pickled bytes.
 """
 
 import argparse
 import contextlib
 import functools
 import multiprocessing
+import pickle
 import sys
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import dask
 import dask.dataframe as dd
@@ -26,6 +30,7 @@ import psutil
 
 from benchmarks import datasets
 from fastml import cluster, ensemble, linear_model
+from fastml._core.shards import Shards
 
 _ROWS_PER_FILE, _TEST_ROWS, _N_WORKERS = 250_000, 100_000, 2
 _N_CLUSTERS, _LLOYD_ROUNDS = 16, 30
@@ -108,7 +113,7 @@ def _run(contestant: str, folder: Path, given: argparse.Namespace) -> dict[tuple
         if contestant != "process":
             options = {"threads_per_worker": 1, "dashboard_address": None, "host": "127.0.0.1", "silence_logs": 40}
             client = stack.enter_context(distributed.Client(n_workers=_N_WORKERS, memory_limit=given.limit, **options))
-            read, warm = functools.partial(dd.read_parquet, folder), dd.from_pandas(test, npartitions=8)
+            read, warm = functools.partial(dd.read_parquet, folder), dd.from_pandas(test[:40_000], npartitions=8)
         for name in given.models:
             fit(name, warm.drop(columns="y"), warm["y"], start)
         for place in ("Parquet", "memory")[: 2 if given.what == "speed" and contestant != "peer" else 1]:
@@ -131,9 +136,34 @@ def _in_new_process(*arguments: Any) -> Any:
         return pool.submit(_run, *arguments).result()
 
 
+def _traffic(model: Any, frame: Any) -> Any:
+    """Return a fit's round trips, and the kB that go down and up. One host stands for those below a link."""
+    totals, on_hosts = np.zeros(3), Shards.on_hosts
+
+    def count(*request: Any, **options: Any) -> Any:
+        reply = on_hosts(*request, **options)
+        totals[:] += 1, len(pickle.dumps((request[1:], options))) / 1e3, len(pickle.dumps(reply)) / 1e3
+        return reply
+
+    with mock.patch.object(Shards, "on_hosts", count), warnings.catch_warnings(action="ignore"):
+        model.fit(frame.drop(columns="y"), frame["y"] > 0)
+    return totals
+
+
+def _show_traffic(n_columns: int) -> None:
+    frame = dd.from_pandas(_table(1_000_000, n_columns, 1), npartitions=4)
+    print("| Work | Round trips | kB down | kB up |\n|---|---|---|---|")
+    for model in (linear_model.LinearRegression(), linear_model.LogisticRegression()):
+        print("| {}, the whole fit | {:.0f} | {:.1f} | {:.1f} |".format(type(model).__name__, *_traffic(model, frame)))
+    for model in (cluster.KMeans(_N_CLUSTERS, tol=0, random_state=0), ensemble.HistGradientBoostingClassifier()):
+        first, more = (_traffic(model.set_params(max_iter=count), frame) for count in (1, 6))
+        for name, totals in (("set-up", first - (more - first) / 5), ("an iteration", (more - first) / 5)):
+            print("| {}, {} | {:.0f} | {:.1f} | {:.1f} |".format(type(model).__name__, name, *totals))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["speed", "memory"])
+    parser.add_argument("what", choices=["speed", "memory", "traffic"])
     parser.add_argument("--models", nargs="+", default=MODELS, choices=MODELS)
     parser.add_argument("--rows", type=int, help="default: 5 million for speed, and 36 million for memory")
     parser.add_argument("--columns", type=int, default=28)
@@ -142,6 +172,8 @@ def main() -> None:
     parser.add_argument("--folder", help="an empty folder to keep the files in, for runs of the same size")
     parser.add_argument("--no-peers", action="store_true")
     given = parser.parse_args()
+    if given.what == "traffic":
+        return _show_traffic(given.columns)
     is_speed = given.what == "speed"
     n_rows = given.rows or (5_000_000 if is_speed else 36_000_000)
     given.limit = limit = given.limit or ("8GB" if is_speed else "1GB")
