@@ -43,6 +43,14 @@ class Partition:
     def __reduce__(self) -> tuple[Any, ...]:
         return Partition, (self.index, self.resources, self.X, self.y, self.weights)
 
+    @property
+    def weight(self) -> float:
+        return float(self.n_rows if self.weights is None else self.weights.sum())
+
+    @property
+    def n_with_weight(self) -> int:
+        return self.n_rows if self.weights is None else int(np.count_nonzero(self.weights))
+
     def hold[Value](self, value: Value) -> Value:
         """Return the value or, if memory is short, a copy whose contiguous arrays lie in a file that has no name."""
         if self.resources.has_room():

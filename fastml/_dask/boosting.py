@@ -74,7 +74,7 @@ def _has_weights(partition: Partition) -> bool:
 
 
 def _count_rows_with_weight(partition: Partition) -> int | None:
-    return (partition.n_rows if partition.weights is None else int(np.count_nonzero(partition.weights))) or None
+    return partition.n_with_weight or None
 
 
 def _count_held_out(model: Any, n_rows: int) -> int:

@@ -4,6 +4,7 @@ Dask computes and places the partitions. Each worker that got any then holds the
 client wants it. One of those workers runs the trainer, and `links` connects it with the others.
 """
 
+import contextlib
 import functools
 import time
 import uuid
@@ -110,13 +111,13 @@ class _Fit:
     def _wait(self, futures: list[Any]) -> list[Any]:
         self._futures += futures
         for future in futures:
-            while True:
-                try:
-                    if error := future.exception(POLL_SECONDS):
-                        raise error
-                    break
-                except TimeoutError:
+            while not future.done():
+                with contextlib.suppress(TimeoutError):
+                    future.exception(POLL_SECONDS)
+                if not future.done():
                     self._check_workers()
+            if error := future.exception():
+                raise error
         return futures
 
     def _check_workers(self) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,12 +10,14 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import validate_data
 
 from fastml import cluster, decomposition, ensemble, linear_model, naive_bayes
+from fastml._base.lazy import refuse_lazy
 from fastml._base.tables import result_type
 from fastml._core.shards import Shards
 from fastml._core.threads import most_threads, thread_count
 from fastml._dask import bayes, boosting, forests, kmeans, linear, reading
 from fastml._dask.cluster import train
 from fastml._dask.partitions import aligned_pieces, by_whole_rows, example_row
+from fastml._sklearn_bridge import CALLBACK_ATTRIBUTES
 from fastml.naive_bayes._base import NaiveBayes
 
 
@@ -60,6 +63,7 @@ def fit(estimator: Any, X: Any, options: dict[str, Any], *, is_partial: bool) ->
     recipe = next((each for kinds, each in _RECIPES.items() if isinstance(estimator, kinds)), None)
     if recipe is None:
         raise refusal(f"{name}.{'partial_fit' if is_partial else 'fit'}")
+    refuse_lazy(*estimator.get_params().values())
     estimator._validate_params()
     X, y, weights = by_whole_rows(X), options.pop("y", None), options.pop("sample_weight", None)
     options.pop("check_input", None)
@@ -81,8 +85,8 @@ def fit(estimator: Any, X: Any, options: dict[str, Any], *, is_partial: bool) ->
         options |= {"is_partial": True} if is_partial else {}
         trainer = functools.partial(_train, recipe.train, model, result_type(example), options)
         fitted = train(trainer, functools.partial(recipe.read, reading.blank(model)), pieces)
-        parameters = {key: vars(draft)[key] for key in draft._get_param_names()}
-        draft.__dict__ = vars(fitted) | parameters
+        own = (*draft._get_param_names(), *CALLBACK_ATTRIBUTES)  # A pipeline sets and removes some of the latter.
+        draft.__dict__ = vars(fitted) | {key: value for key, value in vars(draft).items() if key in own}
         if isinstance(draft, cluster.KMeans):
             draft.labels_ = cluster.KMeans.predict(draft, X)
 
@@ -94,7 +98,7 @@ def _continues(model: Any, is_partial: bool) -> bool:
 
 
 def _train(recipe: Callable[..., None], model: Any, dtype: type, options: dict[str, Any], shards: Shards) -> Any:
-    if not shards.map(reading.count_rows):
+    if not shards.map(operator.attrgetter("n_rows")):
         raise ValueError(f"Found array with 0 sample(s) while a minimum of 1 is required by {type(model).__name__}.")
     shards.on_hosts(_limit_threads, vars(model).get("n_jobs"))
     with most_threads.set(shards.host.resources.n_threads):

@@ -69,9 +69,9 @@ def _memory_limit(host: Host) -> int:
 
 
 def _describe(partition: Partition) -> tuple[int, int, float, int]:
-    X, weights = partition.X, np.ones(partition.n_rows) if partition.weights is None else partition.weights
-    n_bytes = 12 * X.nnz + 16 * len(weights) if scipy.sparse.issparse(X) else 8 * (X.shape[1] + 2) * len(weights)
-    return partition.n_rows, int(np.count_nonzero(weights)), float(weights.sum()), n_bytes
+    X, n_rows = partition.X, partition.n_rows
+    n_bytes = 12 * X.nnz + 16 * n_rows if scipy.sparse.issparse(X) else 8 * (X.shape[1] + 2) * n_rows
+    return n_rows, partition.n_with_weight, partition.weight, n_bytes
 
 
 def _first_of_each_class(partition: Partition, starts: dict[int, int]) -> dict[Any, int]:

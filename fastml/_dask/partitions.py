@@ -1,6 +1,7 @@
 """From Dask's collections to aligned pieces of X, y and the weights."""
 
 import math
+from numbers import Real
 from typing import Any
 
 import dask
@@ -33,12 +34,14 @@ def example_row(X: Any) -> Any:
     row = X._meta_nonempty.iloc[:1].copy()
     for place, dtype in enumerate(row.dtypes):
         if dtype.kind in "OUS" and dtype.name != "category":  # Text may be read as a number.
-            row.isetitem(place, row.iloc[:, place].replace("foo", "0"))
+            row.isetitem(place, ["0"])
     return row
 
 
 def aligned_pieces(X: Any, y: Any, weights: Any) -> list[Delayed]:
     """Return a triple for each partition. Rows are matched by position, as they are in memory."""
+    if isinstance(weights, Real):
+        return [dask.delayed(_with_one_weight)(each, weights) for each in aligned_pieces(X, y, None)]
     given = [each for each in (y, weights) if each is not None]
     if all(
         is_lazy(each) and not isinstance(each, da.Array) and each.npartitions == X.npartitions for each in (X, *given)
@@ -50,6 +53,8 @@ def aligned_pieces(X: Any, y: Any, weights: Any) -> list[Delayed]:
     pieces, lengths = _pieces_of(X), None
     columns = []
     for values in (y, weights):
+        if is_lazy(values):
+            _check_same_shuffles(pieces[0], _pieces_of(values)[0])
         if values is not None and not _is_cut_like(values, X):
             lengths = lengths or _lengths_of(X)
             values = _cut_to(values, lengths)
@@ -61,10 +66,24 @@ def _triple(X: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
     for name, values in (("y", y), ("sample_weight", weights)):
         if values is not None and values.shape[0] != X.shape[0]:
             raise ValueError(
-                f"A partition of X has {X.shape[0]} rows, but that of {name} has {values.shape[0]}. Take both from one "
-                "frame, or pass arrays whose chunk sizes are known."
+                f"A partition of X has {X.shape[0]} rows, but that of {name} has {values.shape[0]}. Pass both as Dask "
+                "frames from one table, or as arrays whose chunk sizes are known."
             )
     return X, y, weights
+
+
+def _with_one_weight(piece: tuple[Any, Any, None], weight: float) -> tuple[Any, Any, Any]:
+    return piece[0], piece[1], np.full(piece[0].shape[0], weight)
+
+
+def _check_same_shuffles(one: Delayed, other: Delayed) -> None:
+    """Dask's shuffle on disk leaves rows in the order in which threads arrived, and each array gets one of its own."""
+    own, others = ({key for key in each.dask if dask.utils.key_split(key) == "zpartd"} for each in (one, other))
+    if own and others and own != others:
+        raise ValueError(
+            "Dask would shuffle X's rows and those of y or the weights separately, into different orders. "
+            "Pass all as Dask frames, or persist() the frame before taking arrays from it."
+        )
 
 
 def _pieces_of(values: Any) -> list[Delayed]:

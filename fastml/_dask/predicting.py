@@ -13,6 +13,7 @@ import numpy as np
 import scipy.sparse
 from sklearn.base import is_classifier, is_regressor
 from sklearn.metrics import accuracy_score
+from sklearn.utils import assert_all_finite
 
 from fastml._base.columns import is_frame
 from fastml._base.lazy import is_lazy
@@ -101,6 +102,7 @@ def score(estimator: Any, kind: Any, X: Any, y: Any, weights: Any) -> float:
 def _measured(measure: Any, kind: Any, model: Any, piece: tuple[Any, Any, Any]) -> Any:
     X, y, weights = piece
     weights = np.ones(X.shape[0]) if weights is None else np.asarray(weights, np.float64)
+    assert_all_finite(weights, input_name="sample_weight")
     with most_threads.set(1):
         return measure(kind, model, X, y, weights) if weights.any() else None
 

@@ -81,16 +81,8 @@ def for_trees(model: Any, X: Any, y: Any, weights: Any) -> Piece:
     return scipy.sparse.csr_array(X) if scipy.sparse.issparse(X) else X, y, _weights(weights, X)
 
 
-def count_rows(partition: Partition) -> int:
-    return partition.n_rows
-
-
 def check_weights(shards: Shards) -> None:
-    rows_with_weight(np.array([shards.map(_total_weight)]))
-
-
-def _total_weight(partition: Partition) -> float:
-    return float(partition.n_rows if partition.weights is None else partition.weights.sum())
+    rows_with_weight(np.array([shards.map(operator.attrgetter("weight"))]))
 
 
 @contextlib.contextmanager

@@ -61,7 +61,9 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
 
     def _plain_state(self) -> dict[str, Any]:
         """After a fit on Dask, `labels_` is a recipe that refers to the rows."""
-        return {name: value for name, value in super()._plain_state().items() if not is_lazy(value)}
+        return {
+            name: value for name, value in super()._plain_state().items() if name != "labels_" or not is_lazy(value)
+        }
 
     def _count_starts(self, usual: int) -> int:
         """Resolve `n_init`. `usual` is what "auto" means for starts that vary a lot."""

@@ -163,3 +163,11 @@ def test_an_interrupted_fit_frees_the_workers(client):
     with pytest.raises(KeyboardInterrupt):
         fit_for_ever_but(client, lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT))
     assert_all_is_freed(client)
+
+
+def test_a_time_out_while_reading_is_raised(client):
+    def fail(_block):
+        raise TimeoutError("The disk is slow.")
+
+    with pytest.raises(TimeoutError, match="disk"):
+        PCA().fit(da.ones((9, 2), chunks=3).map_blocks(fail, meta=np.empty((0, 2))))

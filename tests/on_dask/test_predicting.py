@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import is_classifier, is_regressor
 
 from fastml._dask.predicting import BY_BLOCK
+from fastml.cluster import KMeans
 from fastml.decomposition import PCA
 from fastml.ensemble import RandomForestClassifier
 from fastml.impute import ProximityImputer
@@ -91,6 +92,7 @@ def test_nothing_else_computes_either():
         lambda: lasso_path(lazy, y),
         lambda: lasso_path(X, awkward(y)),
         lambda: kneighbors_graph(lazy, 3),
+        lambda: KMeans(3, init=lazy[:3]).fit(lazy),
         lambda: split_scores(lazy, y),
         lambda: bias_variance(Ridge(), lazy, y, X, y),
         lambda: BayesSearchCV(Ridge(), {"alpha": [1, 2]}).fit(lazy, y),
@@ -104,6 +106,12 @@ def test_a_later_fit_does_not_change_a_lazy_result():
     wanted, lazy = model.fit(X, y).predict(X), model.predict(awkward(X))
     model.fit(X, -y)
     assert_allclose(lazy.compute(), wanted)
+
+
+def test_bad_weights_give_no_score():
+    X, y, _ = sorted_rows(model := Ridge())
+    with pytest.raises(ValueError, match="sample_weight contains NaN"):
+        model.fit(X, y).score(awkward(X), y, np.full(len(y), np.nan))
 
 
 def test_wrong_columns_are_refused_at_once():

@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import roc_auc_score
+from sklearn.pipeline import make_pipeline
 
 import fastml
 from fastml._core.quantiles import quantile_of
@@ -278,6 +279,30 @@ def test_targets_that_are_cut_otherwise(tmp_path):
         (shuffled.drop(columns="y"), shuffled.y),
     ]:
         assert_allclose(Ridge().fit(*pair).coef_, wanted)
+    assert_allclose(Ridge(2).fit(features, frame.y, sample_weight=2.0).coef_, wanted)
+
+
+@pytest.mark.parametrize("as_array", ["X", "y", "Xy"])
+def test_arrays_that_dask_would_shuffle_apart_are_refused(as_array):
+    X, y, _ = sorted_rows(Ridge())
+    frame = dd.from_pandas(pd.DataFrame(X).add_prefix("x").assign(y=y), 6).shuffle("x4")
+
+    def fit_on(table):
+        pair = {"X": table.drop(columns="y"), "y": table.y}
+        return Ridge().fit(*(each.values if name in as_array else each for name, each in pair.items()))
+
+    with pytest.raises(ValueError, match="different orders"):
+        fit_on(frame)
+    assert_allclose(fit_on(frame.persist()).coef_, Ridge().fit(X, y).coef_)
+
+
+def test_a_pipeline_on_numbers_written_as_text():
+    X, y, _ = sorted_rows(model := make_pipeline(PCA(3), LogisticRegression(tol=1e-8)))
+    X = pd.DataFrame(X).add_prefix("x").astype({"x0": str})
+    lazy = dd.from_pandas(X, 4)
+    assert_allclose(
+        clone(model).fit(lazy, y).predict_proba(lazy).compute(), model.fit(X, y).predict_proba(X), atol=1e-5
+    )
 
 
 @pytest.mark.parametrize(

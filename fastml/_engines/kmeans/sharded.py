@@ -116,8 +116,8 @@ class Spread:
 
 
 def _describe(partition: Partition) -> tuple[int, float, float, Floats]:
-    table, weights = _table_of(partition), partition.weights
-    return partition.n_rows, partition.n_rows if weights is None else weights.sum(), table.mean_variance(), table.mean()
+    table = _table_of(partition)
+    return partition.n_rows, partition.weight, table.mean_variance(), table.mean()
 
 
 def _draw(partition: Partition, rate: float | None, mean: Floats, mean_square: float, seed: int) -> tuple[Any, Any]:

@@ -81,9 +81,8 @@ def _table_of(partition: Partition, origin: Floats) -> Table:
 
 
 def _describe(partition: Partition) -> tuple[Any, ...]:
-    table, weights = Table(partition.X, 1), partition.weights
-    weight = table.n_rows if weights is None else weights.sum()
-    weights = weights if weight else None
+    table, weight = Table(partition.X, 1), partition.weight
+    weights = partition.weights if weight else None
     typical = table.rough_centre(weights)
     if partition.y is not None and partition.y.ndim == 2:
         typical = np.append(typical, rough_median(partition.y[typical_rows(table.n_rows, weights)]))
@@ -179,17 +178,13 @@ class _ShardedNeighbourhood(NamedTuple):
         return model, damping
 
 
-def _has_weight(partition: Partition) -> bool:
-    return partition.weights is None or bool(partition.weights.any())
-
-
 def _loss(partition: Partition, origin: Floats, loss: str, point: Floats) -> Gradient:
     differentiator = Differentiator(_table_of(partition, origin), loss, partition.y, partition.weights, len(point))
     return differentiator.at(point[:, :-1], point[:, -1])
 
 
 def _curvatures(partition: Partition, place: _Place, centre: Floats | None) -> list[Curvature] | None:
-    return list(place.objective(partition).curvature_by_score(centre)) if _has_weight(partition) else None
+    return list(place.objective(partition).curvature_by_score(centre)) if partition.weight else None
 
 
 def _merge_curvatures(one: Curvature, other: Curvature) -> Curvature:
@@ -198,6 +193,6 @@ def _merge_curvatures(one: Curvature, other: Curvature) -> Curvature:
 
 
 def _hessian(partition: Partition, place: _Place, columns: NDArray[np.int64], has_ones: bool, centre: Any) -> Any:
-    if not _has_weight(partition):
+    if not partition.weight:
         return None
     return place.objective(partition).near(place.point, columns).hessian(has_ones, centre)
