@@ -59,7 +59,7 @@ def test_bins(seed, n_rows, max_bins, dtype):
     odd = random.random(n_rows) < random.random() ** 2
     values[odd] = random.choice([0, np.nan, np.inf, -np.inf], odd.sum(), p=random.dirichlet([0.3] * 4))
     edges, keys = choose_edges(np.sort(values), np.array([0, n_rows]), n_rows, max_bins, 5), np.empty(n_rows, "u1")
-    dense_keys(values, edges, keys)
+    dense_keys(values, edges.edges, edges.bin_starts, keys)
     uppers, present = edges.edges[1 : edges.bin_starts[1]], ~np.isnan(values)
     assert_array_equal(keys, present * (1 + uppers.searchsorted(values)))
     n_distinct = len(np.unique(values[present]))
