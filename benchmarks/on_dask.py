@@ -123,11 +123,13 @@ def _run(contestant: str, folder: Path, given: argparse.Namespace) -> dict[tuple
             for name in given.models:
                 with _watching_memory() as peaks:
                     began, frame = time.perf_counter(), read() if loaded is None else loaded
+                    if contestant == "peer":  # Or Dask would cut y otherwise than X, which they refuse.
+                        frame = frame.persist()
                     fitted = fit(name, frame.drop(columns="y"), frame["y"], start)
                     seconds = time.perf_counter() - began
                 results[name, place] = {"seconds": seconds, "quality": _quality(name, fitted, test), **peaks}
                 del frame
-                print(contestant, name, place, f"{seconds:.3g} s", file=sys.stderr)
+                print(contestant, name, place, results[name, place], file=sys.stderr)
     return results
 
 

@@ -11,7 +11,7 @@ from fastml._engines.distances.codes import FLOATS
 from fastml._engines.distances.matrix import all_distances
 from fastml._engines.distances.metrics import SQUARED
 from fastml._engines.kmeans.assigning import Assignment
-from fastml._engines.kmeans.lloyd import run_lloyd
+from fastml._engines.kmeans.lloyd import Clusters, run_lloyd
 from fastml._engines.kmeans.seeding import kmeans_plus_plus
 from fastml._engines.kmeans.sums import Sums
 from fastml._engines.kmeans.table import Table
@@ -53,7 +53,7 @@ def test_lloyd_equals_numpy(form, seed, name, width, k, is_weighted):
     weights = np.random.default_rng(seed).choice([0, 0.3, 7], 400) if is_weighted else np.ones(400)
     start = X[weights > 0][:k]
     assume(expected := naive.lloyd(X, start, weights, 5))
-    found = run_lloyd(table_of(X, weights if is_weighted else None, form), start, 5, 0.0, np.float64, None)
+    found = run_lloyd(Clusters(table_of(X, weights if is_weighted else None, form), start), 5, 0.0, np.float64, None)
     assert_array_equal(found.labels, expected[1])
     assert (np.abs(found.centres - expected[0]) <= 1e-13 * np.abs(X).max(axis=0)).all()
     assert_allclose(found.inertia, weights @ np.square(X - found.centres[found.labels]).sum(axis=1), rtol=1e-12)
@@ -91,7 +91,7 @@ def test_threads_change_no_bit_and_coarse_codes_are_refined(name, is_refined):
     for n_threads in (1, 2, 3):
         table = Table(X, None, n_threads)
         outcomes.append(
-            run_lloyd(table, X[kmeans_plus_plus(table, 150, np.random.RandomState(0))], 9, 0.0, float, None)
+            run_lloyd(Clusters(table, X[kmeans_plus_plus(table, 150, np.random.RandomState(0))]), 9, 0.0, float, None)
         )
         assert (table.rows.form.precision == FLOATS) == is_refined
         np.testing.assert_equal(outcomes[-1], outcomes[0])
