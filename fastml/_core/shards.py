@@ -40,9 +40,6 @@ class Partition:
         self._maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
         self.X, self.y, self.weights = self.hold((X, y, weights))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Partition, (self.index, self.resources, self.X, self.y, self.weights)
-
     @property
     def weight(self) -> float:
         return float(self.n_rows if self.weights is None else self.weights.sum())

@@ -6,6 +6,7 @@ client wants it. One of those workers runs the trainer, and `links` connects it 
 
 import contextlib
 import functools
+import itertools
 import time
 import uuid
 import warnings
@@ -22,10 +23,12 @@ from dask.delayed import Delayed
 from fastml._base.warning import warn
 from fastml._core.shards import Host, Partition, Resources, Shards
 from fastml._core.threads import most_threads, thread_count
-from fastml._dask.links import LOST, POLL_SECONDS, follow, lead
+from fastml._dask.balancing import plan_moves
+from fastml._dask.links import LOST, follow, lead
 
 type Trainer = Callable[[Shards], Any]
 
+_WATCH_SECONDS = 1
 _CREWS: weakref.WeakValueDictionary[tuple[str, str], _Crew] = weakref.WeakValueDictionary()  # By fit and worker.
 
 
@@ -44,13 +47,26 @@ def _own_resources() -> Resources:
     return Resources(n_threads, worker.memory_manager.memory_limit or memory, worker.local_directory)
 
 
+class _WorkerPartition(Partition):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Dask may spill it or move it. It is then held as suits the worker that loads it."""
+        return _partition_here, (self.index, self.X, self.y, self.weights)
+
+
+def _partition_here(index: int, X: Any, y: Any, weights: Any) -> Partition:
+    return _WorkerPartition(index, _own_resources(), X, y, weights)
+
+
 def _new_partition(index: int, read: Callable[..., tuple[Any, Any, Any]], piece: tuple[Any, ...]) -> Partition | None:
     with most_threads.set(1):
-        return Partition(index, _own_resources(), *read(*piece)) if piece[0].shape[0] else None
+        return _partition_here(index, *read(*piece)) if piece[0].shape[0] else None
 
 
-def train(trainer: Trainer, read: Callable[..., tuple[Any, Any, Any]], pieces: list[Delayed]) -> Any:
-    """Return the trainer's result. `read` checks and converts each piece that has rows."""
+def train(trainer: Trainer, read: Callable[..., tuple[Any, Any, Any]], pieces: list[Delayed], *, balances: bool) -> Any:
+    """Return the trainer's result. `read` checks and converts each piece that has rows.
+
+    Each pass waits for the fullest worker, so where there are many, `balances` moves its surplus to others.
+    """
     reader, name = dask.delayed(read, name=f"reader-{uuid.uuid4().hex}", traverse=False), uuid.uuid4().hex
     partitions = [
         dask.delayed(_new_partition)(index, reader, piece, dask_key_name=(f"partition-{name}", index))
@@ -59,7 +75,7 @@ def train(trainer: Trainer, read: Callable[..., tuple[Any, Any, Any]], pieces: l
     client = getattr(dask.base.get_scheduler(), "__self__", None)
     if not isinstance(client, distributed.Client):
         return _train_here(trainer, Host(0, _own_resources(), dask.compute(*partitions)))
-    result, caught = _Fit(client).run(trainer, partitions)
+    result, caught = _Fit(client).run(trainer, partitions, balances)
     for warning in caught:
         warn(warning)
     return result
@@ -82,9 +98,10 @@ class _Fit:
         self._name = uuid.uuid4().hex
         self._last_seen: float | None = None
 
-    def run(self, trainer: Trainer, partitions: list[Delayed]) -> Any:
+    def run(self, trainer: Trainer, partitions: list[Delayed], balances: bool) -> Any:
         try:
-            workers = self._form_crews(partitions)
+            by_worker = self._place(partitions)
+            workers = self._form_crews(self._balanced(by_worker) if balances else by_worker)
             found = self._client.run(_address_of_crew, self._name, workers=workers[1:]) if workers[1:] else {}
             task = functools.partial(_lead, trainer, self._name, ["", *(found[each] for each in workers[1:])])
             return self._wait([self._client.submit(task, key=f"fit-{self._name}", workers=workers[:1])])[0].result()
@@ -93,8 +110,7 @@ class _Fit:
         finally:
             self._client.cancel(self._futures)
 
-    def _form_crews(self, partitions: list[Delayed]) -> list[str]:
-        """Return their workers' addresses, by rank."""
+    def _place(self, partitions: list[Delayed]) -> dict[str, list[Any]]:
         futures, by_worker = self._wait(self._client.compute(partitions)), {}  # type: ignore[var-annotated]
         places = self._client.who_has(futures)
         for future in futures:
@@ -102,10 +118,31 @@ class _Fit:
                 raise RuntimeError(LOST)
             by_worker.setdefault(min(places[future.key]), []).append(future)
         self._needed = set(by_worker)
+        return by_worker
+
+    def _balanced(self, by_worker: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        futures = [future for each in by_worker.values() for future in each]
+        counts = self._client.gather(self._wait(self._client.map(_count_rows, futures)))
+        n_threads = dict.fromkeys(by_worker, 1) | self._client.nthreads()
+        by_worker = {each: by_worker.get(each, []) for each in n_threads}
+        moves = plan_moves(by_worker, dict(zip(futures, counts, strict=True)), n_threads)
+        self._needed |= {target for _, _, target in moves}
+        # A few at a time: Dask takes partitions to be tiny, and would send all at once.
+        for some in itertools.batched(moves, len(by_worker), strict=False):
+            copies = [self._client.submit(_itself, each, workers=[target], pure=False) for each, _, target in some]
+            for (future, source, target), copy in zip(some, self._wait(copies), strict=True):
+                by_worker[source].remove(future)
+                by_worker[target].append(copy)
+                future.release()
+        return {worker: futures for worker, futures in by_worker.items() if futures}
+
+    def _form_crews(self, by_worker: dict[str, list[Any]]) -> list[str]:
+        """Return their workers' addresses, by rank."""
+        self._needed = set(by_worker)
         new_crew = functools.partial(self._client.submit, _Crew, self._name, actor=True, pure=False)
         self._wait([new_crew(rank, *by_worker[each], workers=[each]) for rank, each in enumerate(sorted(by_worker))])
-        for future in futures:  # The crews have the partitions now, so Dask needn't keep or spill them.
-            future.release()
+        for future in itertools.chain(*by_worker.values()):
+            future.release()  # The crews have the partitions now, so Dask needn't keep or spill them.
         return sorted(by_worker)
 
     def _wait(self, futures: list[Any]) -> list[Any]:
@@ -113,7 +150,7 @@ class _Fit:
         for future in futures:
             while not future.done():
                 with contextlib.suppress(TimeoutError):
-                    future.exception(POLL_SECONDS)
+                    future.exception(_WATCH_SECONDS)
                 if not future.done():
                     self._check_workers()
             if error := future.exception():
@@ -127,6 +164,14 @@ class _Fit:
         patience = dask.utils.parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
         if not self._needed <= workers.keys() or time.monotonic() - (self._last_seen or time.monotonic()) > patience:
             raise RuntimeError(LOST)
+
+
+def _count_rows(partition: Partition | None) -> int:
+    return partition.n_rows if partition else 0
+
+
+def _itself(partition: Partition) -> Partition:
+    return partition
 
 
 class _Crew:

@@ -25,28 +25,29 @@ class _Recipe(NamedTuple):
     read: Callable[..., tuple[Any, Any, Any]]  # `(model, X, y, weights)`, for each partition.
     train: Callable[..., None]  # `(model, shards, dtype, **options)`
     is_random: bool = False
+    is_long: bool = False  # Whether it pays to give all workers equal shares first.
 
 
 _RECIPES: dict[Any, _Recipe] = {
     (linear_model.LinearRegression, linear_model.Ridge, linear_model.ElasticNet): _Recipe(
         reading.for_regression, linear.fit_regression
     ),
-    linear_model.LogisticRegression: _Recipe(reading.for_classes, linear.fit_logistic),
+    linear_model.LogisticRegression: _Recipe(reading.for_classes, linear.fit_logistic, is_long=True),
     decomposition.PCA: _Recipe(reading.for_columns, linear.fit_components),
     (naive_bayes.GaussianNB, naive_bayes.MultinomialNB, naive_bayes.BernoulliNB, naive_bayes.CategoricalNB): _Recipe(
         reading.for_classes, bayes.fit
     ),
-    cluster.KMeans: _Recipe(reading.for_points, kmeans.fit, True),
+    cluster.KMeans: _Recipe(reading.for_points, kmeans.fit, is_random=True, is_long=True),
     (ensemble.HistGradientBoostingClassifier, ensemble.HistGradientBoostingRegressor): _Recipe(
-        reading.for_trees, boosting.fit, True
+        reading.for_trees, boosting.fit, is_random=True, is_long=True
     ),
     (
         ensemble.RandomForestClassifier,
         ensemble.RandomForestRegressor,
         ensemble.ExtraTreesClassifier,
         ensemble.ExtraTreesRegressor,
-    ): _Recipe(reading.for_trees, forests.fit_forest, True),
-    ensemble.IsolationForest: _Recipe(reading.for_trees, forests.fit_isolation, True),
+    ): _Recipe(reading.for_trees, forests.fit_forest, is_random=True, is_long=True),
+    ensemble.IsolationForest: _Recipe(reading.for_trees, forests.fit_isolation, is_random=True),
 }
 
 
@@ -84,7 +85,7 @@ def fit(estimator: Any, X: Any, options: dict[str, Any], *, is_partial: bool) ->
             random.random_sample()
         options |= {"is_partial": True} if is_partial else {}
         trainer = functools.partial(_train, recipe.train, model, result_type(example), options)
-        fitted = train(trainer, functools.partial(recipe.read, reading.blank(model)), pieces)
+        fitted = train(trainer, functools.partial(recipe.read, reading.blank(model)), pieces, balances=recipe.is_long)
         own = (*draft._get_param_names(), *CALLBACK_ATTRIBUTES)  # A pipeline sets and removes some of the latter.
         draft.__dict__ = vars(fitted) | {key: value for key, value in vars(draft).items() if key in own}
         if isinstance(draft, cluster.KMeans):

@@ -16,6 +16,8 @@ from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
 from fastml._core.shards import Partition
+from fastml._dask.cluster import train
+from fastml._dask.partitions import aligned_pieces
 from fastml.cluster import KMeans
 from fastml.decomposition import PCA
 from fastml.ensemble import (
@@ -171,3 +173,16 @@ def test_a_time_out_while_reading_is_raised(client):
 
     with pytest.raises(TimeoutError, match="disk"):
         PCA().fit(da.ones((9, 2), chunks=3).map_blocks(fail, meta=np.empty((0, 2))))
+
+
+def test_an_idle_worker_gets_its_share_of_a_long_fit(client):
+    X, y, _ = sorted_rows(model := HistGradientBoostingRegressor(max_iter=3))
+    lazy = client.persist(da.from_array(X, (300, -1)) + 0, workers=[min(client.nthreads())])
+    assert_allclose(clone(model).fit(lazy, y).predict(X), model.fit(X, y).predict(X), atol=1e-9)
+    pieces = aligned_pieces(lazy, None, None)
+
+    def count_rows(shards):
+        return shards.on_hosts(lambda host: [sum(each.n_rows for each in host)])
+
+    assert train(count_rows, lambda *piece: piece, pieces, balances=True) == [1500, 1500]
+    assert_all_is_freed(client)
