@@ -6,7 +6,8 @@ from typing import Any
 def plan_moves(by_worker: dict[str, list[Any]], sizes: dict[Any, int], n_threads: dict[str, int]) -> list[Any]:
     """Return partitions with their sources and targets, for as long as a move lightens the most loaded worker."""
     loads = {worker: sum(map(sizes.__getitem__, own)) / n_threads[worker] for worker, own in by_worker.items()}
-    unmoved, moves = {worker: [each for each in own if sizes[each]] for worker, own in by_worker.items()}, []
+    unmoved = {worker: [each for each in own if sizes[each]] for worker, own in by_worker.items()}
+    moves: list[tuple[Any, str, str]] = []
     while True:
         source, target = max(loads, key=loads.__getitem__), min(loads, key=loads.__getitem__)
         after = {
