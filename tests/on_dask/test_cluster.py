@@ -161,7 +161,9 @@ def test_a_death_while_reading_loses_no_rows(client, tmp_path):
     assert_allclose(model.coef_, LinearRegression().fit(X, y).coef_)
 
 
-def test_an_interrupted_fit_frees_the_workers(client):
+def test_an_interrupted_fit_frees_the_workers(client, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background would ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with pytest.raises(KeyboardInterrupt):
         fit_for_ever_but(client, lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT))
     assert_all_is_freed(client)
