@@ -1,7 +1,5 @@
 """Histogram boosting on shards: agreeing on targets, held-out rows and bins, and then the usual rounds."""
 
-import math
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -10,7 +8,7 @@ from sklearn.base import is_classifier
 
 from fastml._base.progress import Progress
 from fastml._base.tables import read_table
-from fastml._base.targets import class_weights
+from fastml._base.targets import class_weights, rows_with_weight
 from fastml._core.sharded_quantiles import sharded_quantiles
 from fastml._core.shards import Partition, Shards, fair_shares
 from fastml._dask import reading
@@ -18,7 +16,7 @@ from fastml._engines.boosting import sharded
 from fastml._engines.boosting.state import Rules
 from fastml._engines.boosting.summaries import SharedColumns, merge_summaries, summarise
 from fastml._engines.trees.problem import MAX_SIDE
-from fastml.ensemble._boosting_rows import Labelled, Split, hold_out
+from fastml.ensemble._boosting_rows import Labelled, Split, count_held_out, hold_out
 
 
 def fit(model: Any, shards: Shards, _dtype: type) -> None:
@@ -27,12 +25,14 @@ def fit(model: Any, shards: Shards, _dtype: type) -> None:
     reading.agree_on_categories(shards, model, continues)
     _agree_on_targets(shards, model, continues)
     sizes = shards.collect(_count_rows_with_weight)
-    model._decide_on_early_stopping(sum(sizes.values()), has_more=False)
+    n_given = sum(sizes.values())
+    model._decide_on_early_stopping(n_given, has_more=False)
     if model.do_early_stopping_ and model.scoring != "loss":
         raise ValueError('On Dask, early stopping needs scoring="loss".')
-    if sum(sizes.values()) > MAX_SIDE:
-        raise ValueError(f"X has {sum(sizes.values())} rows, but at most {MAX_SIDE} are supported.")
-    n_held = fair_shares(_count_held_out(model, sum(sizes.values())), sizes)
+    if n_given > MAX_SIDE:
+        raise ValueError(f"X has {n_given} rows, but at most {MAX_SIDE} are supported.")
+    amount = model.validation_fraction if model.do_early_stopping_ else None
+    n_held = fair_shares(0 if amount is None else count_held_out(amount, n_given, n_given), sizes)
     n_rows, totals, y, weights = _split(shards, model, n_held)
     if not continues:
         model._begin(_best_constant(shards, model, y, weights))
@@ -77,14 +77,6 @@ def _count_rows_with_weight(partition: Partition) -> int | None:
     return partition.n_with_weight or None
 
 
-def _count_held_out(model: Any, n_rows: int) -> int:
-    amount = model.validation_fraction if model.do_early_stopping_ else None
-    count = 0 if amount is None else int(amount) if isinstance(amount, Integral) else math.ceil(amount * n_rows)
-    if count >= n_rows:
-        raise ValueError(f"validation_fraction={amount} leaves no rows to train on, with n_samples={n_rows}.")
-    return count
-
-
 def _split(shards: Shards, model: Any, n_held: dict[int, int]) -> tuple[int, sharded.Totals, Any, Any]:
     """Return the count of training rows, the weights' totals, and weighted targets of the same best constant."""
     found = shards.collect(_hold_out, n_held, model._random_seed, is_classifier(model)).values()
@@ -98,7 +90,7 @@ def _hold_out(partition: Partition, n_held: dict[int, int], seed: int, has_class
     """Each partition holds out its share of the rows, but keeps one of each of its classes."""
     if partition.index not in n_held:
         return None
-    order: Any = None if partition.weights is None or partition.weights.all() else np.flatnonzero(partition.weights)
+    order: Any = rows_with_weight(partition.weights)
     y = partition.y if order is None else partition.y[order]
     n_eligible = len(y) - (np.count_nonzero(np.bincount(y) == 1) if has_classes else 0)
     n_training, count = len(y), min(n_held[partition.index], int(n_eligible) - 1)

@@ -17,10 +17,10 @@ def fit(model: Any, shards: Shards, dtype: type) -> None:
     check_weights(shards)
     spread, random = Spread(shards), check_random_state(model.random_state)
     model._check_row_count(spread.n_rows)
-    # Drawn by a copy, so that where the sample is all rows, a seed gives the start that it does in memory.
     size = max(_SEEDING_ROWS, _SEEDING_ROWS_PER_CLUSTER * model.n_clusters)
+    # Drawn by a copy, so that where the sample is all rows, a seed gives the start that it does in memory.
     seed = int(copy.deepcopy(random).randint(2**31 - 1))
-    is_given = not (isinstance(model.init, str) or callable(model.init))
+    is_given = model._has_given_start()
     sample: Any = None if is_given else spread.sample(size, seed, favours_far_rows=model.init == "k-means++")
 
     def new_clusters() -> ShardedClusters:

@@ -46,11 +46,9 @@ def _weights(weights: Any, X: Any) -> Weights:
 
 
 def _matrix(model: Any, X: Any) -> Any:
-    return Table(read_matrix(model, X, reset=False), 1).canonical().X if scipy.sparse.issparse(X) else _dense(model, X)
-
-
-def _dense(model: Any, X: Any) -> Any:
     X = read_matrix(model, X, reset=False)
+    if scipy.sparse.issparse(X):
+        return Table(X, 1).canonical().X
     return X if X.flags.forc else np.ascontiguousarray(X)  # Or it could not be moved to a file.
 
 

@@ -65,9 +65,12 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
             name: value for name, value in super()._plain_state().items() if name != "labels_" or not is_lazy(value)
         }
 
+    def _has_given_start(self) -> bool:
+        return not (isinstance(self.init, str) or callable(self.init))
+
     def _count_starts(self, usual: int) -> int:
         """Resolve `n_init`. `usual` is what "auto" means for starts that vary a lot."""
-        is_given = not (isinstance(self.init, str) or callable(self.init))
+        is_given = self._has_given_start()
         if self.n_init == "auto":
             return 1 if is_given or self.init == "k-means++" else usual
         if is_given and self.n_init != 1:

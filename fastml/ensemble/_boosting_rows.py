@@ -55,6 +55,14 @@ def _weights_or_ones(table: Labelled) -> NDArray[np.float64]:
     return np.ones(len(table.y)) if table.weights is None else table.weights
 
 
+def count_held_out(amount: float, n_rows: int, n_eligible: int) -> int:
+    """Resolve `validation_fraction`, which must leave one of the rows that may be held out."""
+    n_held = int(amount) if isinstance(amount, Integral) else math.ceil(amount * n_rows)
+    if n_held >= n_eligible:
+        raise ValueError(f"validation_fraction={amount} leaves no rows to train on, with n_samples={n_rows}.")
+    return n_held
+
+
 def hold_out(n_rows: int, amount: float, labels: NDArray[Any] | None, seed: int) -> tuple[NDArray[np.int32], int]:
     """Return the training rows followed by the validation rows, and the number of the former.
 
@@ -64,9 +72,7 @@ def hold_out(n_rows: int, amount: float, labels: NDArray[Any] | None, seed: int)
     if labels is not None and (is_single := np.bincount(labels) == 1).any():
         rows = rows[~is_single[labels]]
         strata = labels[rows]
-    n_held = int(amount) if isinstance(amount, Integral) else math.ceil(amount * n_rows)
-    if n_held >= len(rows):
-        raise ValueError(f"validation_fraction={amount} leaves no rows to train on, with n_samples={n_rows}.")
+    n_held = count_held_out(amount, n_rows, len(rows))
     if strata is not None and np.count_nonzero(np.bincount(strata)) > min(n_held, len(rows) - n_held):
         strata = None
     is_held = np.zeros(n_rows, bool)
