@@ -9,6 +9,7 @@ import ctypes
 import functools
 import operator
 from collections.abc import Callable
+from struct import Struct as Packing
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, get_args, get_origin
 
 import numba
@@ -56,6 +57,7 @@ class RoutineType(types.Integer):
 
 _BY_ADDRESS = (StructType, SpanType, RoutineType)
 _read_address = ctypes.c_int64.from_address
+_write_span = Packing("qq").pack_into
 
 Int8 = Annotated[int, types.int8]
 Int32 = Annotated[int, types.int32]
@@ -85,20 +87,23 @@ class Struct:
 
     fields: ClassVar[dict[str, types.Type]]
     layout: ClassVar[type[ctypes.Structure]]
+    _setters: ClassVar[dict[str, Callable[[dict[str, Any], Any], None]]]
     _memory: Any
 
     def __init_subclass__(cls) -> None:
         cls.fields = {name: native_type(hint) for name, hint in cls.__annotations__.items()}
         members = [(name, _ctype(kind)) for name, kind in cls.fields.items()]
         cls.layout = type(cls.__name__, (ctypes.Structure,), {"_fields_": members})
+        cls._setters = {name: _setter(name, kind, getattr(cls.layout, name)) for name, kind in cls.fields.items()}
         for name, kind in cls.fields.items():
             if type(kind) not in _BY_ADDRESS:
                 setattr(cls, name, property(operator.attrgetter(f"_memory.{name}")))
 
     def __init__(self, **values: Any) -> None:
-        self.__dict__["_memory"] = self.layout()
+        own, setters = self.__dict__, self._setters
+        own["_memory"] = self.layout()
         for name, value in values.items():
-            self.__setattr__(name, value)
+            setters[name](own, value)
 
     @classmethod
     @functools.cache
@@ -108,11 +113,25 @@ class Struct:
     if not TYPE_CHECKING:
 
         def __setattr__(self, name: str, value: Any) -> None:
-            kind, own = self.fields[name], self.__dict__
-            if type(kind) in _BY_ADDRESS:
-                own[name] = value  # Keeps what the field points to alive.
-                value = marshal(value, kind)
-            setattr(own["_memory"], name, value)
+            self._setters[name](self.__dict__, value)
+
+
+def _setter(name: str, kind: types.Type, field: Any) -> Callable[[dict[str, Any], Any], None]:
+    """Return what sets a field, given a struct's `__dict__`. Small fits set hundreds, so nothing is looked up."""
+    write, offset = field.__set__, field.offset
+
+    def set_number(own: dict[str, Any], value: Any) -> None:
+        write(own["_memory"], value)
+
+    def set_address(own: dict[str, Any], value: Any) -> None:
+        write(own["_memory"], marshal(value, kind))
+        own[name] = value  # Keeps what the field points to alive.
+
+    def set_span(own: dict[str, Any], value: Any) -> None:
+        _write_span(own["_memory"], offset, *marshal(value, kind))
+        own[name] = value
+
+    return set_span if type(kind) is SpanType else set_address if type(kind) in _BY_ADDRESS else set_number
 
 
 class _Copies(np.ndarray):

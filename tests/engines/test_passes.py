@@ -23,6 +23,7 @@ FORMS = {
     "rows": np.ascontiguousarray,
     "columns": np.asfortranarray,
     "cut": lambda X: np.c_[X, X][:, : X.shape[1]],
+    "cut columns": lambda X: np.asfortranarray(np.r_[X, X])[: len(X)],
     "strided": lambda X: X.repeat(2, 0).repeat(3, 1)[::2, ::3],
     "reversed": lambda X: X[::-1].copy()[::-1],
     "sparse": scipy.sparse.csr_array,
@@ -60,9 +61,12 @@ def test_products(drawn, n_scores, is_single):
     rows, shift = X.astype("f4" if is_single else "f8", order="C"), random.normal(size=X.shape[1])
     assert_allclose(direct_product(rows, coef, intercepts, shift, 3), (rows - shift) @ coef.T + intercepts, atol=1e-12)
     assert_allclose(direct_product(rows, coef, intercepts, None, 3), rows @ coef.T + intercepts, atol=1e-12)
+    found = direct_product(FORMS["cut columns"](rows), coef[:1], intercepts[:1], shift, 3)
+    assert_allclose(found, (rows - shift) @ coef[:1].T + intercepts[0], atol=1e-12)
     rows[random.integers(len(rows)), -1] = np.nan
-    with pytest.raises(NotFiniteError):
-        direct_product(rows, coef, intercepts, None, 3)
+    for bad, count in ((rows, n_scores), (np.asfortranarray(rows), 1)):
+        with pytest.raises(NotFiniteError):
+            direct_product(bad, coef[:count], intercepts[:count], None, 3)
 
 
 def test_products_with_many_coefficients():

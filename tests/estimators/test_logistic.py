@@ -63,6 +63,15 @@ def test_defaults_reach_the_minimum_on_unscaled_columns(load, form, ratio):
     assert naive.violation(gradient, polished.coef_, ratio)[:, :-1].max() < 1e-2
 
 
+@pytest.mark.parametrize("units", [1.0, 1e-30, 1e25, np.r_[1e2, np.ones(899)], np.r_[1e5, 1e3, np.ones(898)]])
+def test_defaults_reach_the_minimum_on_a_wide_table_whose_products_may_be_float32(units):
+    X, y, _ = problem((150, 900), 2)
+    X, alpha = X * units, np.min(units) ** 2
+    found, exact = (LogisticRegression(alpha=alpha, tol=tol).fit(X, y) for tol in (1e-4, 1e-9))
+    assert objective(found, X, y, 0, alpha) == pytest.approx(objective(exact, X, y, 0, alpha), rel=1e-6)
+    assert_allclose(found.predict_proba(X), exact.predict_proba(X), atol=1e-4)
+
+
 @pytest.mark.parametrize(("n_classes", "ratio"), [(2, 0), (2, 1), (3, 0), (3, 0.5)])
 def test_sampled_curvatures_still_find_rare_columns_and_heavy_rows(n_classes, ratio):
     X, y, weights = problem((70_000, 16), n_classes)

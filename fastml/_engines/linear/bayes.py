@@ -39,9 +39,10 @@ def class_moments(
 
 def gaussian_scores(table: Table, means: Floats, factors: Floats, intercepts: Floats) -> Floats:
     """Return `intercepts + Σ factors * (row - means)²`, for each class."""
-    if table.n_rows * means.size <= _FEW_TERMS:
+    if table.n_rows == 1 or table.n_rows * means.size <= _FEW_TERMS:
         with np.errstate(all="ignore"):
-            scores = np.vecdot(np.square(table.copy()[:, None] - means), factors) + intercepts
+            gaps = table.copy()[:, None] - means
+            scores = np.einsum("rkc,rkc,kc->rk", gaps, gaps, factors) + intercepts
         check_finite(scores)
         return scores
     sweep, width = new_sweep(table, len(means)), table.n_columns

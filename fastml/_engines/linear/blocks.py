@@ -10,12 +10,13 @@ import numpy as np
 
 from fastml._core.jit import Kernel, helper
 from fastml._core.memory import Bytes, Float32s, Float64s, Int32s, Int64s, Routine, Struct
-from fastml._core.rows import load_floats, narrow, widen
-from fastml._core.simd import LANES, Vector, floats, load, store, where, with_lane
+from fastml._core.rows import fused, load_floats, narrow, widen
+from fastml._core.simd import LANES, Vector, floats, gather, lane_numbers, load, store, sum_of, where, with_lane
 from fastml._core.spans import prefetch
 
 ONE_PANEL = 40  # As `panel_bits`: rows then lie whole, one after the other.
 _LINE, _LONGEST_FETCHED = 64, 1 << 14  # The hardware follows a longer row by itself.
+_ROWS_AHEAD = 4
 
 
 class Source(Struct):
@@ -74,6 +75,35 @@ def entry_at(source: Source, entry: int) -> float:
 
 
 @helper
+def sparse_dot(source: Source, index: int, coef: Float64s) -> float:
+    """Return a sparse row times a dense one."""
+    start, stop = entries_of(source, index)
+    if len(source.float32s):
+        return _gathered_dot(source, source.float32s[start:stop], source.columns[start:], coef)
+    return _gathered_dot(source, source.float64s[start:stop], source.columns[start:], coef)
+
+
+@helper
+def _gathered_dot(source: Source, values: Any, columns: Int32s, coef: Float64s) -> float:
+    sums, whole = floats(0.0), len(values) & -LANES
+    for entry in range(0, whole, LANES):
+        sums = fused(_as_read(source, widen(load(values, entry))), gather(coef, columns[entry:], 1), sums)
+    if whole < len(values):  # One more vector costs less than a short loop's mispredicted end.
+        factors, count = floats(0.0), len(values) - whole
+        for lane in range(LANES):
+            factors = with_lane(factors, lane, coef[columns[whole + min(lane, count - 1)]])
+        factors = where(lane_numbers() < count, factors, 0.0)
+        sums = fused(_as_read(source, load_floats(values, whole, count)), factors, sums)
+    return sum_of(sums)
+
+
+@helper
+def _as_read(source: Source, values: Vector) -> Vector:
+    """Apply any threshold. NaN stays."""
+    return where(values > source.threshold, floats(1.0), 0.0) + values * 0.0 if source.is_binary else values
+
+
+@helper
 def or_else(values: Float64s, index: int, default: float) -> float:
     """Read a span that is empty if all its values are the default."""
     return values[index] if len(values) else default
@@ -103,6 +133,22 @@ def fetch(source: Source, first: int, count: int, share: int, n_shares: int) -> 
                 prefetch(source.memory, offset)
 
 
+@helper
+def fetch_sparse_row(source: Source, i: int) -> None:
+    """Start loading a row that comes soon after the i-th, if rows are chosen. Of a larger burst, CPUs drop some."""
+    if not len(source.rows):
+        return
+    prefetch(source.row_starts, source.rows[min(i + 3 * _ROWS_AHEAD, source.n_rows - 1)])
+    start, stop = entries_of(source, min(i + _ROWS_AHEAD, source.n_rows - 1))
+    for entry in range(start, min(stop + 15, start + 256), 16):
+        prefetch(source.columns, entry)
+        if len(source.float32s):
+            prefetch(source.float32s, entry)
+        else:
+            prefetch(source.float64s, entry)
+            prefetch(source.float64s, entry + 8)
+
+
 def _reader(name: str, values_of: Callable[[Source], Any], is_single: bool = False) -> Kernel:
     def read(source: Source, block: Block, first: int, count: int) -> None:
         values, width, shift = values_of(source), source.n_columns, source.shift
@@ -125,8 +171,7 @@ def _reader(name: str, values_of: Callable[[Source], Any], is_single: bool = Fal
                 some = load_floats(row, whole, width - whole) - load(shift, whole) - row_shift
                 _put(block, place + place_of(block, whole), some * scale, is_single)
         for place in range(0, count * block.row_pitch if source.is_binary else 0, LANES):
-            some = load(block.values, place)
-            store(block.values, place, where(some > source.threshold, floats(1.0), 0.0) + some * 0.0)  # Keeps NaN.
+            store(block.values, place, _as_read(source, load(block.values, place)))
 
     return Kernel(read, variant=f"{name}_{is_single}")
 
@@ -162,4 +207,4 @@ def _uint8s(source: Source) -> Any:
 READERS = {
     (np.dtype(each.__name__[1:-1]), False): _reader(each.__name__, each)
     for each in map(helper, (_float32s, _float64s, _int32s, _int64s, _uint8s))
-} | {(np.dtype(np.float32), True): _reader("_float32s", _float32s, is_single=True)}
+} | {(np.dtype(each.__name__[1:-1]), True): _reader(each.__name__, each, True) for each in (_float32s, _float64s)}

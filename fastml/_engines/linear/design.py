@@ -77,7 +77,7 @@ class Design:
 
     def _add_up_moments(self, targets: Floats | None, may_be_single: bool) -> tuple[Moments, float]:
         extras = (None, 0.0) if targets is None else (targets, self.levels_of(targets))
-        return _fastest_moments(self.table, self.weights, extras, self.centres, may_be_single)
+        return fastest_moments(self.table, self.weights, extras, self.centres, may_be_single and self.is_float32)
 
     def _move_origin(self, shift: Floats) -> None:
         self.origin, self.table = self.origin + shift, self.table.shifted(shift)
@@ -86,7 +86,8 @@ class Design:
         """Return the design times its transpose, the table's own such products, and the size of their errors."""
         if self._row_products and self._row_products[2] == DOUBLE_ERROR:
             return self._row_products
-        moments, error = _fastest_moments(self.table.transposed(), None, (None, 0.0), False, may_be_single)
+        may_be_single &= self.is_float32
+        moments, error = fastest_moments(self.table.transposed(), None, (None, 0.0), False, may_be_single)
         means = self.mean_of(moments.products)
         products = moments.products - means - (means - self.mean_of(means))[:, None]
         if self.weights is not None:
@@ -160,10 +161,11 @@ def split_rows(table: Table, mean: Floats, axes: Floats) -> Iterator[tuple[Float
         yield along, np.vecdot(some, some)
 
 
-def _fastest_moments(
+def fastest_moments(
     table: Table, weights: Weights, targets: tuple[Any, Any], centres: bool, may_be_single: bool
 ) -> tuple[Moments, float]:
-    if may_be_single and table.is_dense and table.X.dtype == np.float32 and table.n_columns >= _SINGLES_FROM:
+    """Also return the size of their rounding errors."""
+    if may_be_single and table.is_dense and table.X.dtype.kind == "f" and table.n_columns >= _SINGLES_FROM:
         try:
             moments = moments_of(table, weights, *targets, centres=centres, is_single=True)
         except NotFiniteError:

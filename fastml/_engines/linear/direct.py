@@ -1,4 +1,4 @@
-"""Scores straight from contiguous rows of floats, which spares a sweep's set-up and its trips through blocks."""
+"""Scores straight from contiguous floats, which spares a sweep's set-up and its trips through blocks."""
 
 import math
 from typing import Any
@@ -12,32 +12,37 @@ from fastml._core.rows import fused, load_floats, round_up, store_some
 from fastml._core.simd import LANES, Vector, floats, padded, store, sum_of, unzip
 from fastml._core.spans import prefetch
 from fastml._core.threads import run_parallel
-from fastml._engines.linear.table import Floats, check_finite
+from fastml._engines.linear.blocks import or_else
+from fastml._engines.linear.table import Floats, check_finite, spanned_values
 from fastml._engines.linear.tile import BEST_HEIGHT, register_tile
 
 _PRODUCTS_WORTH_A_THREAD, _FEW_PRODUCTS = 1 << 16, 1 << 21
 _MOST_CACHED = 1 << 16  # Coefficients, which every few rows meet anew.
-_BYTES_AHEAD = 4096
+_BYTES_AHEAD, _VALUES_AHEAD = 4096, 128
+_CACHED_SCORES = 1 << 13
 
 
 class _Job(Struct):
     float32s: Float32s  # The matrix is in one of these two.
     float64s: Float64s
     width: int
+    column_step: int  # If it lies by column.
     n_rows: int
     n_scores: int
     coef: Float64s
     intercepts: Float64s
-    shift: Float64s  # For tiles, as is the next. Empty for zeros.
-    scratch: Float64s
+    shift: Float64s  # Empty for zeros.
+    scratch: Float64s  # For tiles.
     scores: Float64s
     n_parts: int
     has_overflowed: bool
 
 
 def is_suitable(X: Any, n_scores: int) -> bool:
-    if not (type(X) is np.ndarray and X.dtype.kind == "f" and X.flags.c_contiguous and X.flags.aligned):
+    if not (type(X) is np.ndarray and X.dtype.kind == "f" and X.flags.aligned):
         return False
+    if not X.flags.c_contiguous:
+        return n_scores == 1 and X.strides[0] == X.itemsize
     is_cached = X.shape[1] * round_up(n_scores) <= _MOST_CACHED
     return n_scores == 1 or len(X) < LANES or (is_cached and (X.itemsize == 8 or X.size * n_scores <= _FEW_PRODUCTS))
 
@@ -47,15 +52,17 @@ def direct_product(X: NDArray[Any], coef: Floats, intercepts: Any, shift: Floats
     n_parts = max(min(n_threads, X.size * len(coef) // _PRODUCTS_WORTH_A_THREAD), 1)
     scores, coef = np.empty((len(X), len(coef))), np.ascontiguousarray(coef, np.float64)
     job, work = _Job(width=X.shape[1], scores=scores, n_parts=n_parts), _add_up_rows
+    job.shift = np.ascontiguousarray(() if shift is None else shift, np.float64)
     if has_few_rows := len(X) < LANES:  # The coefficients then stream past them.
-        X, coef = coef, np.subtract(X, 0.0 if shift is None else shift, dtype=np.float64)
+        X, coef = coef, np.subtract(X, 0.0 if shift is None else shift, dtype=np.float64, order="C")
+    elif not X.flags.c_contiguous:
+        work, job.column_step = _add_up_columns, X.strides[1] // X.itemsize
     elif len(coef) > 1 or shift is not None:
         share = round_up(X.shape[1]) * (round_up(len(coef)) + BEST_HEIGHT) + 2 * LANES
         job.scratch, work = padded(n_parts * share, np.float64)[:-LANES], _tile_rows
-        job.shift = np.ascontiguousarray(() if shift is None else shift, np.float64)
     job.n_rows, job.n_scores, job.coef = len(X), len(coef), coef
     job.intercepts = np.zeros(len(coef)) + (0.0 if has_few_rows else intercepts)
-    setattr(job, "float32s" if X.itemsize == 4 else "float64s", X)
+    setattr(job, "float32s" if X.itemsize == 4 else "float64s", spanned_values(X))
     run_parallel(work, job, n_parts)
     check_finite(math.inf if job.has_overflowed else 0.0)
     return scores + intercepts if has_few_rows else scores
@@ -120,6 +127,36 @@ def _add_four(values: Any, coef: Float64s, rows: Any, sums: Any, column: int, co
 def _streamed(values: Any, place: int, count: int, ahead: int) -> Vector:
     prefetch(values, place + ahead)
     return load_floats(values, place, count)
+
+
+@kernel
+def _add_up_columns(job: _Job, part: int) -> None:
+    """Write the one score of each row of a matrix that lies by column, as a frame's does."""
+    stop, totals = job.n_rows * (part + 1) // job.n_parts, floats(0.0)
+    for start in range(job.n_rows * part // job.n_parts, stop, _CACHED_SCORES):
+        scores = job.scores[start : min(start + _CACHED_SCORES, stop)]
+        for column in range(0, job.width, 4):
+            if len(job.float32s):
+                totals += _add_four_columns(job, job.float32s[start:], column, scores)
+            else:
+                totals += _add_four_columns(job, job.float64s[start:], column, scores)
+    if sum_of(totals) != 0:
+        job.has_overflowed = True
+
+
+@helper
+def _add_four_columns(job: _Job, values: Any, first: int, scores: Float64s) -> Vector:
+    """Return zeros if the scores stay finite."""
+    totals, stop = floats(0.0), min(first + 4, job.width)
+    for row in range(0, len(scores), LANES):
+        count = len(scores) - row
+        sums = load_floats(scores, row, count) if first else floats(job.intercepts[0])
+        for column in range(first, stop):
+            some = _streamed(values, column * job.column_step + row, count, _VALUES_AHEAD)
+            sums = fused(some - or_else(job.shift, column, 0.0), job.coef[column], sums)
+        store_some(scores, row, sums, count)
+        totals += sums * 0.0
+    return totals
 
 
 @helper

@@ -59,7 +59,7 @@ def moments_of(
     centres: bool = True,
     is_single: bool = False,
 ) -> Moments:
-    """`is_single` multiplies a float32 table in float32, within blocks. That is twice as fast, and good to 1e-7."""
+    """`is_single` multiplies a table of floats in float32, within blocks. That is twice as fast, and good to 1e-7."""
     table, n_targets = table.canonical(), 0 if targets is None else targets.shape[1]
     size, (narrow, wide) = table.n_columns + n_targets, widths_for(is_single)
     if size > MAX_SIDE:

@@ -14,11 +14,10 @@ import numpy as np
 import scipy.linalg
 
 from fastml._core.reports import Convergence, Report
-from fastml._engines.linear.design import Design
+from fastml._engines.linear.design import DOUBLE_ERROR, Design, fastest_moments
 from fastml._engines.linear.factoring import cholesky
 from fastml._engines.linear.gradients import Differentiator
 from fastml._engines.linear.lasso import more_columns
-from fastml._engines.linear.moments import moments_of
 from fastml._engines.linear.objectives import Metric, Objective
 from fastml._engines.linear.proximal import Stepper
 from fastml._engines.linear.table import Floats, Table
@@ -29,6 +28,8 @@ _LEAST_GAIN = 0.1  # Of what a step's slope promises. With less, it may have run
 _ROUNDING = 1e-14  # Of an objective's value.
 _MOST_SPANNING_ROWS = 1000
 _USUAL_ROUNDS = 20
+_LOOSE = 1e-4  # As a tolerance.
+_NEAR = 3e-3  # After a step that gained less of the value, the Hessian has hardly changed.
 
 
 class Outcome(NamedTuple):
@@ -93,11 +94,8 @@ def minimise_by_rows(
     is_wide = 2 * table.n_rows <= min(table.n_columns, 2 * _MOST_SPANNING_ROWS)
     if design.is_sharded or not (table.is_dense and objective.l2 and is_wide):
         return None
-    moments = moments_of(table.transposed(), None, centres=False)
-    factor = cholesky(moments.products, moments.squares, 0.0, 1.0)
-    if not (factor and factor.error < 1e7 and factor.rank == table.n_rows):
+    if (root := _root_of_rows(table, tol)) is None:
         return None
-    root = factor.root()
     small = Design(Table(np.ascontiguousarray(root.T), table.n_threads), design.weights, design.centres)
     reduced = Objective(small, objective.loss, objective.targets, objective.n_scores, objective.l2)
 
@@ -111,6 +109,15 @@ def minimise_by_rows(
 
     found = minimise(reduced, point[:, -1 - table.n_rows :].copy(), 0.0, tol, max_rounds, report and pass_on)
     return found._replace(point=by_columns(found.point))
+
+
+def _root_of_rows(table: Table, tol: float, may_be_single: bool = True) -> Floats | None:
+    """Return R, with RᵀR the rows' products. They are float32's if that leaves errors below the tolerance."""
+    moments, error = fastest_moments(table.transposed(), None, (None, 0.0), False, may_be_single and tol >= _LOOSE)
+    factor = cholesky(moments.products, moments.squares, 0.0, error)
+    if factor and factor.rank == table.n_rows and factor.error < (1e7 * error if error == DOUBLE_ERROR else 10 * tol):
+        return factor.root()
+    return None if error == DOUBLE_ERROR else _root_of_rows(table, tol, False)
 
 
 def start_from_sample(objective: Objective, point: Floats, l1: float) -> Floats:
@@ -210,9 +217,12 @@ def _proximal(objective: Objective, point: Floats, l1: float, tol: float, max_ro
         return value + l1 * np.abs(point[:, :-1]).sum(), gradient
 
     here, lengths, earlier_gain = _Trial(point, *evaluate(point), 1.0), np.sqrt(design.squares), math.inf
+    columns, is_settled = np.empty(0, np.int64), False
     for n_rounds in range(1, max_rounds + 1):
         sizes, support = np.abs(here.gradient[:, :-1]).max(axis=0), np.flatnonzero(here.point[:, :-1].any(axis=0))
-        columns = more_columns(support, sizes, l1, lengths, design.table.is_dense or design.is_far)
+        if not (is_settled and np.count_nonzero(sizes > l1) == np.count_nonzero(sizes[columns] > l1)):
+            columns = more_columns(support, sizes, l1, lengths, design.table.is_dense or design.is_far)
+            stepper.forget_model()
         stepper.is_exact |= n_rounds > _USUAL_ROUNDS
         step = stepper.step(here.point, here.gradient, columns)
         sizes[columns], coef = 0, here.point[:, :-1]
@@ -225,6 +235,7 @@ def _proximal(objective: Objective, point: Floats, l1: float, tol: float, max_ro
             return rounds.end(here, Outcome(here.point, n_rounds, stepper.was_sound and gain < 1e-9 * here.value))
         if trial.length < 1 or (n_rounds > 3 and gain > earlier_gain / 10):
             objective.sample_size *= 2
+        is_settled = trial.length == 1 and gain < min(_NEAR * here.value, earlier_gain / 10)
         here, earlier_gain = trial, gain
         if rounds.should_stop(here, n_rounds):
             return Outcome(here.point, n_rounds, True)

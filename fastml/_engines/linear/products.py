@@ -12,20 +12,24 @@ from fastml._core.simd import LANES, floats, load, padded, store, sum_of
 from fastml._core.spans import prefetch
 from fastml._core.threads import map_tasks
 from fastml._engines.linear import direct
-from fastml._engines.linear.blocks import Block, entries_of, entry_at, fetch
+from fastml._engines.linear.blocks import Block, entries_of, entry_at, fetch, sparse_dot
 from fastml._engines.linear.sweeping import LOSS, Sweep, add_shards, new_sweep, run_sweep
 from fastml._engines.linear.table import Floats, Table, check_finite
 from fastml._engines.linear.tile import HEIGHT, new_tile, widths_for
 
 _MANY, _CACHED_CELLS = 128, 1 << 18
+_FEW_CELLS = 1 << 16  # Converting these costs less than setting up a sweep.
 
 
 def product(table: Table, coef: Floats, intercepts: Any, dtype: Any = np.float64, *, is_single: bool = False) -> Any:
     """Return `table @ coef.T + intercepts`. `is_single` lets a float32 table be multiplied in float32."""
     is_single = is_single and table.is_dense and table.X.dtype == np.float32 and len(coef) > LANES
     is_whole = table.rows is None and table.columns is None and table.row_shifts is None and table.threshold is None
-    if is_whole and direct.is_suitable(table.X, len(coef)):
-        return direct.direct_product(table.X, coef, intercepts, table.shift, table.n_threads).astype(dtype, copy=False)
+    X = table.X
+    if is_whole and table.is_dense and X.dtype.kind != "f" and X.size <= _FEW_CELLS:
+        X = np.ascontiguousarray(X, np.float64)
+    if is_whole and direct.is_suitable(X, len(coef)):
+        return direct.direct_product(X, coef, intercepts, table.shift, table.n_threads).astype(dtype, copy=False)
     if table.is_dense and table.threshold is None and len(coef) >= _MANY and coef.size >= _CACHED_CELLS:
         return _product_by_blas(table, coef, intercepts, dtype, np.float32 if is_single else np.float64)
     sweep = new_sweep(table, len(coef), is_single=is_single)
@@ -192,15 +196,8 @@ def sparse_value(sweep: Sweep, entry: int) -> float:
 
 @kernel
 def _sparse_score(sweep: Sweep, block: Block, first: int, count: int) -> None:
-    columns, coef = sweep.source.columns, sweep.coef
     for i in range(count):
-        (start, stop), even, odd = entries_of(sweep.source, first + i), 0.0, 0.0
-        for entry in range(start, stop - 1, 2):
-            even += sparse_value(sweep, entry) * coef[columns[entry]]
-            odd += sparse_value(sweep, entry + 1) * coef[columns[entry + 1]]
-        if stop - start & 1:
-            even += sparse_value(sweep, stop - 1) * coef[columns[stop - 1]]
-        block.scores[i] = even + odd + sweep.intercepts[0]
+        block.scores[i] = sparse_dot(sweep.source, first + i, sweep.coef) + sweep.intercepts[0]
 
 
 @kernel

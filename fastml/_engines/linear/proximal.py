@@ -6,8 +6,8 @@ import scipy.optimize
 from numpy.typing import NDArray
 
 from fastml._engines.linear.coordinates import Rules, descend
-from fastml._engines.linear.neighbourhood import Neighbourhood
 from fastml._engines.linear.objectives import Objective
+from fastml._engines.linear.quadratic import Quadratic
 from fastml._engines.linear.table import Floats
 
 _RULES = Rules(tol=0.1, max_rounds=20)
@@ -22,21 +22,27 @@ class Stepper:
         self._objective, self._l1, self._design = objective, l1, objective.design
         self.is_exact = objective.design.is_far
         self.was_sound = True  # Whether a small last step means that the minimum is near.
+        self._model: tuple[Quadratic, Floats | float] | None = None
+
+    def forget_model(self) -> None:
+        """Until this is called, steps keep the last Hessian, and must get the same columns."""
+        self._model = None
 
     def step(self, point: Floats, gradient: Floats, columns: NDArray[np.int64]) -> Floats:
         """The objective must last have been evaluated at this point."""
-        objective, chosen = self._objective, np.append(columns, -1) if self._design.centres else columns
+        chosen = np.append(columns, -1) if self._design.centres else columns
         is_exact = self.is_exact and 0 < len(point) * len(chosen) <= _MOST_EXACT
         self.was_sound = is_exact or not (self._design.is_far and len(chosen))
         solve, step = self._by_active_set if is_exact else self._by_descent, np.zeros_like(point)
-        found = solve(objective.near(point, columns), point[:, chosen], gradient[:, chosen])
+        found = solve(point, columns, point[:, chosen], gradient[:, chosen])
         step[:, chosen] = found.reshape(len(point), -1) - point[:, chosen]
         return step
 
-    def _by_descent(self, near: Neighbourhood, start: Floats, slopes: Floats) -> Floats:
+    def _by_descent(self, point: Floats, columns: NDArray[np.int64], start: Floats, slopes: Floats) -> Floats:
         """`start` and `slopes` have a row per score."""
-        design, l2, columns = self._design, self._objective.l2, near.columns
-        model, sampling = near.model(design.centres)
+        design, l2 = self._design, self._objective.l2
+        model, sampling = self._model = self._model or self._objective.near(point, columns).model(design.centres)
+        model.state[:] = 0
         # The L2 penalty is in the slopes already, and its curvature goes in with the damping.
         damping = np.append((l2 + sampling + _DAMPING * design.squares)[columns], _DAMPING * design.weight)
         model.damping[:], model.slopes[:] = np.tile(damping[: start.shape[1]], len(start)), slopes.ravel()
@@ -46,8 +52,8 @@ class Stepper:
         self.is_exact |= descent.n_rounds[0] == _RULES.max_rounds and start.size <= _MOST_EXACT // 4
         return descent.path[0]
 
-    def _by_active_set(self, near: Neighbourhood, start: Floats, slopes: Floats) -> Floats:
-        design, columns, (n_scores, size) = self._design, near.columns, start.shape
+    def _by_active_set(self, point: Floats, columns: NDArray[np.int64], start: Floats, slopes: Floats) -> Floats:
+        design, near, (n_scores, size) = self._design, self._objective.near(point, columns), start.shape
         # Products are taken about a centre even without an intercept, or they would lose the columns' variation.
         centre = np.zeros(len(columns)) if design.centres else near.rough_centre()
         hessian, sampling = near.hessian(True, centre)

@@ -30,7 +30,16 @@ from fastml._core.simd import (
 )
 from fastml._core.spans import prefetch
 from fastml._core.vector_math import exp, log
-from fastml._engines.linear.blocks import Block, Source, entries_of, entry_at, fetch, or_else
+from fastml._engines.linear.blocks import (
+    Block,
+    Source,
+    entries_of,
+    entry_at,
+    fetch,
+    fetch_sparse_row,
+    or_else,
+    sparse_dot,
+)
 
 SCHEDULES = ["constant", "adaptive", "optimal", "invscaling", "pa1", "pa2"]
 _ADAPTIVE, _OPTIMAL, _PA1 = (SCHEDULES.index(name) for name in ("adaptive", "optimal", "pa1"))
@@ -117,11 +126,14 @@ def _learn(
     (start, stop), first_seen = rows, learner.n_seen - rows[0]
     batch_size, is_dense = 1 if is_plain else job.batch_size, is_plain or bool(block.read)
     total = learner.objective if start else 0.0
+    fetches = is_dense and not job.is_wide and not (is_plain and loaded == start // ROWS_AT_ONCE)  # Once for all.
     for first in range(start, stop, batch_size):
         count = 1 if is_plain else min(batch_size, stop - first)
         losses = squares = rates = slope = reach = 0.0
         for i in range(first, first + count):
             loaded = _load(job, block, i) if i // ROWS_AT_ONCE != loaded else loaded
+            if fetches:
+                fetch(job.source, i + 2 * ROWS_AT_ONCE, 1, 0, 1)
             if i % ROWS_AT_ONCE == 0:
                 store(block.sums, 0, _rates(job, learner, first_seen + i))
             weight, loss, slope, reach = _derive(job, learner, block, i, terms, is_dense)
@@ -170,24 +182,13 @@ def _end_epoch(job: Epoch, learner: Learner) -> None:
 
 @helper
 def _load(job: Epoch, block: Block, i: int) -> int:
-    """Read the rows around the i-th, and start to fetch the next; return their number."""
+    """Read the rows around the i-th, and start to fetch the next ones' targets; return their number."""
     source, first = job.source, i & -ROWS_AT_ONCE
     if block.read and not job.is_wide:
-        fetch(source, first + ROWS_AT_ONCE, ROWS_AT_ONCE, 0, 1)
         invoke(block.read, source, block, first, min(ROWS_AT_ONCE, source.n_rows - first))
     for coming in range(first + ROWS_AT_ONCE, min(first + 2 * ROWS_AT_ONCE, source.n_rows)):
         prefetch(job.targets, source.rows[coming])
         prefetch(job.weights, source.rows[coming] * (len(job.weights) > 0))
-        if not block.read:
-            prefetch(source.row_starts, source.rows[min(coming + ROWS_AT_ONCE, source.n_rows - 1)])
-            start, stop = entries_of(source, coming)
-            for entry in range(start, min(stop + 15, start + 128), 16):
-                prefetch(source.columns, entry)
-                if len(source.float32s):
-                    prefetch(source.float32s, entry)
-                else:
-                    prefetch(source.float64s, entry)
-                    prefetch(source.float64s, entry + 8)
     return i // ROWS_AT_ONCE
 
 
@@ -231,7 +232,7 @@ def _derive(job: Epoch, learner: Learner, block: Block, i: int, terms: Any, is_d
         is_own = target == learner.label
         target = where(is_own, 1.0, job.other_target)
         weight = weight * where(is_own, learner.own_weight, learner.other_weight)
-    total = other = square = 0.0
+    total = square = 0.0
     needs_square = job.schedule >= _PA1 or job.curvature > 0
     if is_dense:
         values, even, odd = _values_of(job, block, i, False), floats(0.0), floats(0.0)
@@ -244,12 +245,11 @@ def _derive(job: Epoch, learner: Learner, block: Block, i: int, terms: Any, is_d
             squares = fused(some, some, squares)
         square = sum_of(squares)
     else:
-        start, stop = entries_of(source, i)
-        for entry in range(start, stop):
-            total, other = other, total + entry_at(source, entry) * learner.coef[source.columns[entry]]
+        fetch_sparse_row(source, i)
+        total, (start, stop) = sparse_dot(source, i, learner.coef), entries_of(source, i)
         for entry in range(start, stop if needs_square else 0):
             square += entry_at(source, entry) * entry_at(source, entry)
-    score = (total + other) * learner.scale + learner.intercept
+    score = total * learner.scale + learner.intercept
     losses, slopes, _ = terms(floats(target), floats(score), job.epsilon)
     loss, slope = lane_of(losses, 0) + (score + square) * 0.0, lane_of(slopes, 0)  # Some losses would hide NaN.
     reach = job.curvature * weight * (square + job.intercept_share)

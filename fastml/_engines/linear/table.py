@@ -168,8 +168,7 @@ class Table:
             return source
         row_step, column_step = (step // X.itemsize * (size > 1) for step, size in zip(X.strides, X.shape, strict=True))
         row_extent = (X.shape[1] - 1) * column_step + 1
-        size = (X.shape[0] - 1) * row_step + row_extent
-        values = X.ravel("K") if X.flags.forc else np.lib.stride_tricks.as_strided(X, (size,), (X.itemsize,))
+        values = spanned_values(X)
         setattr(source, _FIELDS[X.dtype], values)
         source.memory, source.row_step = values.view(np.uint8), row_step
         source.shift = in_whole_vectors(np.zeros(self.n_columns) if self.shift is None else self.shift)
@@ -181,6 +180,14 @@ class Table:
         if self.row_shifts is not None:
             source.row_shifts = np.ascontiguousarray(self.row_shifts)
         return source
+
+
+def spanned_values(X: NDArray[Any]) -> NDArray[Any]:
+    """Return a flat view from the first cell to the last, of an array whose steps are whole and not negative."""
+    if X.flags.forc:
+        return X.ravel("K")
+    n_bytes = sum(step * (size - 1) for step, size in zip(X.strides, X.shape, strict=True))
+    return np.lib.stride_tricks.as_strided(X, (n_bytes // X.itemsize + 1,), (X.itemsize,))
 
 
 def _has_whole_steps(X: NDArray[Any]) -> bool:

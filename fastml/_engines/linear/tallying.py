@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from fastml._core.jit import kernel
 from fastml._core.rows import fused, round_up
 from fastml._core.simd import LANES, floats, load, minimum, smallest, store
-from fastml._engines.linear.blocks import Block, entries_of, fetch, or_else
+from fastml._engines.linear.blocks import Block, entries_of, fetch, fetch_sparse_row, or_else
 from fastml._engines.linear.products import sparse_value
 from fastml._engines.linear.sweeping import LOSS, Sweep, add_shards, new_sweep, run_sweep
 from fastml._engines.linear.table import Floats, Table, Weights, check_finite
@@ -60,8 +60,8 @@ def tally(
 @kernel
 def _tally_rows(sweep: Sweep, block: Block, first: int, count: int) -> None:
     width, lowest = round_up(sweep.source.n_columns), floats(0.0)
-    fetch(sweep.source, first + count, count, 0, 1)
     for i in range(count):
+        fetch(sweep.source, first + count, count, i, count)
         label, weight = sweep.labels[first + i] if len(sweep.labels) else 0, or_else(sweep.weights, first + i, 1.0)
         row, origin = block.values[i * block.row_pitch :], sweep.coef[label * width :]
         sums = block.sums[round_up(sweep.n_scores) + label * width :]
@@ -80,6 +80,7 @@ def _tally_entries(sweep: Sweep, block: Block, first: int, count: int) -> None:
     width, lowest = round_up(sweep.source.n_columns), 0.0
     plane, has_squares = sweep.n_scores * width, len(block.sums) > round_up(sweep.n_scores) + sweep.n_scores * width
     for row in range(first, first + count):
+        fetch_sparse_row(sweep.source, row)
         label, weight = sweep.labels[row] if len(sweep.labels) else 0, or_else(sweep.weights, row, 1.0)
         (start, stop), sums = entries_of(sweep.source, row), block.sums[round_up(sweep.n_scores) + label * width :]
         block.sums[label] += weight

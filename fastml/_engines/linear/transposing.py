@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from fastml._core.jit import kernel
 from fastml._core.memory import Float64s, Int32s, Int64s, Struct
 from fastml._core.threads import run_parallel
-from fastml._engines.linear.blocks import Source, entries_of, entry_at
+from fastml._engines.linear.blocks import Source, entries_of, entry_at, fetch_sparse_row
 from fastml._engines.linear.table import Floats, Table
 
 
@@ -43,6 +43,7 @@ def by_columns(
 def _count(job: _Job, part: int) -> None:
     source, counts = job.source, job.cursors[part * len(job.cursors) // job.n_parts :]
     for row in range(source.n_rows * part // job.n_parts, source.n_rows * (part + 1) // job.n_parts):
+        fetch_sparse_row(source, row)
         start, stop = entries_of(source, row)
         for entry in range(start, stop):
             place = job.numbers[source.columns[entry]]
@@ -53,6 +54,7 @@ def _count(job: _Job, part: int) -> None:
 def _scatter(job: _Job, part: int) -> None:
     source, cursors = job.source, job.cursors[part * len(job.cursors) // job.n_parts :]
     for row in range(source.n_rows * part // job.n_parts, source.n_rows * (part + 1) // job.n_parts):
+        fetch_sparse_row(source, row)
         start, stop = entries_of(source, row)
         for entry in range(start, stop):
             place = job.numbers[source.columns[entry]]
