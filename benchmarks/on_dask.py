@@ -31,31 +31,36 @@ import psutil
 from benchmarks import datasets
 from fastml import cluster, ensemble, linear_model
 from fastml._core.shards import Shards
+from fastml._core.threads import most_threads
 
-_ROWS_PER_FILE, _TEST_ROWS, _N_WORKERS = 250_000, 100_000, 2
-_N_CLUSTERS, _LLOYD_ROUNDS = 16, 30
+_ROWS_PER_FILE, _TEST_ROWS = 250_000, 100_000
+_N_CLUSTERS, _LLOYD_ROUNDS, _N_TREES = 16, 30, 16
+_NO_FIGURES = dict.fromkeys(["quality", "client", "worker"], np.nan)
 MODELS = ("boosting", "least squares", "k-means")
-_long_table = functools.cache(datasets.mixed)
+_TABLES = {name: functools.cache(getattr(datasets, name)) for name in ("mixed", "factors", "gaussian")}
 
 
-def _table(n_rows: int, n_columns: int, seed: int) -> pd.DataFrame:
+def _table(given: argparse.Namespace, n_rows: int, seed: int) -> pd.DataFrame:
     """The rows of one long table, shuffled and jittered, so that all files follow one law and none repeats."""
-    X, signal = _long_table(_ROWS_PER_FILE, n_columns)
+    X, signal = _TABLES[given.table](_ROWS_PER_FILE, given.columns)
     random = np.random.default_rng(seed)
     rows = random.integers(len(X), size=n_rows)
-    X = X[rows] + 0.01 * random.normal(size=(n_rows, n_columns)) * (X[:100] % 1).any(axis=0)
+    X = X[rows] + 0.01 * random.normal(size=(n_rows, given.columns)) * (X[:100] % 1).any(axis=0)
     return pd.DataFrame(X, dtype=np.float64).add_prefix("x").assign(y=signal[rows] + random.normal(0, 0.3, n_rows))
 
 
-def _write(folder: Path, n_rows: int, n_columns: int) -> None:
-    for index in range(n_rows // _ROWS_PER_FILE):
+def _write(folder: Path, n_rows: int, given: argparse.Namespace) -> None:
+    size = min(_ROWS_PER_FILE, n_rows // given.workers)
+    for index in range(n_rows // size):
         if not (path := folder / f"{index:04}.parquet").exists():
-            _table(_ROWS_PER_FILE, n_columns, index + 1).to_parquet(path, use_dictionary=False)
+            _table(given, size, index + 1).to_parquet(path, use_dictionary=False)
 
 
 def _fit_fastml(name: str, X: Any, y: Any, start: Any) -> Callable[[Any], Any]:
     if name == "k-means":
         return cluster.KMeans(_N_CLUSTERS, init=start, max_iter=_LLOYD_ROUNDS, tol=0).fit(X).cluster_centers_
+    if name == "forest":
+        return ensemble.RandomForestRegressor(_N_TREES, random_state=0).fit(X, y).predict
     if name == "least squares":
         return linear_model.LinearRegression().fit(X, y).predict
     return ensemble.HistGradientBoostingClassifier(early_stopping=False).fit(X, y > 0).decision_function
@@ -83,7 +88,7 @@ def _quality(name: str, fitted: Any, test: pd.DataFrame) -> float:
     X, y = test.drop(columns="y"), test["y"].to_numpy()
     if name == "k-means":
         return np.sqrt(np.min([np.square(X.to_numpy() - centre).sum(axis=1) for centre in fitted], axis=0).mean())
-    if name == "least squares":
+    if name in ("least squares", "forest"):
         return np.sqrt(np.square(fitted(X) - y).mean())
     return np.logaddexp(0, np.where(y > 0, -1, 1) * fitted(X)).mean()
 
@@ -106,20 +111,27 @@ def _watching_memory() -> Iterator[dict[str, float]]:
 
 def _run(contestant: str, folder: Path, given: argparse.Namespace) -> dict[tuple[str, str], dict[str, float]]:
     """Return each model's figures, by where the rows start."""
-    test, fit = _table(_TEST_ROWS, given.columns, 0), _fit_peer if contestant == "peer" else _fit_fastml
+    test, fit = _table(given, _TEST_ROWS, 0), _fit_peer if contestant == "peer" else _fit_fastml
     start, results = test.drop(columns="y").to_numpy()[:_N_CLUSTERS].copy(), {}
     with contextlib.ExitStack() as stack:
         read, warm = functools.partial(pd.read_parquet, folder), test
         if contestant != "process":
             options = {"threads_per_worker": 1, "dashboard_address": None, "host": "127.0.0.1", "silence_logs": 40}
-            client = stack.enter_context(distributed.Client(n_workers=_N_WORKERS, memory_limit=given.limit, **options))
-            read, warm = functools.partial(dd.read_parquet, folder), dd.from_pandas(test[:40_000], npartitions=8)
+            client = stack.enter_context(
+                distributed.Client(n_workers=given.workers, memory_limit=given.limit, **options)
+            )
+            read = functools.partial(dd.read_parquet, str(folder), filesystem=given.filesystem)
+            warm = dd.from_pandas(test[:40_000], npartitions=4 * given.workers)
+        else:
+            stack.enter_context(most_threads.set(given.workers))
         for name in given.models:
             fit(name, warm.drop(columns="y"), warm["y"], start)
         for place in ("Parquet", "memory")[: 2 if given.what == "speed" and contestant != "peer" else 1]:
-            loaded = read() if place == "memory" else None
+            began, loaded = time.perf_counter(), read() if place == "memory" else None
             if loaded is not None and contestant != "process":
                 distributed.wait(loaded := client.persist(loaded))
+            if loaded is not None:
+                results["only reading", "Parquet"] = {"seconds": time.perf_counter() - began, **_NO_FIGURES}
             for name in given.models:
                 with _watching_memory() as peaks:
                     began, frame = time.perf_counter(), read() if loaded is None else loaded
@@ -152,8 +164,8 @@ def _traffic(model: Any, frame: Any) -> Any:
     return totals
 
 
-def _show_traffic(n_columns: int) -> None:
-    frame = dd.from_pandas(_table(1_000_000, n_columns, 1), npartitions=4)
+def _show_traffic(given: argparse.Namespace) -> None:
+    frame = dd.from_pandas(_table(given, 1_000_000, 1), npartitions=4)
     print("| Work | Round trips | kB down | kB up |\n|---|---|---|---|")
     for model in (linear_model.LinearRegression(), linear_model.LogisticRegression()):
         print("| {}, the whole fit | {:.0f} | {:.1f} | {:.1f} |".format(type(model).__name__, *_traffic(model, frame)))
@@ -166,22 +178,27 @@ def _show_traffic(n_columns: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["speed", "memory", "traffic"])
-    parser.add_argument("--models", nargs="+", default=MODELS, choices=MODELS)
+    parser.add_argument("--models", nargs="+", default=MODELS, choices=[*MODELS, "forest"], help="forest has no peer")
     parser.add_argument("--rows", type=int, help="default: 5 million for speed, and 36 million for memory")
     parser.add_argument("--columns", type=int, default=28)
+    parser.add_argument("--table", default="mixed", choices=list(_TABLES))
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--filesystem", default="fsspec", choices=["fsspec", "arrow"], help="for Dask's read_parquet")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--limit", help="per worker (default: 8GB for speed, and 1GB for memory)")
     parser.add_argument("--folder", help="an empty folder to keep the files in, for runs of the same size")
     parser.add_argument("--no-peers", action="store_true")
     given = parser.parse_args()
     if given.what == "traffic":
-        return _show_traffic(given.columns)
+        return _show_traffic(given)
     is_speed = given.what == "speed"
     n_rows = given.rows or (5_000_000 if is_speed else 36_000_000)
     given.limit = limit = given.limit or ("8GB" if is_speed else "1GB")
     with contextlib.nullcontext(given.folder) if given.folder else tempfile.TemporaryDirectory() as folder:
-        _write(Path(folder), n_rows, given.columns)
-        print(f"{n_rows * (given.columns + 1) * 8 / 1e9:.1f} GB of float64, on {_N_WORKERS} workers of {limit} each.\n")
+        _write(Path(folder), n_rows, given)
+        print(
+            f"{n_rows * (given.columns + 1) * 8 / 1e9:.1f} GB of float64, on {given.workers} workers of {limit} each.\n"
+        )
         print(
             "| Model | Rows start in | Contestant | s | Quality | Client's gain, MB | Largest worker, MB |\n"
             + "|---" * 7

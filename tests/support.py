@@ -43,6 +43,7 @@ BAYES = [getattr(naive_bayes, name) for name in naive_bayes.__all__]
 BY_PASSES = [*LINEAR, *BAYES, decomposition.PCA]
 BY_PAIRS = [svm.SVC, svm.SVR, svm.LinearSVC, manifold.TSNE, cluster.AgglomerativeClustering]
 NETWORKS = [neural_network.MLPClassifier, neural_network.MLPRegressor, semi_supervised.ConsistencyClassifier]
+EVERY_KIND = [*ESTIMATORS, *MULTIWAY, *UNSUPERVISED_FORESTS, *NEIGHBORS, *CLUSTERERS, *BY_PASSES, *BY_PAIRS, *NETWORKS]
 every_tree_and_forest = pytest.mark.parametrize("kind", TREES + FORESTS)
 every_estimator = pytest.mark.parametrize("kind", ESTIMATORS)
 

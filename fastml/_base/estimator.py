@@ -53,14 +53,13 @@ class Estimator(BaseEstimator, metaclass=ABCMeta):
     @contextlib.contextmanager
     def _refitting(self) -> Iterator[Self]:
         """Yield a shallow copy to fit, and take over its state only if that succeeds."""
-        draft = object.__new__(type(self))
         # Arithmetic on a parameter of a narrow NumPy type would wrap around.
         narrow = {
             name: value
             for name, value in vars(self).items()
             if isinstance(value, np.integer) and name == name.strip("_")
         }
-        draft.__dict__.update(vars(self) | {name: int(value) for name, value in narrow.items()}, _cache=Cache())
+        draft = shallow_copy(self, **{name: int(value) for name, value in narrow.items()}, _cache=Cache())
         yield draft
         self.__dict__ = draft.__dict__ | narrow
 
@@ -87,6 +86,13 @@ class Estimator(BaseEstimator, metaclass=ABCMeta):
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         self._restore(self._migrate(*split_version(saved)))
+
+
+def shallow_copy[Model](model: Model, /, **changes: Any) -> Model:
+    """`copy.copy` would go through the saved state, which packs and unpacks every tree."""
+    other = object.__new__(type(model))
+    vars(other).update(vars(model), **changes)
+    return other
 
 
 def csr_parts(matrix: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ each task, down to each tree node, owns its numbers whichever thread runs it, an
 from fastml._core.bits import shift_right, wrapping_add, wrapping_multiply
 from fastml._core.jit import helper
 
+GOLDEN_SHARE = (5**0.5 - 1) / 2  # The fractional parts of its multiples spread more evenly than random ones.
 # The generator's constants, as signed integers.
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 _FIRST_MIXER = 0xBF58476D1CE4E5B9 - 2**64

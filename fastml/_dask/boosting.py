@@ -34,12 +34,11 @@ def fit(model: Any, shards: Shards, _dtype: type) -> None:
     amount = model.validation_fraction if model.do_early_stopping_ else None
     n_held = fair_shares(0 if amount is None else count_held_out(amount, n_given, n_given), sizes)
     n_rows, totals, y, weights = _split(shards, model, n_held)
+    has_weights = bool(shards.map(_has_weights))
     if not continues:
-        model._begin(_best_constant(shards, model, y, weights))
+        model._begin(_best_constant(shards, model, y, weights, has_weights))
     rules, reader = model._rules(n_rows, totals.training / n_rows), reading.blank(model)
-    task = model._task(
-        None, np.empty(0), np.ones(1) if shards.map(_has_weights) else None, model.max_bins, model._needs_loss()
-    )
+    task = model._task(None, np.empty(0), np.ones(1) if has_weights else None, model.max_bins, model._needs_loss())
     summaries = shards.map(_summarise, reader, n_rows, merge=merge_summaries)
     columns = SharedColumns(summaries, n_rows, task.is_categorical, model.max_bins, rules.min_samples_leaf)
     shards.map(_join, model, columns, sharded.fields_of(rules), continues)
@@ -115,10 +114,10 @@ def _split_of(partition: Partition, model: Any) -> Split:
     return Split(Labelled(partition.X, X, partition.y, partition.weights), None, *partition.state["split"])
 
 
-def _best_constant(shards: Shards, model: Any, y: Any, weights: Any) -> Any:
+def _best_constant(shards: Shards, model: Any, y: Any, weights: Any, has_weights: bool) -> Any:
     if model._loss.is_smooth:
         return model._best_constant(y, weights)
-    return sharded_quantiles(shards, _training_targets, model._quantile(), not shards.map(_has_weights))
+    return sharded_quantiles(shards, _training_targets, model._quantile(), not has_weights)
 
 
 def _training_targets(partition: Partition) -> list[Any]:

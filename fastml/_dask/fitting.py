@@ -10,6 +10,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import validate_data
 
 from fastml import cluster, decomposition, ensemble, linear_model, naive_bayes
+from fastml._base.estimator import shallow_copy
 from fastml._base.lazy import refuse_lazy
 from fastml._base.tables import result_type
 from fastml._core.shards import Shards
@@ -78,7 +79,7 @@ def fit(estimator: Any, X: Any, options: dict[str, Any], *, is_partial: bool) ->
     pieces, example = aligned_pieces(X, y if needs_y else None, weights), example_row(X)
     with estimator._refitting() as draft:
         validate_data(draft, example, reset=not _continues(draft, is_partial), skip_check_array=True)
-        model = copy.copy(draft)
+        model = shallow_copy(draft)
         if recipe.is_random and not isinstance(model.random_state, int):
             random = check_random_state(model.random_state)  # The workers have global generators of their own.
             model.random_state = copy.deepcopy(random)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from sklearn.base import is_classifier
 from sklearn.utils import check_random_state
 
+from fastml._base.estimator import shallow_copy
 from fastml._base.progress import UNWATCHED
 from fastml._base.tables import read_table
 from fastml._base.targets import Weights, encode_labels
@@ -25,6 +26,7 @@ _MEMORY_SHARE = 0.3  # Of the least limit, for a sample, its keys and all trees.
 _COPIES_OF_A_ROW, _BYTES_PER_LEAF = 3, 64
 _TREES_PER_SAMPLE_AND_HOST = 4
 _ROWS_FOR_AN_OFFSET = 1 << 20
+_OF_ANY_PART = "estimator_", "_calibration"
 
 
 class _Sample(NamedTuple):
@@ -102,47 +104,55 @@ def _draw(partition: Partition, model: Any, quotas: Any, starts: dict[int, int],
 
 def fit_forest(model: Any, shards: Shards, _dtype: type) -> None:
     model._check_sampling()
-    n_kept, before = model._count_kept_members(), copy.copy(model)
-    sampler, n_trees = _Sampler(shards, model, n_kept > 0), model.n_estimators - n_kept
-    tree_bytes = model.n_estimators * (_BYTES_PER_LEAF + 8 * sampler.n_classes)
-    most_leaves = min(model.max_leaf_nodes or MAX_SIDE, 2 ** min(model.max_depth or 31, 31))
-    size = sampler.most_rows(tree_bytes / count_rows(model.min_samples_leaf, sampler.n_rows), tree_bytes * most_leaves)
+    n_kept, before = model._count_kept_members(), shallow_copy(model)
+    sampler = _Sampler(shards, model, n_kept > 0)
+    size = _rows_per_sample(model, sampler)
     if model.oob_score and size < sampler.n_given:
         raise ValueError(f"On Dask, oob_score needs all rows to fit on each worker, but only {size} do.")
-    grower = reading.blank(model)
+    parts, sample = _grow_parts(model, shards, sampler, size, n_kept)
+    for name in OOB_ATTRIBUTES if parts or model.oob_score else ():
+        vars(model).pop(name, None)
+    training = model._training_on(_by_column(sample.X), sample.y, sample.weights)  # Every sample has all classes.
+    model._check_targets_match(before, n_kept)
+    if parts:
+        vars(model).update({key: value for key, value in vars(parts[0]).items() if key in _OF_ANY_PART})
+    else:
+        model._new_seeds(n_kept)  # It warns.
+    model._extend_members(n_kept, estimators_=[member for part in parts for member in part.estimators_])
+    if model.oob_score:
+        model._score_out_of_bag(training)
+
+
+def _rows_per_sample(model: Any, sampler: _Sampler) -> int:
+    leaf_bytes = model.n_estimators * (_BYTES_PER_LEAF + 8 * sampler.n_classes)
+    most_leaves = min(model.max_leaf_nodes or MAX_SIDE, 2 ** min(model.max_depth or 31, 31))
+    return sampler.most_rows(leaf_bytes / count_rows(model.min_samples_leaf, sampler.n_rows), leaf_bytes * most_leaves)
+
+
+def _grow_parts(model: Any, shards: Shards, sampler: _Sampler, size: int, n_kept: int) -> tuple[list[Any], _Sample]:
+    """Return forests that hold the new trees in order, and the last sample."""
+    grower, n_trees = reading.blank(model), model.n_estimators - n_kept
     if size < sampler.n_given and model.max_samples is not None:
         grower.max_samples = min(count_draws(model.max_samples, sampler.n_rows, np.array([sampler.weight])), size)
     grower.random_state, grower.is_categorical_ = check_random_state(model.random_state), model.is_categorical_
     n_samples = min(math.ceil(sampler.n_given / size), max(n_trees // (shards.n_hosts * _TREES_PER_SAMPLE_AND_HOST), 1))
     ends = n_kept + np.arange(n_samples * shards.n_hosts + 1) * n_trees // (n_samples * shards.n_hosts)
-    parts = []
+    parts: dict[int, Any] = {}
     for number in range(n_samples):
         sample, own_ends = sampler.draw(size, number), ends[number * shards.n_hosts :].tolist()
-        parts += sorted(shards.on_hosts(_grow, grower, sample, own_ends, sampler.n_given), key=operator.itemgetter(0))
-    for name in OOB_ATTRIBUTES if n_trees or model.oob_score else ():
-        vars(model).pop(name, None)
-    training = model._training_on(_by_column(sample.X), sample.y, sample.weights)
-    model._check_targets_match(before, n_kept)
-    if not parts:
-        model._new_seeds(n_kept)  # It warns.
-    else:
-        vars(model).update(
-            {name: value for name, value in vars(parts[0][1]).items() if name in ("estimator_", "_calibration")}
-        )
-    model._extend_members(n_kept, estimators_=[member for _, part in parts for member in part.estimators_])
-    if model.oob_score:
-        model._score_out_of_bag(training)
+        parts |= shards.on_hosts(_grow, grower, sample, own_ends, sampler.n_given, merge=operator.or_)
+    return [parts[first] for first in sorted(parts)], sample
 
 
 def _by_column(X: Any) -> Any:
     return scipy.sparse.csc_array(X) if scipy.sparse.issparse(X) else X
 
 
-def _grow(host: Host, grower: Any, sample: _Sample, ends: list[int], n_given: int) -> list[tuple[int, Any]]:
+def _grow(host: Host, grower: Any, sample: _Sample, ends: list[int], n_given: int) -> dict[int, Any]:
     """Grow this host's share of the trees, from the seeds that they would have in memory."""
     (first, stop), model = ends[host.rank : host.rank + 2], copy.deepcopy(grower)
     if first == stop:
-        return []
+        return {}
     model.random_state.randint(MAX_SEED, size=first)
     model.n_estimators = stop - first
     model._add_members(0, model._training_on(_by_column(sample.X), sample.y, sample.weights), UNWATCHED)
@@ -150,7 +160,7 @@ def _grow(host: Host, grower: Any, sample: _Sample, ends: list[int], n_given: in
     if len(sample.rows) < n_given:
         kept_rows = sampling["kept_rows"]
         sampling.update(kept_rows=sample.rows if kept_rows is None else sample.rows[kept_rows], n_given=n_given)
-    return [(first, model)]
+    return {first: model}
 
 
 def fit_isolation(model: Any, shards: Shards, _dtype: type) -> None:

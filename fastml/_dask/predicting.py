@@ -16,6 +16,7 @@ from sklearn.metrics import accuracy_score
 from sklearn.utils import assert_all_finite
 
 from fastml._base.columns import is_frame
+from fastml._base.estimator import shallow_copy
 from fastml._base.lazy import is_lazy
 from fastml._core.threads import most_threads
 from fastml._dask.partitions import aligned_pieces, by_whole_rows, example_row
@@ -30,9 +31,7 @@ BY_BLOCK = {
 
 def _snapshot(estimator: Any) -> Any:
     """A later fit must not change a result that is still lazy. The graph holds the model once."""
-    model = object.__new__(type(estimator))
-    vars(model).update(vars(estimator))
-    return dask.delayed(model, name=f"model-{uuid.uuid4().hex}", traverse=False)
+    return dask.delayed(shallow_copy(estimator), name=f"model-{uuid.uuid4().hex}", traverse=False)
 
 
 def by_block(estimator: Any, kind: type, name: str, X: Any, options: dict[str, Any]) -> Any:
@@ -92,8 +91,8 @@ def score(estimator: Any, kind: Any, X: Any, y: Any, weights: Any) -> float:
     if not (found := [each for each in found if each is not None]):
         raise ValueError("X has no rows of positive weight to score.")
     if not is_regressor(estimator):
-        total, weight = np.sum(found, axis=0)
-        return float(total if hasattr(estimator, "cluster_centers_") else total / weight)
+        total, divisor = np.sum(found, axis=0)
+        return float(total / (divisor or 1))
     errors = functools.reduce(operator.add, (each[0] for each in found))
     spreads = functools.reduce(Moments.merged, (each[1] for each in found)).products.diagonal()
     return float(np.where(spreads > 0, 1 - errors / np.where(spreads > 0, spreads, math.inf), errors == 0).mean())
@@ -121,7 +120,7 @@ def _errors(kind: Any, model: Any, X: Any, y: Any, weights: Any) -> tuple[Any, M
 
 
 def _own_score(kind: Any, model: Any, X: Any, _y: None, weights: Any) -> tuple[float, float]:
-    """K-means's is a sum, and the others' a mean."""
+    """Return a sum and what to divide it by. K-means's score is the sum itself."""
     if hasattr(model, "cluster_centers_"):
-        return kind.score(model, X, sample_weight=weights), weights.sum()
+        return kind.score(model, X, sample_weight=weights), 0
     return kind.score(model, X) * len(weights), len(weights)

@@ -108,6 +108,13 @@ def test_a_tree_of_workers_with_several_threads():
         assert_allclose(clone(model).fit(lazy, y).predict(X), model.fit(X, y).predict(X), atol=1e-9)
 
 
+def test_workers_link_up_over_tls():
+    X, y, _ = sorted_rows(model := LogisticRegression(tol=1e-8))
+    with new_client(2, processes=False, protocol="tls://", security=True) as client:
+        assert all(address.startswith("tls://") for address in client.nthreads())
+        assert_allclose(clone(model).fit(spread_over(client, X), y).coef_, model.fit(X, y).coef_, atol=1e-6)
+
+
 def test_errors_and_warnings_come_back(client):
     X, y, _ = sorted_rows(LogisticRegression())
     with pytest.warns(ConvergenceWarning):

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from fastml._core.jit import kernel
 from fastml._core.memory import Bytes, Int32s, Int64s, Records, Struct, as_records
+from fastml._core.random import GOLDEN_SHARE
 from fastml._core.simd import LANES, padded
 from fastml._core.threads import map_tasks
 from fastml._engines.boosting.bundles import Bundle, find_bundles
@@ -18,7 +19,6 @@ from fastml._engines.boosting.state import BIN_WORDS, NONE, SLAB_LANES, Band, Bi
 _COST_OF_A_BAND = 10
 _COST_OF_A_BAND_PER_LEAF = 8000  # Threads share small nodes less evenly by bands than by tiles.
 _COST_OF_AN_ENTRY = 3
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
 _BAND_WORDS = 1 << 15  # So that a band's cells stay in the cache.
 _ENTRIES_PER_BAND = 12  # Per row. A band with fewer is mostly overhead.
 
@@ -96,7 +96,7 @@ def _group_features(columns: Columns, rules: Rules) -> tuple[NDArray[Any], Bundl
 def _spread_tiles(features: NDArray[Any]) -> NDArray[Any]:
     """Mix large tiles and small ones, so that each thread's stretch of them takes about as long."""
     n_whole = len(features) // LANES
-    order = np.argsort(np.arange(n_whole) * _GOLDEN_RATIO % 1).argsort()
+    order = np.argsort(np.arange(n_whole) * GOLDEN_SHARE % 1).argsort()
     return np.concatenate([features[: n_whole * LANES].reshape(-1, LANES)[order].ravel(), features[n_whole * LANES :]])
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastml._core.random import GOLDEN_SHARE
 from fastml._engines.boosting.columns import BYTE_BINS, Columns, Rows
 from fastml._engines.boosting.edges import choose_edges, dense_keys
 
 _MOST_VALUES, _VALUES_PER_COLUMN = 1 << 22, (1 << 11, 1 << 15)  # Over all partitions.
 _MOST_UNFOLDED = 1 << 20
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 type Summary = tuple[NDArray[np.float64], NDArray[np.int64]]
 
@@ -20,10 +20,12 @@ def summarise(rows: Rows, is_categorical: NDArray[np.bool_], n_all: int, index: 
     """Summarise a partition's training rows, out of `n_all`. Columns with few distinct values are listed exactly."""
     n_values = min(max(_MOST_VALUES // len(is_categorical), _VALUES_PER_COLUMN[0]), _VALUES_PER_COLUMN[1])
     size, summaries = math.ceil(n_values * rows.n_training / n_all), []
+    values = np.empty(rows.n_training, rows.float_type())  # Dask's workers would hand each copy back to the system.
     for first in range(0, len(is_categorical), 16):
         for feature, column in enumerate(rows.columns(slice(first, first + 16)), first):
-            ordered = np.sort(column[: rows.n_training])
-            ordered = ordered[: ordered.searchsorted(ordered.dtype.type(np.nan))]
+            values[:] = column[: rows.n_training]
+            values.sort()
+            ordered = values[: values.searchsorted(values.dtype.type(np.nan))]
             is_last = np.append(ordered[1:] != ordered[:-1], True)[: len(ordered)]
             if is_categorical[feature] or np.count_nonzero(is_last) <= max(size, BYTE_BINS):
                 ends = np.flatnonzero(is_last) + 1
@@ -31,7 +33,7 @@ def summarise(rows: Rows, is_categorical: NDArray[np.bool_], n_all: int, index: 
             else:
                 ends = _group_ends(len(ordered), size)
                 # If all partitions took the middle of each group, their values would bunch.
-                picks = ends - 1 - (np.diff(ends, prepend=0) * ((0.5 + index * _GOLDEN_RATIO) % 1)).astype(np.intp)
+                picks = ends - 1 - (np.diff(ends, prepend=0) * ((0.5 + index * GOLDEN_SHARE) % 1)).astype(np.intp)
             summaries.append((ordered[picks].astype(np.float64), np.diff(ends, prepend=0)))
     return summaries
 

@@ -19,7 +19,7 @@ from scipy.special import ndtri
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Bytes, Float64s, Int32, Int32s, Int64s, Records, Struct, marshal
 from fastml._core.quantiles import select_quantile
-from fastml._core.random import random_fraction
+from fastml._core.random import GOLDEN_SHARE, random_fraction
 from fastml._core.simd import where
 from fastml._core.spans import prefetch
 from fastml._core.threads import run_parallel
@@ -31,7 +31,6 @@ _POINTS = 512  # Per row. With more leaves than this, each tree lends evenly spa
 _N_RESIDUALS, _N_LEVELS, _BUCKETS = 128, 101, 256
 _TREES_FOR_RESIDUALS = 6
 _PRIOR_ROWS = 30  # The uncorrected levels count as so many out-of-bag rows.
-_GOLDEN = (math.sqrt(5) - 1) / 2
 _MIDPOINTS = (np.arange(_N_RESIDUALS) + 0.5) / _N_RESIDUALS
 _SPREADS = {"squared_error": 0, "absolute_error": 1, "poisson": 2}
 
@@ -228,7 +227,7 @@ def _collect(job: _Job, part: int, row: int, values: Float64s, weights: Float64s
             value, spread, weight = member.values[rank], _spread_of(member, rank), member.weights[rank]
             if job.leaves_one_out and rank == descent.rank:
                 weight *= 1 - 1 / own_count
-            total, offset = total + weight, (tree + rank) * _GOLDEN
+            total, offset = total + weight, (tree + rank) * GOLDEN_SHARE
             if spread == 0:
                 values[n_points], weights[n_points], n_points = value, weight, n_points + 1
                 continue

@@ -6,6 +6,8 @@ import numpy as np
 
 from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.memory import Float64s, Records, Routine, Struct, invoke
+from fastml._core.simd import LANES, padded
+from fastml._core.spans import prefetch
 from fastml._core.threads import batches, run_parallel
 from fastml._engines.linear.blocks import Block, Source, entries_of, entry_at, fetch, or_else, place_of
 from fastml._engines.linear.table import Floats, Table, Weights, check_finite
@@ -15,6 +17,8 @@ MAX_SIDE = 1 << 15
 _MOST_SHARD_CELLS = 1 << 21  # Of all shards' sums.
 _FIRST_CALL_COST = 1 << 32
 _WIDEST_PREFETCHED = 400  # A wider block would push the current one out of the cache.
+_WIDEST_CACHED = 160  # Wider sums are out of it by the time that they are added to again.
+_BAND_BYTES = 3 << 16
 
 
 class Moments(NamedTuple):
@@ -41,6 +45,7 @@ class _Job(Struct):
     width: int  # With the targets, and a column of ones that gives the sums.
     pitch: int
     depth: int  # Rows per block.
+    band: int  # So many of its columns stay in the cache, while all before them stream past.
     n_shards: int
     n_stripes: int  # Threads that share a shard take a stripe of its sums each.
     first_block: int  # Within each shard.
@@ -69,7 +74,8 @@ def moments_of(
     n_shards = table.count_shards(cost, min(_MOST_SHARD_CELLS / pitch**2, table.n_rows / (2 * max(depth, size))))
     n_parts = min(table.n_threads, table.count_shards(cost, np.inf))
     job = _Job(source=table.source, n_targets=n_targets, width=size + 1, pitch=pitch, depth=depth, n_shards=n_shards)
-    job.n_stripes, job.sums = -(-n_parts // n_shards), np.zeros(n_shards * pitch * pitch)
+    job.n_stripes, job.sums = -(-n_parts // n_shards), padded(n_shards * pitch * pitch, np.float64)
+    job.band = max(_BAND_BYTES // (depth * (4 if is_single else 8)) & -wide, wide)
     job.add_block = _ADDERS[is_single] if table.is_dense else _add_sparse_rows
     if targets is not None:
         job.targets, job.levels = np.ascontiguousarray(targets), np.zeros(n_targets) + levels
@@ -115,13 +121,18 @@ def _adder(is_single: bool) -> Kernel:
             for i in range(count):
                 values[place + i * wide] = _extra(job, first + i, index) * or_else(block.row_scales, first + i, 1.0)
         n_done, n_tiles = 0, n_panels * -(-job.width // HEIGHT) - n_panels * (n_panels - 1) // 2 * wide // HEIGHT
-        for start in range(stripe * wide, job.width, job.n_stripes * wide):
-            for row in range(start, job.width, HEIGHT):  # Tiles are wider than high, so this triangle wastes less.
-                left, right = (values[place_of(block, row) :], wide, 1), (values[place_of(block, start) :], wide)
-                tile((block.sums[row * pitch + start :], pitch), left, right, count, row + HEIGHT - start)
-                if job.width <= _WIDEST_PREFETCHED:
-                    fetch(source, first + count, count, min(n_done, n_tiles - 1), n_tiles)
-                n_done += 1
+        for top in range(0, job.width, job.band):
+            stop = min(top + job.band, job.width)
+            for start in range(stripe * wide, stop, job.n_stripes * wide):
+                for row in range(max(start, top), stop, HEIGHT):  # Tiles are wide, so this triangle wastes less.
+                    sums, left = block.sums[row * pitch + start :], (values[place_of(block, row) :], wide, 1)
+                    if job.width <= _WIDEST_PREFETCHED:
+                        fetch(source, first + count, count, min(n_done, n_tiles - 1), n_tiles)
+                    for i in range(HEIGHT * (job.width > _WIDEST_CACHED)):
+                        for column in range(0, wide, LANES):
+                            prefetch(sums, i * pitch + column)
+                    tile((sums, pitch), left, (values[place_of(block, start) :], wide), count, row + HEIGHT - start)
+                    n_done += 1
 
     def add_block(job: _Job, block: Block, first: int, count: int, stripe: int) -> None:
         invoke(block.read, job.source, block, first, count)

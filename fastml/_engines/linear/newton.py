@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.linalg
 
+from fastml._core.random import GOLDEN_SHARE
 from fastml._core.reports import Convergence, Report
 from fastml._engines.linear.design import DOUBLE_ERROR, Design, fastest_moments
 from fastml._engines.linear.factoring import cholesky
@@ -125,7 +126,7 @@ def start_from_sample(objective: Objective, point: Floats, l1: float) -> Floats:
     design, size = objective.design, objective.design.table.n_rows // _THINNING
     if size < _ROWS_PER_PARAMETER * point.size or design.table.n_cells < 1 << 20 or design.is_sharded:
         return point
-    rows = ((np.arange(size) + np.arange(size) * 0.6180339887498949 % 1) * _THINNING).astype(np.int64)
+    rows = ((np.arange(size) + np.arange(size) * GOLDEN_SHARE % 1) * _THINNING).astype(np.int64)
     part = objective.on_rows(rows)
     counts = np.bincount(part.targets.astype(np.intp), part.design.weights, max(objective.n_scores, 2))
     if counts.min() * size <= 5 * point.shape[1] * part.design.weight:  # A rare class could be separated by chance.

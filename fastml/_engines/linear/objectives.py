@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import softmax
 
+from fastml._core.random import GOLDEN_SHARE
 from fastml._engines.linear.design import Design
 from fastml._engines.linear.factoring import cholesky
 from fastml._engines.linear.gradients import Differentiator, Gradient
@@ -124,7 +125,7 @@ class Objective:
         size = int(max(self.sample_size * min(2 * share, 1), _FEWEST_SAMPLED))
         if 2 * size > len(curvatures) or not total > 0:
             return Sample(design.table, slice(None), 1.0, 0.0)
-        marks = (np.arange(size) + np.arange(size) * 0.6180339887498949 % 1) * (total / size)
+        marks = (np.arange(size) + np.arange(size) * GOLDEN_SHARE % 1) * (total / size)
         drawn = curvatures.cumsum().searchsorted(marks, "right").clip(max=len(curvatures) - 1)
         rows, counts = np.unique(drawn[curvatures[drawn] > 0], return_counts=True)
         table, factors = design.table.with_rows(rows), counts * (total / size) / curvatures[rows]

@@ -56,7 +56,8 @@ def new_sweep(table: Table, n_scores: int, n_sums: int = 0, *, is_single: bool =
         sweep.depth = 64 if n_scores > 16 or table.n_columns < 128 else 32
     else:
         sweep.depth = max(_BLOCK_CELLS // table.n_columns & -LANES, LANES if table.n_columns < 8192 else 2)
-    sweep.n_shards = table.count_shards(cost, min(table.n_cells * cost * 0.1 / max(n_sums, 1), table.n_rows / LANES))
+    affordable = table.n_cells * (1 + pitch / 16) * 0.1 / max(n_sums, 1)  # Each shard's sums are cleared and added up.
+    sweep.n_shards = table.count_shards(cost, min(affordable, table.n_rows / LANES))
     n_parts = min(table.n_threads, sweep.n_shards)
     sweep.blocks = table.new_blocks(n_parts, sweep.depth, n_scores=pitch, is_single=is_single)
     sweep.intercepts = np.zeros(round_up(pitch))

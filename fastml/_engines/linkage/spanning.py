@@ -11,6 +11,7 @@ from scipy.sparse.csgraph import connected_components
 from fastml._core.bits import lowest_bit
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s, Int64s, Struct
+from fastml._core.random import GOLDEN_SHARE
 from fastml._core.rows import load_floats, round_up
 from fastml._core.simd import LANES, floats, load, mask_bits, maximum, minimum, smallest, store
 from fastml._engines.distances.metrics import CHEBYSHEV, COSINE, EUCLIDEAN, SQUARED
@@ -41,7 +42,9 @@ def edges_between_points(X: Matrix, kind: int, n_threads: int) -> Edges:
         _renew_partners(neighbours, gaps, labels, partners, bounds, shortest)
         shortest[np.bincount(labels).argmax()] = -1.0  # The largest costs the most, and others will find it.
         lonely = np.flatnonzero((partners < 0) & (bounds < shortest[labels]))
-        lonely = lonely[(bounds[lonely] / np.minimum(shortest[labels[lonely]], 1e300) + lonely * 0.618 % 1).argsort()]
+        lonely = lonely[
+            (bounds[lonely] / np.minimum(shortest[labels[lonely]], 1e300) + lonely * GOLDEN_SHARE % 1).argsort()
+        ]
         for wave in np.split(lonely, [math.ceil(share * len(lonely)) for share in _WAVES]):
             wave = np.sort(wave[bounds[wave] < shortest[labels[wave]]])
             costs, found = shortest[labels[wave]], partners[wave]
