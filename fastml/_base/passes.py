@@ -79,8 +79,11 @@ def linear_scores(
 
 def _few_scores(X: Any, coef: NDArray[Any], shift: Floats | None) -> Floats | None:
     if type(X) is not np.ndarray:
-        is_few = X.shape[0] == 1 and X.nnz * len(coef) <= _FEW_PRODUCTS and is_finite(X.data)
-        return np.dot(coef[:, X.indices], X.data.astype(np.float64))[None] if is_few else None
+        if not (X.nnz * len(coef) <= 4 * _FEW_PRODUCTS and shift is None and is_finite(X.data)):
+            return None
+        if X.shape[0] == 1:
+            return np.dot(coef[:, X.indices], X.data.astype(np.float64))[None]
+        return X @ coef.T.astype(np.float64, order="C") if coef.size <= _FEW_PRODUCTS else None
     if X.size * len(coef) > _FEW_PRODUCTS or not is_finite(X):
         return None
     rows = X.astype(np.float64, copy=False) if shift is None else np.subtract(X, shift, dtype=np.float64)

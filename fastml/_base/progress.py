@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
-from fastml._base.estimator import Cache, Estimator
+from fastml._base.estimator import Cache, Estimator, shallow_copy
 from fastml._core.reports import Loss, Report
 from fastml._sklearn_bridge import FitTasks, WithCallbacks, undone_on_error
 
@@ -62,8 +62,7 @@ class Progress:
         return self.is_stopped
 
     def _model_at(self, keep: Keep, state: Any) -> Any:
-        model = object.__new__(type(self._draft))
-        vars(model).update(vars(self._draft), _cache=Cache())
+        model = shallow_copy(self._draft, _cache=Cache())
         keep(model, state() if callable(state) else state)
         return model
 

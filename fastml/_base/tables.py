@@ -6,7 +6,7 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 import scipy.sparse
-from narwhals.dependencies import is_pandas_dataframe
+from narwhals.dependencies import is_pandas_dataframe, is_polars_dataframe
 from numpy.typing import NDArray
 from sklearn.utils import assert_all_finite, check_array
 from sklearn.utils.validation import validate_data
@@ -21,6 +21,7 @@ from fastml._sklearn_bridge import resolve_categorical_features
 _NUMBER_TYPES = [np.dtype(code) for code in ("f8", "f4", "?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8")]
 _EXACT_IN_FLOAT32 = {dtype for dtype in _NUMBER_TYPES if np.can_cast(dtype, np.float32)}
 _FLOAT64, _FLOAT32 = _NUMBER_TYPES[:2]
+_POLARS_NUMBERS = {"Float64", "Float32", *(f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64))}
 _FEW_ROWS = 16
 
 
@@ -142,7 +143,8 @@ def count_categories(estimator: Any) -> NDArray[np.intp]:
 def result_type(X: Any) -> type:
     """Return the type of results that scikit-learn gives in X's own: float32 if that is what it holds."""
     if is_frame(X):
-        X = (X if is_pandas_dataframe(X) else nw.from_native(X, eager_only=True)).head(1).to_numpy()
+        is_known = is_pandas_dataframe(X) or is_polars_dataframe(X)
+        X = (X if is_known else nw.from_native(X, eager_only=True)).head(1).to_numpy()
     return np.float32 if getattr(X, "dtype", None) == np.float32 else np.float64
 
 
@@ -178,8 +180,9 @@ def _convert(estimator: Any, X: Any, categories: Categories, *, is_training: boo
                 values = few_rows_to_matrix(values.tolist(), categories)
             if _is_plain_array(values):
                 return values
-        dtype = None if categories else _plain_type(X)
-        return to_matrix(columns_of(X), categories, is_training) if dtype is None else X.to_numpy(dtype)
+        if categories or (dtype := _plain_type(X)) is None:
+            return to_matrix(columns_of(X), categories, is_training)
+        return X.to_numpy(dtype) if is_pandas_dataframe(X) else X.to_numpy()
     if scipy.sparse.issparse(X):
         if categories:
             raise NotImplementedError("Categorical features not supported with sparse inputs")
@@ -202,11 +205,17 @@ def _convert(estimator: Any, X: Any, categories: Categories, *, is_training: boo
 
 
 def _names_of(frame: Any) -> list[Any]:
-    return frame.columns.tolist() if is_pandas_dataframe(frame) else nw.from_native(frame).columns
+    if is_pandas_dataframe(frame):
+        return frame.columns.tolist()
+    return (frame if is_polars_dataframe(frame) else nw.from_native(frame)).columns
 
 
 def _plain_type(frame: Any) -> np.dtype[Any] | None:
-    """Return the common type of a pandas frame of NumPy numbers, which converts in one step."""
+    """Return the common type of a frame of plain numbers, which converts in one step."""
+    if is_polars_dataframe(frame):
+        names = {type(dtype).__name__ for dtype in frame.dtypes}
+        is_double = "Float64" in names and names <= _POLARS_NUMBERS
+        return _FLOAT64 if is_double else _FLOAT32 if names == {"Float32"} else None
     if not is_pandas_dataframe(frame):
         return None
     dtypes = set(frame.dtypes.tolist())

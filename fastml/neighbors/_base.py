@@ -15,6 +15,7 @@ from fastml._base.estimator import Estimator
 from fastml._base.metrics import METRIC_NAMES, block_function, complete_parameters, native_metric
 from fastml._base.tables import is_plain_row, read_points
 from fastml._base.warning import warn
+from fastml._core.density import is_well_filled
 from fastml._core.threads import thread_count
 from fastml._engines.distances.points import Matrix, is_finite
 from fastml._engines.distances.searching import Neighbours, Searcher
@@ -141,6 +142,7 @@ class BaseNeighbors(MultiOutputMixin, Estimator):
 
     def _new_searcher(self, X: Matrix, metric: Any, n_threads: int) -> Searcher | MappedSearcher | BlockSearcher:
         if native := native_metric(metric, self.effective_metric_params_):
+            X = X.toarray() if is_well_filled(X) else X
             return Searcher(X, *native, n_threads, {"kd_tree": True, "brute": False}.get(self.algorithm))
         if metric == "precomputed":
             return BlockSearcher(X, None)

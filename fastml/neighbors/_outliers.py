@@ -93,6 +93,8 @@ class LocalOutlierFactor(OutlierMixin, KNeighborsQueries):
             )
         self.n_neighbors_ = max(1, min(self.n_neighbors, self.n_samples_fit_ - 1))
         distances, rows = self.kneighbors(n_neighbors=self.n_neighbors_)
+        if np.isinf(distances[:, -1]).any():
+            raise ValueError("Some rows' distances to their neighbours are undefined, or too large for float64.")
         self._last_distances = distances[:, -1].copy()
         # The floor shrinks with data in tiny units, which it would otherwise drown.
         apart = self._last_distances[self._last_distances > 0]

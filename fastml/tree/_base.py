@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from sklearn.base import clone
 from sklearn.utils import Bunch, check_random_state, metadata_routing
 
-from fastml._base.estimator import Cache
+from fastml._base.estimator import Cache, shallow_copy
 from fastml._base.tree_backed import MAX_SEED
 from fastml._engines.trees import pruning
 from fastml._engines.trees.fitting import fit_trees
@@ -75,9 +75,7 @@ class BaseDecisionTree(SingleTree):
 
     def _with_tree(self, tree: Tree, **attributes: Any) -> Self:
         """Return a copy that holds `tree`. Constructing and checking an ensemble's members would cost too much."""
-        member = object.__new__(type(self))
-        member.__dict__.update(vars(self), _tree=tree, _cache=Cache(), **attributes)
-        return member
+        return shallow_copy(self, _tree=tree, _cache=Cache(), **attributes)
 
     @property
     def tree_(self) -> Any:

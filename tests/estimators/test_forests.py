@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone, is_classifier
 from sklearn.metrics import mean_absolute_error
 
-from fastml.ensemble import RandomForestClassifier, RandomForestRegressor
+from fastml.ensemble import ExtraTreesRegressor, RandomForestClassifier, RandomForestRegressor
 from tests.support import FORESTS, assert_same_trees, output, small, table, target_for
 
 every_forest = pytest.mark.parametrize("kind", FORESTS)
@@ -164,3 +164,16 @@ def test_a_class_of_weight_zero_still_counts_in_the_out_of_bag_score():
 def test_weights_that_overflow_are_refused():
     with pytest.raises(ValueError, match="too large"):
         RandomForestClassifier(class_weight="balanced").fit([[0], [1]], [[0] * 4, [1] * 4], [1, 1e-100])
+
+
+@pytest.mark.parametrize("kind", [RandomForestClassifier, ExtraTreesRegressor])
+@pytest.mark.parametrize("dtype", [np.float64, np.int32])
+def test_a_dense_copy_of_a_well_filled_matrix_changes_nothing(kind, dtype, monkeypatch):
+    X, signal = table(5000)
+    X, y = scipy.sparse.csr_array((30 * X).astype(dtype)), target_for(kind(), signal)
+    monkeypatch.setattr("fastml._engines.trees.predicting._CONVERTED_CELLS", 7000)
+    model = kind(4, random_state=0).fit(X, y)
+    found = output(model, X)
+    monkeypatch.setattr("fastml._core.density.LEAST_FILL", 2)
+    assert_same_trees(model, kind(4, random_state=0).fit(X, y))
+    assert_array_equal(found, output(model, X))

@@ -149,3 +149,14 @@ def test_single_rows_equal_the_batch():
     for X in (frame, frame.assign(id=ids.codes), frame.assign(id=ids.codes, text=ids.codes.astype(str))):
         model = DecisionTreeRegressor().fit(X[:150], y[:150])
         assert_array_equal(np.concatenate([model.predict(X[i : i + 2]) for i in range(0, 200, 2)]), model.predict(X))
+
+
+@pytest.mark.parametrize(
+    "dtypes", [(pl.Float32,) * 3, (pl.Float64, pl.Int64, pl.Float32), (pl.UInt64, pl.Float64, pl.Int8)]
+)
+def test_a_polars_frame_of_numbers_reads_as_its_values(dtypes):
+    values = np.random.default_rng(0).integers(9, size=(200, 3)).astype(float)
+    y, values[::7, 1:] = values @ [1, 2, 3], np.nan
+    frame = pl.DataFrame(values, list("abc"), nan_to_null=True).cast(dict(zip("abc", dtypes, strict=True)))
+    model = DecisionTreeRegressor(random_state=0)
+    assert_array_equal(model.fit(frame, y).predict(frame), model.fit(values, y).predict(values))

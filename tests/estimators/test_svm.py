@@ -39,6 +39,7 @@ def dense(matrix):
 
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("n_classes", [0, 2, 4])
+@pytest.mark.usefixtures("_stays_sparse")
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_matrix])
 def test_machines_are_libsvms(kernel, n_classes, form):
     (X, y), weights = data(250, n_classes), np.arange(250) % 3 + 0.5
@@ -232,6 +233,7 @@ def test_overflow_and_altered_attributes_are_named():
     ids=str,
 )
 @pytest.mark.parametrize("n_classes", [2, 3])
+@pytest.mark.usefixtures("_stays_sparse")
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_matrix])
 def test_linear_machines_are_liblinears(options, n_classes, form):
     X, y = data(300, n_classes)
@@ -244,6 +246,7 @@ def test_linear_machines_are_liblinears(options, n_classes, form):
 
 
 @pytest.mark.parametrize("loss", ["hinge", "squared_hinge"])
+@pytest.mark.usefixtures("_stays_sparse")
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_matrix])
 def test_a_linear_machine_finds_the_margin_far_from_the_origin(loss, form):
     x = np.c_[[-3.0, -2, -1, 1, 2, 3]]

@@ -26,7 +26,7 @@ def product(table: Table, coef: Floats, intercepts: Any, dtype: Any = np.float64
     is_single = is_single and table.is_dense and table.X.dtype == np.float32 and len(coef) > LANES
     is_whole = table.rows is None and table.columns is None and table.row_shifts is None and table.threshold is None
     X = table.X
-    if is_whole and table.is_dense and X.dtype.kind != "f" and X.size <= _FEW_CELLS:
+    if is_whole and table.is_dense and X.size <= _FEW_CELLS and not direct.is_suitable(X, len(coef)):
         X = np.ascontiguousarray(X, np.float64)
     if is_whole and direct.is_suitable(X, len(coef)):
         return direct.direct_product(X, coef, intercepts, table.shift, table.n_threads).astype(dtype, copy=False)

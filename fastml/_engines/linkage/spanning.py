@@ -42,9 +42,8 @@ def edges_between_points(X: Matrix, kind: int, n_threads: int) -> Edges:
         _renew_partners(neighbours, gaps, labels, partners, bounds, shortest)
         shortest[np.bincount(labels).argmax()] = -1.0  # The largest costs the most, and others will find it.
         lonely = np.flatnonzero((partners < 0) & (bounds < shortest[labels]))
-        lonely = lonely[
-            (bounds[lonely] / np.minimum(shortest[labels[lonely]], 1e300) + lonely * GOLDEN_SHARE % 1).argsort()
-        ]
+        shares = bounds[lonely] / np.minimum(shortest[labels[lonely]], 1e300)
+        lonely = lonely[(shares + lonely * GOLDEN_SHARE % 1).argsort()]
         for wave in np.split(lonely, [math.ceil(share * len(lonely)) for share in _WAVES]):
             wave = np.sort(wave[bounds[wave] < shortest[labels[wave]]])
             costs, found = shortest[labels[wave]], partners[wave]

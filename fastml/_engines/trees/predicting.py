@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastml._core.density import is_well_filled
 from fastml._core.jit import Kernel
 from fastml._core.memory import marshal
 from fastml._core.threads import run_parallel
@@ -23,6 +24,7 @@ _ROWS_WORTH_SIFTING = 256
 _ROWS_WORTH_A_SIEVE = 6000  # Building it pays once so many have come, in however many calls.
 _CONVERTED_CELLS = 1 << 22  # Input that the kernels can't read is converted this much at a time.
 _MAX_ROWS_PER_PASS = 1 << 17
+_DEEP_BYTES, _CELLS_PER_WALK = 1 << 13, 32  # A walk down so large a tree costs what writing so many cells does.
 
 
 class Predictor:
@@ -92,7 +94,8 @@ class Predictor:
         return sifting.build_sieve(self.trees, self._views, self._n_categories)
 
     def _run(self, X: Matrix, has_missing: bool, n_threads: int, per_row: dict[str, Any], trees: range) -> None:
-        for start, block in _readable_blocks(X):
+        repays_dense_rows = self._bytes_per_tree > _DEEP_BYTES and X.shape[1] <= _CELLS_PER_WALK * len(trees)
+        for start, block in _readable_blocks(X, repays_dense_rows and is_well_filled(X)):
             n_rows, is_dense = block.shape[0], isinstance(block, np.ndarray)
             walk = self._new_walk(max(1, min(n_threads, n_rows, n_rows * len(trees) // _PAIRS_WORTH_A_THREAD)))
             for name, array in per_row.items():
@@ -148,11 +151,13 @@ def _give_sparse(walk: Walk, X: Matrix) -> Kernel:
     return walking.walk_sparse
 
 
-def _readable_blocks(X: Matrix) -> Iterator[tuple[int, Matrix]]:
+def _readable_blocks(X: Matrix, densifies: bool) -> Iterator[tuple[int, Matrix]]:
     """Yield first rows, and from there on contiguous floats or a CSR array."""
-    if not isinstance(X, np.ndarray) or (X.flags.forc and X.flags.aligned and X.dtype in (np.float32, np.float64)):
+    is_dense = isinstance(X, np.ndarray)
+    if X.flags.forc and X.flags.aligned and X.dtype in (np.float32, np.float64) if is_dense else not densifies:
         yield 0, X
         return
     step, dtype = max(1, _CONVERTED_CELLS // X.shape[1]), np.float32 if np.can_cast(X.dtype, np.float32) else np.float64
-    for start in range(0, len(X), step):
-        yield start, X[start : start + step].astype(dtype)
+    for start in range(0, X.shape[0], step):
+        some = X[start : start + step].astype(dtype)
+        yield start, some if is_dense else some.toarray()

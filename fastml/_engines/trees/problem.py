@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
+from fastml._core.density import is_well_filled
 from fastml._engines.trees.criteria import CRITERIA
 
 Matrix = Any  # A 2-D array of any real type, or a SciPy sparse array.
@@ -44,6 +45,7 @@ class Problem:
         n_categories: NDArray[np.intp],
         directions: NDArray[Any],
     ) -> None:
+        X = X.toarray(order="F") if is_well_filled(X) else X
         self.X, self.directions, self.n_classes = X, directions, n_classes
         self.criterion = CRITERIA[criterion]
         self.n_rows, self.n_outputs = y.shape
