@@ -242,6 +242,7 @@ def main() -> None:
     parser.add_argument("--csv", nargs=2, metavar=("FILE", "TARGET"), help="run on this table instead")
     parser.add_argument("--model", default="forest", choices=_MODELS, help="with --csv: what to run")
     parser.add_argument("--rows", type=int, help="with --csv: use only so many")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the ratios of the fits, as SVG or PNG")
     arguments = parser.parse_args()
     cases = {name: case for name, case in CASES.items() if any(fnmatch.fnmatch(name, p) for p in arguments.patterns)}
     if arguments.csv:
@@ -262,6 +263,10 @@ def main() -> None:
         print("| " + " | ".join(cells) + " |", flush=True)
     means = {column: np.exp(pd.Series(np.log([row[column] for row in rows])).mean()) for column in ("fit", "predict")}
     print(f"\nGeometric means: fit {means['fit']:.1f}, predict {means['predict']:.1f}")
+    if arguments.chart:
+        from benchmarks.chart import draw_chart  # Each contestant's process would otherwise import matplotlib.
+
+        draw_chart(rows, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -100,7 +100,7 @@ def _watching_memory() -> Iterator[dict[str, float]]:
     start, children, peaks = own.memory_info().rss, own.children(recursive=True), {"client": 0.0, "worker": 0.0}
 
     def watch() -> None:
-        while not is_done.wait(0.05):
+        while not is_done.wait(0.1):
             peaks["client"] = max(peaks["client"], (own.memory_info().rss - start) / 1e6)
             peaks["worker"] = max([peaks["worker"], *(each.memory_info().rss / 1e6 for each in children)])
 
@@ -120,7 +120,7 @@ def _run(contestant: str, folder: Path, given: argparse.Namespace) -> dict[tuple
             client = stack.enter_context(
                 distributed.Client(n_workers=given.workers, memory_limit=given.limit, **options)
             )
-            read = functools.partial(dd.read_parquet, str(folder), filesystem=given.filesystem)
+            read = functools.partial(dd.read_parquet, folder)
             warm = dd.from_pandas(test[:40_000], npartitions=4 * given.workers)
         else:
             stack.enter_context(most_threads.set(given.workers))
@@ -183,7 +183,6 @@ def main() -> None:
     parser.add_argument("--columns", type=int, default=28)
     parser.add_argument("--table", default="mixed", choices=list(_TABLES))
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--filesystem", default="fsspec", choices=["fsspec", "arrow"], help="for Dask's read_parquet")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--limit", help="per worker (default: 8GB for speed, and 1GB for memory)")
     parser.add_argument("--folder", help="an empty folder to keep the files in, for runs of the same size")

@@ -14,10 +14,11 @@ from fastml._base.tables import read_matrix, result_type
 from fastml._base.targets import Weights, read_weights, rows_with_weight
 from fastml._base.warning import warn
 from fastml._core.blas import one_blas_thread
+from fastml._core.memory import Floats
 from fastml._core.threads import thread_count
 from fastml._engines.distances.points import is_finite
 from fastml._engines.linear.products import product
-from fastml._engines.linear.table import Floats, NotFiniteError, Table
+from fastml._engines.linear.table import NotFiniteError, Table
 
 _FEW_PRODUCTS = 1 << 13  # NumPy is then done before a pass is set up, and BLAS keeps to one thread.
 

@@ -67,6 +67,7 @@ Int32s = Annotated[NDArray[np.int32], SpanType(types.int32)]
 Int64s = Annotated[NDArray[np.int64], SpanType(types.int64)]
 Float32s = Annotated[NDArray[np.float32], SpanType(types.float32)]
 Float64s = Annotated[NDArray[np.float64], SpanType(types.float64)]
+Floats = NDArray[np.float64]  # For Python's side: of any shape and layout.
 Routine = Annotated[Any, RoutineType("routine", 64, True)]
 """A field that holds a kernel, to be called with `invoke`. Kernels never assigned never compile."""
 

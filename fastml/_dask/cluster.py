@@ -13,7 +13,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, ClassVar
 
 import dask
 import distributed
@@ -48,13 +48,22 @@ def _own_resources() -> Resources:
 
 
 class _WorkerPartition(Partition):
+    """Dask may spill it or move it. It is then held as suits the worker that loads it."""
+
+    # That happens outside any task, where `get_worker` fails, so these are those of this process's last partition.
+    known_resources: ClassVar[Resources | None] = None
+
     def __reduce__(self) -> tuple[Any, ...]:
-        """Dask may spill it or move it. It is then held as suits the worker that loads it."""
-        return _partition_here, (self.index, self.X, self.y, self.weights)
+        return _loaded_partition, (self.index, self.X, self.y, self.weights)
+
+
+def _loaded_partition(index: int, X: Any, y: Any, weights: Any) -> Partition:
+    return _WorkerPartition(index, _WorkerPartition.known_resources or _own_resources(), X, y, weights)
 
 
 def _partition_here(index: int, X: Any, y: Any, weights: Any) -> Partition:
-    return _WorkerPartition(index, _own_resources(), X, y, weights)
+    _WorkerPartition.known_resources = _own_resources()
+    return _loaded_partition(index, X, y, weights)
 
 
 def _new_partition(index: int, read: Callable[..., tuple[Any, Any, Any]], piece: tuple[Any, ...]) -> Partition | None:
@@ -129,7 +138,7 @@ class _Fit:
         self._needed |= {target for _, _, target in moves}
         # A few at a time: Dask takes partitions to be tiny, and would send all at once.
         for some in itertools.batched(moves, len(by_worker), strict=False):
-            copies = [self._client.submit(_itself, each, workers=[target], pure=False) for each, _, target in some]
+            copies = [self._client.submit(_take_over, each, workers=[to], pure=False) for each, _, to in some]
             for (future, source, target), copy in zip(some, self._wait(copies), strict=True):
                 by_worker[source].remove(future)
                 by_worker[target].append(copy)
@@ -170,8 +179,8 @@ def _count_rows(partition: Partition | None) -> int:
     return partition.n_rows if partition else 0
 
 
-def _itself(partition: Partition) -> Partition:
-    return partition
+def _take_over(partition: Partition) -> Partition:
+    return _partition_here(partition.index, partition.X, partition.y, partition.weights)
 
 
 class _Crew:

@@ -10,24 +10,42 @@ import operator
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from pickle import PickleBuffer
 from typing import Any
 
+import numpy as np
 from distributed.comm import connect, listen, parse_address, unparse_host_port
-from distributed.protocol import pickle, to_serialize
+from distributed.protocol import pickle
+from distributed.protocol.serialize import ToPickle
+from numpy.typing import NDArray
 
+from fastml._core.memory import address_of_array
 from fastml._core.shards import Host, Merge, Shards, merged
 from fastml._core.threads import most_threads
 
 LOST = "A Dask worker was lost during the fit, which has been given up. The estimator is as it was; fit it again."
 POLL_SECONDS = 0.25
 _FAN_OUT = 4
-_LARGE_BYTES = 1 << 24
+_LARGE_BYTES = 1 << 15
 
 
 def _packed(value: Any) -> Any:
-    """Plain bytes are the quickest to send, but limited in size."""
-    data = pickle.dumps(value)
-    return data if len(data) < _LARGE_BYTES else to_serialize(data)
+    """Large arrays go beside the pickle, uncopied. Dask's workers get new pages for each copy, which is slow."""
+    buffers: list[Any] = []
+    parts = [pickle.dumps(value, buffer_callback=buffers.append), *(each.raw() for each in buffers)]
+    if sum(map(len, parts)) < _LARGE_BYTES:  # Plain bytes are then the quickest to send.
+        return list(map(bytes, parts))
+    return ToPickle(list(map(PickleBuffer, parts)))
+
+
+def _unpacked(message: Any) -> Any:
+    shell, *parts = message.data if isinstance(message, ToPickle) else message  # Within a process, it stays wrapped.
+    buffers = [np.frombuffer(each, np.uint8) for each in parts]
+    return pickle.loads(memoryview(shell), buffers=[each if _is_usable(each) else each.copy() for each in buffers])
+
+
+def _is_usable(buffer: NDArray[np.uint8]) -> bool:
+    return buffer.flags.writeable and address_of_array(buffer) % 8 == 0
 
 
 class _Branch:
@@ -55,7 +73,7 @@ class _Branch:
             await self._unless_lost(link.write(request))
         results = [function(self._host, *arguments)]
         for link in self._links:
-            result, error = pickle.loads(await self._unless_lost(link.read()))
+            result, error = _unpacked(await self._unless_lost(link.read()))
             if error:
                 raise error
             results.append(result)
@@ -123,7 +141,7 @@ async def _serve(link: Any, branch: _Branch, host: Host, options: dict[str, Any]
             request = await link.read()
             try:
                 with most_threads.set(host.resources.n_threads):
-                    reply = _packed((await branch.carry_out(*pickle.loads(request)), None))
+                    reply = _packed((await branch.carry_out(*_unpacked(request)), None))
             except Exception as error:
                 reply = _packed((None, error))
             await link.write(reply)

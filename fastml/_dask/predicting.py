@@ -11,6 +11,7 @@ import dask
 import dask.array as da
 import numpy as np
 import scipy.sparse
+from dask.delayed import Delayed
 from sklearn.base import is_classifier, is_regressor
 from sklearn.metrics import accuracy_score
 from sklearn.utils import assert_all_finite
@@ -29,9 +30,13 @@ BY_BLOCK = {
 }
 
 
-def _snapshot(estimator: Any) -> Any:
-    """A later fit must not change a result that is still lazy. The graph holds the model once."""
-    return dask.delayed(shallow_copy(estimator), name=f"model-{uuid.uuid4().hex}", traverse=False)
+def _snapshot(estimator: Any) -> Delayed:
+    """A later fit must not change a result that is still lazy. The graph holds the model once.
+
+    Its task is a plain tuple: Dask's frames rename it, and then fail to fuse a task that knows its old name.
+    """
+    name = f"model-{uuid.uuid4().hex}"
+    return Delayed(name, {name: (functools.partial(shallow_copy, shallow_copy(estimator)),)})
 
 
 def by_block(estimator: Any, kind: type, name: str, X: Any, options: dict[str, Any]) -> Any:

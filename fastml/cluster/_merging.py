@@ -11,6 +11,7 @@ from sklearn.utils import check_array
 from fastml._base.memory import require_memory
 from fastml._base.metrics import block_function, complete_parameters, native_metric, slices
 from fastml._base.warning import warn
+from fastml._core.memory import Floats
 from fastml._core.threads import thread_count
 from fastml._engines.distances.matrix import all_distances
 from fastml._engines.distances.metrics import COSINE, SQUARED
@@ -28,8 +29,6 @@ _LARGEST = 1e290  # Sums of distances must stay finite.
 _BAND = 256
 _MIRRORED_FROM = 48  # Columns. With fewer, measuring a pair twice costs less than copying it.
 _ROWS_PER_COLUMN, _MOST_IN_MATRIX = 8, 8192  # Up to these, Ward's matrix is at most some times X, and saves time.
-
-Floats = NDArray[np.float64]
 
 
 class _Distances:

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.special import gammaln
 
-from fastml._engines.linear.table import Floats
+from fastml._core.memory import Floats
 
 
 def likeliest_dimension(variances: Floats, n_rows: int) -> int:

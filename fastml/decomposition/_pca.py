@@ -14,9 +14,9 @@ from fastml._base.estimator import Estimator
 from fastml._base.passes import float_type, linear_scores, read_new_rows, solving
 from fastml._base.tables import read_matrix
 from fastml._core.blas import one_blas_thread
+from fastml._core.memory import Floats
 from fastml._engines.linear.design import Design, split_rows
 from fastml._engines.linear.spectra import principal_axes
-from fastml._engines.linear.table import Floats
 from fastml._sklearn_bridge import Interval, RealNotInt, StrOptions, validates_parameters
 from fastml.decomposition._dimension import likeliest_dimension
 

@@ -13,10 +13,10 @@ from fastml._base.estimator import Estimator
 from fastml._base.passes import float_type, linear_scores, read_new_rows, read_usable_weights
 from fastml._base.tables import read_matrix, result_type
 from fastml._base.targets import Weights, read_single_target, read_targets
+from fastml._core.memory import Floats
 from fastml._core.threads import thread_count
 from fastml._engines.linear.deciding import winners
 from fastml._engines.linear.design import Solution
-from fastml._engines.linear.table import Floats
 from fastml._sklearn_bridge import Interval, as_configured_sparse
 
 NOT_NEGATIVE = Interval(Real, 0, None, closed="left")

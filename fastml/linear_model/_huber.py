@@ -8,9 +8,9 @@ import numpy as np
 from fastml._base.docstrings import documented
 from fastml._base.passes import solving, warn_unless
 from fastml._base.progress import Progress, Reporting
+from fastml._core.memory import Floats
 from fastml._engines.linear.design import Design, Solution
 from fastml._engines.linear.huber import HuberObjective
-from fastml._engines.linear.table import Floats
 from fastml._sklearn_bridge import Interval, validates_parameters
 from fastml.linear_model._base import NOT_NEGATIVE, LinearRegressor
 

@@ -9,11 +9,11 @@ from sklearn.utils import check_scalar, metadata_routing
 
 from fastml._base.docstrings import documented
 from fastml._base.passes import float_type, solving, warn_unless
+from fastml._core.memory import Floats
 from fastml._engines.linear import lasso
 from fastml._engines.linear.coordinates import Rules
 from fastml._engines.linear.design import Design, Solution
 from fastml._engines.linear.moments import Moments
-from fastml._engines.linear.table import Floats
 from fastml._sklearn_bridge import StrOptions, as_configured_sparse, validates_parameters
 from fastml.linear_model._base import COUNT, NOT_NEGATIVE, SHARE, LinearRegressor
 

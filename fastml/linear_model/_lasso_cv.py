@@ -10,9 +10,9 @@ from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, proces
 from fastml._base.docstrings import documented
 from fastml._base.passes import float_type, solving, warn_unless
 from fastml._base.progress import Progress, Reporting
+from fastml._core.memory import Floats
 from fastml._engines.linear.design import Design
 from fastml._engines.linear.lasso import held_out_errors
-from fastml._engines.linear.table import Floats
 from fastml._sklearn_bridge import StrOptions, is_routing_enabled, refuse_unrouted, validates_parameters
 from fastml.linear_model._base import COUNT, POSITIVE, SHARE
 from fastml.linear_model._lasso import (

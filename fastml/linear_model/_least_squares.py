@@ -9,11 +9,12 @@ from fastml._base.docstrings import documented
 from fastml._base.passes import float_type, solving, warn_unless
 from fastml._base.targets import Weights
 from fastml._core.blas import one_blas_thread
+from fastml._core.memory import Floats
 from fastml._engines.linear import least_squares
 from fastml._engines.linear.coordinates import Rules
 from fastml._engines.linear.design import Design, Solution
 from fastml._engines.linear.least_squares import Spectrum
-from fastml._engines.linear.table import Floats, Table
+from fastml._engines.linear.table import Table
 from fastml._sklearn_bridge import StrOptions, validates_parameters
 from fastml.linear_model._base import COUNT, NOT_NEGATIVE, LinearRegressor
 from fastml.linear_model._lasso import solve_by_coordinates

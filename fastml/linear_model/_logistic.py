@@ -12,12 +12,12 @@ from fastml._base.progress import Progress, Reporting
 from fastml._base.tables import read_matrix
 from fastml._base.targets import class_weights, read_labels, rows_with_weight
 from fastml._core.losses import LOSSES, probabilities_to_scores
+from fastml._core.memory import Floats
 from fastml._engines.linear import deciding
 from fastml._engines.linear.design import Design, Solution
 from fastml._engines.linear.factoring import shortest_equivalent
 from fastml._engines.linear.newton import better_start, minimise, minimise_by_rows, start_from_sample
 from fastml._engines.linear.objectives import Objective
-from fastml._engines.linear.table import Floats
 from fastml._sklearn_bridge import Interval, StrOptions, refuse_unrouted, validates_parameters
 from fastml.linear_model._base import NOT_NEGATIVE, POSITIVE, SHARE, LinearClassifier
 

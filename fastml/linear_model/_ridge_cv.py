@@ -13,9 +13,9 @@ from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, proces
 from fastml._base.docstrings import documented
 from fastml._base.passes import float_type, solving
 from fastml._base.targets import Weights
+from fastml._core.memory import Floats
 from fastml._engines.linear.leaving_out import leave_one_out_errors
 from fastml._engines.linear.products import product
-from fastml._engines.linear.table import Floats
 from fastml._sklearn_bridge import StrOptions, is_routing_enabled, refuse_unrouted, validates_parameters
 from fastml.linear_model._base import POSITIVE, LinearRegressor
 from fastml.linear_model._least_squares import Ridge, design_without_idle_rows, solve_ridge

@@ -12,11 +12,12 @@ from sklearn.utils import check_random_state
 
 from fastml._base.progress import Progress, Reporting
 from fastml._base.warning import warn
+from fastml._core.memory import Floats
 from fastml._core.reports import Report
 from fastml._engines.linear.descending import FullBatch, MeanObjective, Problem, Settings, Stochastic
 from fastml._engines.linear.products import product
 from fastml._engines.linear.stepping import SCHEDULES
-from fastml._engines.linear.table import Floats, NotFiniteError
+from fastml._engines.linear.table import NotFiniteError
 from fastml._sklearn_bridge import Interval, StrOptions
 from fastml.linear_model._base import COUNT, NOT_NEGATIVE, POSITIVE, SHARE, LinearModel, SparseCoefficients
 

@@ -10,7 +10,8 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
 
 from fastml._core.blas import one_blas_thread
-from fastml.model_selection._spaces import Floats, Space
+from fastml._core.memory import Floats
+from fastml.model_selection._spaces import Space
 
 _N_CANDIDATES, _N_LEADERS = 1000, 3
 _STEP_SIZES = 0.2, 0.07, 0.02

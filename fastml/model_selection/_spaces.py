@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from fastml._core.memory import Floats
+
 _TAIL = 1e-3  # Of a distribution without end, no more is left out.
 _EDGE = 1e-9  # Drawing never gives the very ends of a range, which are often invalid.
 _DRAWS = 512

@@ -13,10 +13,10 @@ from fastml._base.passes import naming_bad_values, read_new_rows, read_usable_we
 from fastml._base.tables import read_matrix
 from fastml._base.targets import Weights, read_labels, read_more_labels
 from fastml._base.warning import warn
+from fastml._core.memory import Floats
 from fastml._core.shards import add_fields
 from fastml._core.threads import thread_count
 from fastml._engines.linear import deciding
-from fastml._engines.linear.table import Floats
 from fastml._sklearn_bridge import Interval, validates_parameters
 
 type Counts = tuple[Any, ...]

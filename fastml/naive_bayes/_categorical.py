@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from fastml._base.docstrings import documented
 from fastml._base.passes import as_table, naming_bad_values
 from fastml._base.targets import Weights
+from fastml._core.memory import Floats
 from fastml._engines.linear import bayes
-from fastml._engines.linear.table import Floats
 from fastml._sklearn_bridge import Interval
 from fastml.naive_bayes._base import (
     ATTRIBUTES,

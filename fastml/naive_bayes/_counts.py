@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from fastml._base.docstrings import documented
 from fastml._base.passes import as_table, linear_scores
 from fastml._base.targets import Weights
-from fastml._engines.linear.table import Floats, Table
+from fastml._core.memory import Floats
+from fastml._engines.linear.table import Table
 from fastml._engines.linear.tallying import Tally, tally
 from fastml._sklearn_bridge import Interval
 from fastml.naive_bayes._base import (

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastml._base.metrics import haversine, native_metric, slices
+from fastml._core.memory import Floats
 from fastml._engines.distances.metrics import EUCLIDEAN
 from fastml._engines.distances.points import Matrix
 from fastml._engines.distances.searching import Neighbours, Searcher
 from fastml._engines.distances.selecting import sort_stretches
 
-Floats = NDArray[np.float64]
 _STRETCH = 1 + 1e-6  # More than a mapping changes a distance,
 _ROUNDING = 1e-12  # besides this share of the mapped row's size.
 _MAX_MIXED_COLUMNS, _MAX_CONDITION = 32, 1e7

@@ -14,6 +14,7 @@ from fastml._base.progress import Progress
 from fastml._base.tables import read_points
 from fastml._base.targets import read_labels, read_single_target
 from fastml._core.blas import one_blas_thread
+from fastml._core.memory import Floats
 from fastml._core.reports import Report
 from fastml._core.threads import thread_count
 from fastml._engines.distances.points import dense_rows
@@ -22,7 +23,6 @@ from fastml._sklearn_bridge import Interval, StrOptions, validates_parameters
 from fastml.neighbors import NearestNeighbors
 from fastml.neural_network._network import LOSS_NAMES, NETWORK_DOCS, BaseNetwork, NetworkClassifier
 
-Floats = NDArray[np.float64]
 _STEPS_PER_ROUND = 10
 _LAST_SHARPNESS = 1.5  # Sharpening early would fix boundaries before the labels have spread.
 _PULL_TO_SHARES = 0.3

@@ -18,9 +18,10 @@ from fastml._base.passes import linear_scores, read_new_rows, warn_unless
 from fastml._base.progress import Reporting
 from fastml._base.tables import as_float_rows, read_points
 from fastml._core.blas import one_blas_thread
+from fastml._core.memory import Floats
 from fastml._core.threads import thread_count
 from fastml._engines.distances.points import Matrix, is_finite
-from fastml._engines.linear.table import Floats, Table
+from fastml._engines.linear.table import Table
 from fastml._engines.linear.tallying import tally
 from fastml._engines.svm.functions import KINDS, LINEAR, PRECOMPUTED, Formula, Space
 from fastml._engines.svm.machines import Machines, dense_product

@@ -13,12 +13,13 @@ from fastml._base.progress import Progress, Reporting
 from fastml._base.tables import read_matrix
 from fastml._base.targets import class_weights, read_labels, rows_with_weight
 from fastml._core.density import is_well_filled
+from fastml._core.memory import Floats
 from fastml._core.reports import Report, map_parts
 from fastml._core.threads import Cancellation
 from fastml._engines.linear.design import Design, Solution
 from fastml._engines.linear.newton import minimise, start_from_sample
 from fastml._engines.linear.objectives import Objective
-from fastml._engines.linear.table import Floats, Table
+from fastml._engines.linear.table import Table
 from fastml._engines.linear.tallying import tally
 from fastml._engines.svm.active_rows import solve_small
 from fastml._engines.svm.ascending import Outcome, ascend

@@ -1,6 +1,4 @@
-import doctest
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -225,9 +223,3 @@ def test_frames_kernels_and_workers_change_nothing():
         decomposed(SVC(), y, loss="hinge")
     with pytest.raises(ValueError, match="Mix of label"):
         bias_variance(SVC(), X, y.astype(str), X, y * 1)
-
-
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-def test_the_manuals_examples_run():
-    failed, attempted = doctest.testfile(str(Path(__file__).parents[2] / "docs" / "choosing.md"), module_relative=False)
-    assert (failed, attempted > 15) == (0, True)

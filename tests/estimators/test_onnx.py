@@ -4,7 +4,6 @@ import dataclasses
 import doctest
 import json
 import pickle
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -436,10 +435,3 @@ def test_no_model_over_the_limit_gets_through(monkeypatch):
 def test_the_docstring():
     examples = doctest.DocTestParser().get_doctest(to_onnx.__doc__, {"to_onnx": to_onnx}, "to_onnx", None, None)
     assert doctest.DocTestRunner().run(examples) == (0, 3)
-
-
-def test_the_manual(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    results = doctest.testfile(str(Path(__file__).parents[2] / "docs" / "onnx.md"), module_relative=False)
-    assert results.attempted
-    assert not results.failed

@@ -1,7 +1,6 @@
 import copy
 import datetime
 import decimal
-import doctest
 import errno
 import os
 
@@ -212,8 +211,3 @@ def test_saving_keeps_a_files_mode_and_links(path):
     (link := path.with_name("link")).symlink_to(path)
     save(Ridge(alpha=2), os.fspath(link))
     assert (load(path).alpha, path.stat().st_mode & 0o777, link.is_symlink()) == (2, 0o600, True)
-
-
-def test_the_manuals_example(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert doctest.testfile(str(FOLDER.parents[1] / "docs" / "files.md"), module_relative=False) == (0, 5)

@@ -16,7 +16,7 @@ from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
 from fastml._core.shards import Partition
-from fastml._dask.cluster import train
+from fastml._dask.cluster import _new_partition, train
 from fastml._dask.partitions import aligned_pieces
 from fastml.cluster import KMeans
 from fastml.decomposition import PCA
@@ -33,7 +33,8 @@ from tests.on_dask.support import awkward, sorted_rows
 
 
 def new_client(n_workers, **options):
-    options |= {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
+    options |= {"dashboard_address": None, "silence_logs": 50}
+    options |= {} if options.get("protocol") == "inproc://" else {"host": "127.0.0.1"}
     return distributed.Client(n_workers=n_workers, **{"threads_per_worker": 1, "memory_limit": "4GB"} | options)
 
 
@@ -61,7 +62,7 @@ def spread_over(client, values):
 def assert_all_is_freed(client):
     def count_partitions():
         gc.collect()
-        return sum(type(each) is Partition for each in gc.get_objects())
+        return sum(issubclass(type(each), Partition) for each in gc.get_objects())
 
     deadline = time.monotonic() + 30
     while any(client.run(count_partitions).values()):
@@ -184,6 +185,20 @@ def test_a_time_out_while_reading_is_raised(client):
         PCA().fit(da.ones((9, 2), chunks=3).map_blocks(fail, meta=np.empty((0, 2))))
 
 
+def test_partitions_that_dask_has_spilled_come_back_under_the_workers_limit(client):
+    def spill_and_load(dask_worker):
+        keys = [key for key in dask_worker.data if str(key).startswith("partition")]
+        while dask_worker.data.fast:
+            dask_worker.data.evict()
+        assert set(keys) <= set(dask_worker.data.slow)
+        return [dask_worker.data[key].resources.memory_limit for key in keys]
+
+    pieces = [(np.ones((9, 2)), None, None)] * 4
+    futures = client.map(_new_partition, range(4), [lambda *piece: piece] * 4, pieces, key="partition")
+    distributed.wait(futures)
+    assert [limit for each in client.run(spill_and_load).values() for limit in each] == [4e9] * 4
+
+
 def test_an_idle_worker_gets_its_share_of_a_long_fit(client):
     X, y, _ = sorted_rows(model := HistGradientBoostingRegressor(max_iter=3))
     lazy = client.persist(da.from_array(X, (300, -1)) + 0, workers=[min(client.nthreads())])
@@ -195,3 +210,18 @@ def test_an_idle_worker_gets_its_share_of_a_long_fit(client):
 
     assert train(count_rows, lambda *piece: piece, pieces, balances=True) == [1500, 1500]
     assert_all_is_freed(client)
+
+
+@pytest.mark.parametrize("protocol", ["tcp://", "inproc://"])
+def test_large_messages(protocol):
+    X = np.random.default_rng(0).normal(size=(3000, 121)).round(1)
+    y = X[:, 0] * X[:, 1]
+    with new_client(2, processes=False, protocol=protocol) as client:
+        for model in (
+            LinearRegression(),
+            HistGradientBoostingRegressor(max_iter=3),
+            RandomForestRegressor(4, random_state=0),
+        ):
+            assert_allclose(
+                clone(model).fit(spread_over(client, X), y).predict(X), model.fit(X, y).predict(X), atol=1e-9
+            )

@@ -15,7 +15,7 @@ from fastml.cluster import KMeans
 from fastml.decomposition import PCA
 from fastml.ensemble import RandomForestClassifier
 from fastml.impute import ProximityImputer
-from fastml.linear_model import LogisticRegression, Ridge, lasso_path
+from fastml.linear_model import LinearRegression, LogisticRegression, Ridge, lasso_path
 from fastml.metrics import pairwise_distances
 from fastml.model_selection import BayesSearchCV, bias_variance
 from fastml.neighbors import kneighbors_graph
@@ -32,6 +32,7 @@ from tests.support import (
     UNSUPERVISED_FORESTS,
     run_python,
     small,
+    table,
 )
 
 KINDS = ESTIMATORS + MULTIWAY + UNSUPERVISED_FORESTS + NEIGHBORS + CLUSTERERS + BY_PASSES + BY_PAIRS + NETWORKS
@@ -151,3 +152,15 @@ def test_nothing_imports_dask():
         print([name for name in sys.modules if "dask" in name or name == "distributed"])
     """
     assert run_python(code).strip() == "[]"
+
+
+@pytest.mark.parametrize("n_files", [1, 2, 5])
+def test_parquet_files_that_dask_may_read_in_one_task(n_files, tmp_path):
+    X, signal = table(100)
+    frame = pd.DataFrame(X).add_prefix("x").assign(y=signal)
+    dd.from_pandas(frame, n_files).to_parquet(tmp_path)
+    for names in (["x0"], list(frame.columns[:-1])):
+        model, lazy = LinearRegression().fit(frame[names], signal), dd.read_parquet(tmp_path)
+        assert_allclose(model.predict(lazy[names]).compute(), model.predict(frame[names]))
+        assert model.score(lazy[names], lazy["y"]) == pytest.approx(model.score(frame[names], signal))
+        assert_allclose(LinearRegression().fit(lazy[names], lazy["y"]).coef_, model.coef_)

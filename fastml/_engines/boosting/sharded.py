@@ -6,6 +6,7 @@ and its child's histogram take one round trip. The sums are integers, so it does
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -93,7 +94,7 @@ class ShardedBoosting(Boosting):
 
     def _send(self) -> Any:
         orders, self._orders = self._orders, []
-        return self._shards.on_hosts(_carry_out, orders)
+        return self._shards.on_hosts(_carry_out, orders, merge=operator.iadd)
 
     def _share_of_current(self) -> float:
         return self._booster.nodes["count"].item(self._booster.current) / self._booster.bins.n_rows
@@ -163,6 +164,7 @@ def _share_desks(host: Host) -> None:
         largest = max(boosters, key=lambda booster: booster.bins.n_rows)
         shard_size = max(int((each.shards["stop"] - each.shards["start"]).max()) for each in boosters)
         host.state["desks"] = desks = new_desks(largest, host.resources.n_threads, shard_size)
+        host.state["histogram"] = desks.originals[0].partial.copy()  # type: ignore[attr-defined]
         for booster in boosters:
             booster.desks = desks
             if "residuals" in vars(largest):
@@ -185,8 +187,10 @@ def _carry_out(host: Host, orders: list[_Order]) -> Any:
         if order.step != "add_rows":
             total = total + _result_of(booster, order.step)
     if order.step == "add_rows":
+        total = host.state["histogram"]  # The last one has been used by the time that this order comes.
+        total.fill(0)
         for desk in desks[:n_used]:
-            total = total + desk.partial
+            total += desk.partial
             desk.partial.fill(0)
     return total
 

@@ -1,5 +1,6 @@
 """Choosing bins for rows that lie in shards, from a summary of each column: some values, and how many rows each has."""
 
+import functools
 import math
 from typing import Any
 
@@ -38,6 +39,7 @@ def summarise(rows: Rows, is_categorical: NDArray[np.bool_], n_all: int, index: 
     return summaries
 
 
+@functools.lru_cache(1)
 def _group_ends(n_rows: int, n_groups: int) -> NDArray[np.intp]:
     """Groups halve toward both ends, as bins do."""
     tails = 1 << np.arange((n_rows // n_groups).bit_length())

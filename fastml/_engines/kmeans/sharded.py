@@ -6,12 +6,12 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
+from fastml._core.memory import Floats
 from fastml._core.shards import Partition, Shards, add_fields
 from fastml._engines.kmeans.assigning import Assignment
 from fastml._engines.kmeans.lloyd import Clusters, farthest_rows
 from fastml._engines.kmeans.table import Table
 
-type Floats = NDArray[np.float64]
 type Means = tuple[Floats, Floats]  # The clusters' weights, and then their means.
 
 

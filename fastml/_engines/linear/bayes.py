@@ -6,12 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastml._core.jit import helper, kernel
+from fastml._core.memory import Floats
 from fastml._core.rows import fused, round_up
 from fastml._core.simd import LANES, floats, load, maximum, minimum, smallest, store, sum_of
 from fastml._engines.linear.blocks import Block, fetch, or_else
 from fastml._engines.linear.products import write_scores
 from fastml._engines.linear.sweeping import LOSS, N_NEGATIVE, Sweep, add_shards, new_sweep, run_sweep
-from fastml._engines.linear.table import Floats, Table, Weights, check_finite
+from fastml._engines.linear.table import Table, Weights, check_finite
 from fastml._engines.linear.tallying import tally
 
 _MOST_CANCELLED = 1e-4

@@ -9,13 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from fastml._core.jit import helper, kernel
-from fastml._core.memory import Float64s, invoke
+from fastml._core.memory import Float64s, Floats, invoke
 from fastml._core.reports import Report
 from fastml._core.spans import copy
 from fastml._core.threads import batches
 from fastml._engines.linear.jumping import Descent, is_penalised, is_worth_factoring, jump, penalties_of
 from fastml._engines.linear.quadratic import Quadratic, move, slope_at, terms_of
-from fastml._engines.linear.table import Floats
 
 _MOST_FACTORED, _MOST_VISITS, _MOST_JUMPS, _PATIENCE = 1024, 30, 8, 8
 _FIRST_CALL_CELLS = 1 << 23

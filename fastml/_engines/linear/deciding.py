@@ -7,12 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastml._core.jit import Kernel, helper, kernel
-from fastml._core.memory import Float64s, Int64s, Struct
+from fastml._core.memory import Float64s, Floats, Int64s, Struct
 from fastml._core.rows import load_floats, store_some
 from fastml._core.simd import LANES, Vector, absolute, floats, lane_of, maximum, where, with_lane, zip_lanes
 from fastml._core.threads import run_parallel
 from fastml._core.vector_math import exp, log
-from fastml._engines.linear.table import Floats
 
 _CELLS_WORTH_A_THREAD = 1 << 14
 _LEAST_EXPONENT = -600.0  # Where the vectors' `exp` ends.

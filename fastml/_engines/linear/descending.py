@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastml._core.memory import as_records
+from fastml._core.memory import Floats, as_records
 from fastml._core.rows import round_up
 from fastml._core.simd import padded
 from fastml._core.threads import run_parallel
 from fastml._engines.linear.gradients import Differentiator
 from fastml._engines.linear.stepping import ROWS_AT_ONCE, RUNNERS, SCHEDULES, Epoch, Learner, shuffle
-from fastml._engines.linear.table import Floats, Table, Weights
+from fastml._engines.linear.table import Table, Weights
 
 _MARGIN_LOSSES = {"hinge", "squared_hinge", "perceptron", "binomial", "modified_huber"}  # Their targets are 0 and 1.
 _CURVATURES = {"squared_error": 1.0, "absolute_error": 1.0, "squared_hinge": 2.0, "squared_epsilon_insensitive": 2.0}

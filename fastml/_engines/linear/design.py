@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fastml._core.memory import Floats
 from fastml._engines.linear.gradients import Differentiator, Gradient
 from fastml._engines.linear.moments import Moments, moments_of
 from fastml._engines.linear.table import (
-    Floats,
     NotFiniteError,
     Table,
     Weights,

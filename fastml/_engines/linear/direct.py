@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastml._core.jit import helper, kernel
-from fastml._core.memory import Float32s, Float64s, Struct
+from fastml._core.memory import Float32s, Float64s, Floats, Struct
 from fastml._core.rows import fused, load_floats, round_up, store_some
 from fastml._core.simd import LANES, Vector, floats, padded, store, sum_of, unzip
 from fastml._core.spans import prefetch
 from fastml._core.threads import run_parallel
 from fastml._engines.linear.blocks import or_else
-from fastml._engines.linear.table import Floats, check_finite, spanned_values
+from fastml._engines.linear.table import check_finite, spanned_values
 from fastml._engines.linear.tile import BEST_HEIGHT, register_tile
 
 _PRODUCTS_WORTH_A_THREAD, _FEW_PRODUCTS = 1 << 16, 1 << 21

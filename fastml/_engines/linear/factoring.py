@@ -13,9 +13,9 @@ import scipy.linalg
 from numpy.typing import NDArray
 from scipy.linalg import blas, lapack
 
+from fastml._core.memory import Floats
 from fastml._engines.linear.design import Design
 from fastml._engines.linear.moments import Moments
-from fastml._engines.linear.table import Floats
 
 TRUSTED = 1e-6  # Eigenvalues of float64 products above this share of the largest have ten digits.
 _VANISHING = 1e-13  # A combination of columns of length 1 that is shorter counts as zero.

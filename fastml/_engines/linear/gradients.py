@@ -6,14 +6,14 @@ import numpy as np
 
 from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.losses import LINEAR_LOSSES, Loss
-from fastml._core.memory import Float64s
+from fastml._core.memory import Float64s, Floats
 from fastml._core.rows import load_floats, store_some
 from fastml._core.simd import LANES, Vector, floats, lane_numbers, lane_of, largest, load, maximum, store, sum_of, where
 from fastml._core.vector_math import exp, log
 from fastml._engines.linear.blocks import Block, or_else
 from fastml._engines.linear.products import clear_scores, gradient_of, new_gradient_sweep, set_coefficients
 from fastml._engines.linear.sweeping import LOSS, SLOPES, Sweep, run_sweep
-from fastml._engines.linear.table import Floats, Table, Weights
+from fastml._engines.linear.table import Table, Weights
 
 
 class Gradient(NamedTuple):

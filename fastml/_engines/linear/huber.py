@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from fastml._core.jit import helper, kernel
-from fastml._core.memory import Float64s, Struct
+from fastml._core.memory import Float64s, Floats, Struct
 from fastml._core.reports import Report
 from fastml._core.rows import load_floats
 from fastml._core.simd import LANES, Vector, absolute, floats, lane_numbers, sum_of, where
@@ -13,7 +13,6 @@ from fastml._engines.linear.design import Design
 from fastml._engines.linear.newton import Outcome, minimise
 from fastml._engines.linear.objectives import Metric, Objective
 from fastml._engines.linear.products import product
-from fastml._engines.linear.table import Floats
 
 _MOST_STEPS = 200
 _FLOORS = 3e-2, 1e-3, 3e-5, 1e-6, 3e-8, 1e-9  # As shares of the first scale.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fastml._core.memory import Floats
 from fastml._core.reports import Report, divided, map_parts
 from fastml._engines.linear import quadratic
 from fastml._engines.linear.coordinates import Rules, descend, move_to
@@ -13,7 +14,7 @@ from fastml._engines.linear.design import Design
 from fastml._engines.linear.least_squares import is_direct
 from fastml._engines.linear.moments import Moments, moments_of
 from fastml._engines.linear.products import product
-from fastml._engines.linear.table import Floats, check_finite
+from fastml._engines.linear.table import check_finite
 
 Indices = NDArray[np.int64]
 _FIRST_COLUMNS, _POINTS_PER_CHECK, _FRESH_STARTS = 256, 8, 6

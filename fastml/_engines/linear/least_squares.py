@@ -7,11 +7,12 @@ import numpy as np
 import scipy.linalg
 import scipy.optimize
 
+from fastml._core.memory import Floats
 from fastml._engines.linear.design import Design, Solution
 from fastml._engines.linear.factoring import Factor, cholesky, factorise, find_dependence, noise_of, root_of
 from fastml._engines.linear.moments import MAX_SIDE
 from fastml._engines.linear.products import product
-from fastml._engines.linear.table import Floats, check_finite
+from fastml._engines.linear.table import check_finite
 
 _MOST_CORRECTIONS, _GENTLE_STEPS = 4, 1500
 _SCALE_BAND = 300  # Without a ridge, only columns whose length is so many times off the usual one are rescaled.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastml._core.jit import kernel
-from fastml._core.memory import Float64s, Struct
+from fastml._core.memory import Float64s, Floats, Struct
 from fastml._core.rows import fused, load_floats, round_up
 from fastml._core.simd import LANES, floats, load, sum_of
 from fastml._core.threads import run_parallel
@@ -14,7 +14,6 @@ from fastml._engines.linear.design import Design
 from fastml._engines.linear.least_squares import solve_directly
 from fastml._engines.linear.products import product
 from fastml._engines.linear.spectra import by_columns, by_rows
-from fastml._engines.linear.table import Floats
 
 _CELLS_AT_ONCE = 1 << 18
 _MOST_LEVERAGE = 1 - 1e-7  # Above it too few digits are left, and the row is really left out.

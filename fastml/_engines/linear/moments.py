@@ -5,12 +5,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from fastml._core.jit import Kernel, helper, kernel
-from fastml._core.memory import Float64s, Records, Routine, Struct, invoke
+from fastml._core.memory import Float64s, Floats, Records, Routine, Struct, invoke
 from fastml._core.simd import LANES, padded
 from fastml._core.spans import prefetch
 from fastml._core.threads import batches, run_parallel
 from fastml._engines.linear.blocks import Block, Source, entries_of, entry_at, fetch, or_else, place_of
-from fastml._engines.linear.table import Floats, Table, Weights, check_finite
+from fastml._engines.linear.table import Table, Weights, check_finite
 from fastml._engines.linear.tile import HEIGHT, new_tile, widths_for
 
 MAX_SIDE = 1 << 15

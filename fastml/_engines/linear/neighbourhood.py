@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fastml._core.memory import Floats
 from fastml._engines.linear import quadratic
 from fastml._engines.linear.moments import moments_of
-from fastml._engines.linear.table import Floats, Table
+from fastml._engines.linear.table import Table
 
 _WIDEST_SOFTMAX_GRAM = 1024  # In coordinates.
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.linalg
 
+from fastml._core.memory import Floats
 from fastml._core.random import GOLDEN_SHARE
 from fastml._core.reports import Convergence, Report
 from fastml._engines.linear.design import DOUBLE_ERROR, Design, fastest_moments
@@ -21,7 +22,7 @@ from fastml._engines.linear.gradients import Differentiator
 from fastml._engines.linear.lasso import more_columns
 from fastml._engines.linear.objectives import Metric, Objective
 from fastml._engines.linear.proximal import Stepper
-from fastml._engines.linear.table import Floats, Table
+from fastml._engines.linear.table import Table
 
 _MEMORY, _MOST_HALVINGS = 10, 40
 _THINNING, _ROWS_PER_PARAMETER = 16, 20

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import softmax
 
+from fastml._core.memory import Floats
 from fastml._core.random import GOLDEN_SHARE
 from fastml._engines.linear.design import Design
 from fastml._engines.linear.factoring import cholesky
@@ -18,7 +19,7 @@ from fastml._engines.linear.gradients import Differentiator, Gradient
 from fastml._engines.linear.moments import moments_of
 from fastml._engines.linear.neighbourhood import Neighbourhood
 from fastml._engines.linear.products import product
-from fastml._engines.linear.table import Floats, Table, check_finite
+from fastml._engines.linear.table import Table, check_finite
 from fastml._engines.linear.tallying import tally
 
 _WIDEST_FACTORED = 2048

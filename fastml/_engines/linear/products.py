@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from fastml._core.blas import one_blas_thread
 from fastml._core.jit import Kernel, helper, kernel
+from fastml._core.memory import Floats
 from fastml._core.rows import fused, narrow, round_up, store_some
 from fastml._core.simd import LANES, floats, load, padded, store, sum_of
 from fastml._core.spans import prefetch
@@ -14,7 +15,7 @@ from fastml._core.threads import map_tasks
 from fastml._engines.linear import direct
 from fastml._engines.linear.blocks import Block, entries_of, entry_at, fetch, sparse_dot
 from fastml._engines.linear.sweeping import LOSS, Sweep, add_shards, new_sweep, run_sweep
-from fastml._engines.linear.table import Floats, Table, check_finite
+from fastml._engines.linear.table import Table, check_finite
 from fastml._engines.linear.tile import HEIGHT, new_tile, widths_for
 
 _MANY, _CACHED_CELLS = 128, 1 << 18

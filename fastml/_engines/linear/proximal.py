@@ -5,10 +5,10 @@ import scipy.linalg
 import scipy.optimize
 from numpy.typing import NDArray
 
+from fastml._core.memory import Floats
 from fastml._engines.linear.coordinates import Rules, descend
 from fastml._engines.linear.objectives import Objective
 from fastml._engines.linear.quadratic import Quadratic
-from fastml._engines.linear.table import Floats
 
 _RULES = Rules(tol=0.1, max_rounds=20)
 _MOST_EXACT = 1200  # In coordinates.

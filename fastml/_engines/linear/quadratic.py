@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastml._core.jit import helper, kernel
-from fastml._core.memory import Float64s, Int32s, Int64s, Struct
+from fastml._core.memory import Float64s, Floats, Int32s, Int64s, Struct
 from fastml._core.rows import fused, round_up
 from fastml._core.simd import LANES, Vector, floats, load, padded, store, sum_of
-from fastml._engines.linear.table import Floats, Table
+from fastml._engines.linear.table import Table
 from fastml._engines.linear.transposing import by_columns
 
 

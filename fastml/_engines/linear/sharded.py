@@ -8,13 +8,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fastml._core.memory import Floats
 from fastml._core.shards import Partition, Shards, add_fields, by_item
 from fastml._engines.linear import quadratic
 from fastml._engines.linear.design import DOUBLE_ERROR, Design
 from fastml._engines.linear.gradients import Differentiator, Gradient
 from fastml._engines.linear.moments import Moments, moments_of
 from fastml._engines.linear.objectives import Curvature, Objective
-from fastml._engines.linear.table import Floats, Table, rough_median, typical_rows
+from fastml._engines.linear.table import Table, rough_median, typical_rows
 from fastml._engines.linear.tallying import Tally, tally
 
 MAX_COORDINATES = 8192  # Under an L1 penalty. Each host then sends 512 MB per round.

@@ -6,11 +6,11 @@ import numpy as np
 import scipy.linalg
 from scipy.linalg import lapack
 
+from fastml._core.memory import Floats
 from fastml._core.rows import round_up
 from fastml._engines.linear.design import Design
 from fastml._engines.linear.factoring import TRUSTED, root_of
 from fastml._engines.linear.least_squares import reduce_wide
-from fastml._engines.linear.table import Floats
 
 _ROUGH_PASSES, _USUAL_PASSES, _MOST_PASSES = 6, 25, 2000
 _BLOCKS_PER_RESTART, _BLOCKS_KEPT = 7, 2

@@ -10,13 +10,12 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 from fastml._core.jit import helper, kernel
-from fastml._core.memory import Float64s, as_records
+from fastml._core.memory import Float64s, Floats, as_records
 from fastml._core.rows import round_up
 from fastml._core.simd import LANES
 from fastml._core.simd import padded as aligned
 from fastml._engines.linear.blocks import ONE_PANEL, READERS, Block, Source
 
-Floats = NDArray[np.float64]
 Weights = Floats | None  # None stands for all ones.
 _CELLS_PER_SHARD, _MOST_SHARDS = 1 << 17, 32
 _CELLS_PER_ROW = 12  # What each row costs beside its values.

@@ -6,12 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastml._core.jit import kernel
+from fastml._core.memory import Floats
 from fastml._core.rows import fused, round_up
 from fastml._core.simd import LANES, floats, load, minimum, smallest, store
 from fastml._engines.linear.blocks import Block, entries_of, fetch, fetch_sparse_row, or_else
 from fastml._engines.linear.products import sparse_value
 from fastml._engines.linear.sweeping import LOSS, Sweep, add_shards, new_sweep, run_sweep
-from fastml._engines.linear.table import Floats, Table, Weights, check_finite
+from fastml._engines.linear.table import Table, Weights, check_finite
 
 
 class Tally(NamedTuple):

@@ -4,10 +4,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastml._core.jit import kernel
-from fastml._core.memory import Float64s, Int32s, Int64s, Struct
+from fastml._core.memory import Float64s, Floats, Int32s, Int64s, Struct
 from fastml._core.threads import run_parallel
 from fastml._engines.linear.blocks import Source, entries_of, entry_at, fetch_sparse_row
-from fastml._engines.linear.table import Floats, Table
+from fastml._engines.linear.table import Table
 
 
 class _Job(Struct):

@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from fastml._engines.svm.ascending import Floats, Outcome
+from fastml._core.memory import Floats
+from fastml._engines.svm.ascending import Outcome
 
 _MOST_PRODUCTS, _MOST_STEPS = 1 << 21, 15
 _WORST_CONDITION = 1e9

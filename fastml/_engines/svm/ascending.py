@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastml._core.jit import helper, kernel
-from fastml._core.memory import Float64s, Int32s, Routine, Struct, invoke
+from fastml._core.memory import Float64s, Floats, Int32s, Routine, Struct, invoke
 from fastml._core.random import advance, below
 from fastml._core.reports import Convergence, Report
 from fastml._core.rows import fused, round_up
@@ -16,7 +16,6 @@ from fastml._core.spans import prefetch
 from fastml._core.threads import Cancellation
 from fastml._engines.distances.points import Matrix, Points, as_points, extent_of, prefetch_row, value_at, values_at
 
-Floats = NDArray[np.float64]
 _CELLS_PER_CALL = 1 << 26
 
 

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit
 
-Floats = NDArray[np.float64]
+from fastml._core.memory import Floats
+
 _LEAST = 1e-7  # No pair is surer than this, which keeps their coupling well posed.
 _COUPLED_CELLS = 1 << 18
 
