@@ -53,7 +53,7 @@ def test_examples(page, tmp_path, monkeypatch):
 
 def test_one_page_lists_every_estimator():
     listed = set(re.findall(r"`(\w+)`", PAGES["estimators.md"].read_text("utf-8")))
-    assert {kind.__name__ for kind in EVERY_KIND} <= listed
+    assert {kind.__name__ for kind in [*EVERY_KIND, fastml.model_selection.BayesSearchCV]} <= listed
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -16,6 +16,7 @@ from fastml._base.progress import UNWATCHED
 from fastml._base.tables import read_table
 from fastml._base.targets import Weights, encode_labels
 from fastml._base.tree_backed import MAX_SEED, count_rows
+from fastml._core.density import is_well_filled
 from fastml._core.shards import Host, Partition, Shards, fair_shares
 from fastml._dask import reading
 from fastml._engines.trees.problem import MAX_SIDE
@@ -47,7 +48,7 @@ class _Sampler:
             raise ValueError(f"X has {self.n_given} rows, but at most {MAX_SIDE} are supported.")
         self._starts = dict(zip(found, np.cumsum([0, *lengths]).tolist(), strict=False))
         self._counts, self._row_bytes = dict(zip(found, counts, strict=True)), sum(sizes) / self.n_given
-        self._memory = _MEMORY_SHARE * shards.on_hosts(_memory_limit, merge=min)
+        self._memory = shards.on_hosts(_usable_bytes, merge=min)
         self._seed = int(copy.deepcopy(check_random_state(model.random_state)).randint(MAX_SEED))
         firsts = shards.map(_first_of_each_class, self._starts, merge=_earlier) if is_classifier(model) else {}
         self._examples, self.n_classes = np.array(list(firsts.values()), np.int64), len(firsts)
@@ -66,13 +67,15 @@ class _Sampler:
         return _Sample(scipy.sparse.vstack(X, "csr") if scipy.sparse.issparse(X[0]) else np.vstack(X), y, weights, rows)  # type: ignore[arg-type]
 
 
-def _memory_limit(host: Host) -> int:
-    return host.resources.memory_limit
+def _usable_bytes(host: Host) -> float:
+    """A host that has filled its room with partitions is well past that, by what reading them left behind."""
+    return _MEMORY_SHARE * host.resources.memory_limit / (1 if host.resources.has_room() else 2)
 
 
 def _describe(partition: Partition) -> tuple[int, int, float, int]:
     X, n_rows = partition.X, partition.n_rows
-    n_bytes = 12 * X.nnz + 16 * n_rows if scipy.sparse.issparse(X) else 8 * (X.shape[1] + 2) * n_rows
+    stays_sparse = scipy.sparse.issparse(X) and not is_well_filled(X)
+    n_bytes = 12 * X.nnz + 16 * n_rows if stays_sparse else 8 * (X.shape[1] + 2) * n_rows
     return n_rows, partition.n_with_weight, partition.weight, n_bytes
 
 

@@ -58,6 +58,7 @@ def test_parameters_are_scikit_learns_and_documented(kind):
 
 
 @every_kind
+@pytest.mark.usefixtures("_stays_sparse")
 @pytest.mark.parametrize(
     "convert",
     [pd.DataFrame, pl.DataFrame, np.asfortranarray, np.ndarray.tolist, scipy.sparse.csc_matrix, np.int16, np.float32],

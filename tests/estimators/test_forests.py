@@ -44,6 +44,7 @@ def test_the_last_thousandth_of_a_heavy_tail_is_resolved():
 
 
 @every_forest
+@pytest.mark.usefixtures("_stays_sparse")
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
 def test_out_of_bag_estimates_use_the_trees_that_did_not_draw_the_row(kind, form):
     X, signal = table(700)

@@ -1,5 +1,7 @@
 """Logistic and Huber regression."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -11,6 +13,7 @@ from scipy.special import huber
 from sklearn.datasets import load_breast_cancer, load_digits, load_wine
 from sklearn.exceptions import ConvergenceWarning
 
+from fastml._engines.linear import newton
 from fastml.linear_model import HuberRegressor, LogisticRegression
 from tests.naive import linear as naive
 
@@ -64,12 +67,15 @@ def test_defaults_reach_the_minimum_on_unscaled_columns(load, form, ratio):
 
 
 @pytest.mark.parametrize("units", [1.0, 1e-30, 1e25, np.r_[1e2, np.ones(899)], np.r_[1e5, 1e3, np.ones(898)]])
-def test_defaults_reach_the_minimum_on_a_wide_table_whose_products_may_be_float32(units):
+def test_defaults_reach_the_minimum_on_a_wide_table_whose_products_may_be_float32(units, monkeypatch):
+    monkeypatch.setattr(newton, "cholesky", spy := mock.Mock(wraps=newton.cholesky))
     X, y, _ = problem((150, 900), 2)
     X, alpha = X * units, np.min(units) ** 2
     found, exact = (LogisticRegression(alpha=alpha, tol=tol).fit(X, y) for tol in (1e-4, 1e-9))
     assert objective(found, X, y, 0, alpha) == pytest.approx(objective(exact, X, y, 0, alpha), rel=1e-6)
     assert_allclose(found.predict_proba(X), exact.predict_proba(X), atol=1e-4)
+    if np.all(units == 1):  # One factor for each fit, the first of float32's errors.
+        assert [call.args[3] > 1e-8 for call in spy.call_args_list] == [True, False]
 
 
 @pytest.mark.parametrize(("n_classes", "ratio"), [(2, 0), (2, 1), (3, 0), (3, 0.5)])

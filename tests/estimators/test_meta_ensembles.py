@@ -81,6 +81,7 @@ def test_weights_stay_finite_at_any_learning_rate(kind, rate):
         (BaggingRegressor, DecisionTreeRegressor, PlainRegressor, {"bootstrap": False, "max_samples": 150}),
     ],
 )
+@pytest.mark.usefixtures("_stays_sparse")
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
 @pytest.mark.filterwarnings("ignore:Some inputs", "ignore:When fitting")
 def test_the_short_cut_for_trees_equals_fitting_each(kind, tree, plain, options, form):

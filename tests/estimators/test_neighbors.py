@@ -154,6 +154,7 @@ def test_callers_on_several_threads_get_their_own_answers(width):
     assert list(found) == list(range(2000))
 
 
+@pytest.mark.usefixtures("_stays_sparse")
 @pytest.mark.parametrize("convert", [np.asarray, scipy.sparse.csr_array])
 def test_memory_stays_near_the_inputs_size(convert):
     rows = naive.hard_table("normal", 40_000, 32, 0, "f4")
@@ -257,3 +258,11 @@ def test_weighted_minkowski_distances_of_extreme_sizes(size):
 def test_angles_too_large_to_subtract_are_refused():
     with pytest.raises(ValueError, match="too large"):
         NearestNeighbors(metric="haversine").fit([[0, 0], [1e20, 1]])
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan", "cosine"])
+def test_a_dense_index_of_a_well_filled_matrix_finds_the_same(metric, monkeypatch):
+    X = scipy.sparse.random_array((500, 60), density=0.3, format="csr", rng=0)
+    found = NearestNeighbors(metric=metric).fit(X[50:]).kneighbors(X[:50])
+    monkeypatch.setattr("fastml._core.density.LEAST_FILL", 2)
+    assert_allclose(found, NearestNeighbors(metric=metric).fit(X[50:]).kneighbors(X[:50]), rtol=1e-12)

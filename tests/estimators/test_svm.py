@@ -39,7 +39,6 @@ def dense(matrix):
 
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("n_classes", [0, 2, 4])
-@pytest.mark.usefixtures("_stays_sparse")
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_matrix])
 def test_machines_are_libsvms(kernel, n_classes, form):
     (X, y), weights = data(250, n_classes), np.arange(250) % 3 + 0.5

@@ -31,6 +31,7 @@ _ROUNDING = 1e-14  # Of an objective's value.
 _MOST_SPANNING_ROWS = 1000
 _USUAL_ROUNDS = 20
 _LOOSE = 1e-4  # As a tolerance.
+_WORST_CONDITIONS = 1e7, 1e4  # Of the rows' products, in float64 and in float32.
 _NEAR = 3e-3  # After a step that gained less of the value, the Hessian has hardly changed.
 
 
@@ -114,10 +115,10 @@ def minimise_by_rows(
 
 
 def _root_of_rows(table: Table, tol: float, may_be_single: bool = True) -> Floats | None:
-    """Return R, with RᵀR the rows' products. They are float32's if that leaves errors below the tolerance."""
+    """Return R, with RᵀR the rows' products. They are float32's under a loose tolerance, if well conditioned."""
     moments, error = fastest_moments(table.transposed(), None, (None, 0.0), False, may_be_single and tol >= _LOOSE)
     factor = cholesky(moments.products, moments.squares, 0.0, error)
-    if factor and factor.rank == table.n_rows and factor.error < (1e7 * error if error == DOUBLE_ERROR else 10 * tol):
+    if factor and factor.rank == table.n_rows and factor.error < error * _WORST_CONDITIONS[error != DOUBLE_ERROR]:
         return factor.root()
     return None if error == DOUBLE_ERROR else _root_of_rows(table, tol, False)
 
