@@ -17,7 +17,7 @@ from benchmarks.cases import CASES
 
 _SIDE = 2048
 _FACTORISATIONS: dict[str, Callable[[Any], Any]] = {
-    **{f"linear-ols-{shape}": scipy.linalg.cholesky for shape in ("square", "single", "onehot", "mixed")},
+    **{f"linear-ols-{shape}": scipy.linalg.cholesky for shape in ("square", "single", "onehot")},
     **{f"linear-{name}": scipy.linalg.cholesky for name in ("ridge-images", "ridge-single", "logistic-wide")},
     "linear-ridgecv-wide": np.linalg.eigh,
     "linear-pca-single": np.linalg.eigh,
