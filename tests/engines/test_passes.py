@@ -88,6 +88,13 @@ def test_moments(drawn, n_targets, centres):
     assert_allclose(rows.products, X[:70] @ X[:70].T, atol=1e-9)
 
 
+@pytest.mark.parametrize(("width", "is_single"), [(191, False), (403, False), (403, True), (1030, False)])
+def test_moments_of_columns_in_several_bands(width, is_single):
+    X = np.random.default_rng(0).normal(size=(300, width))
+    found = moments_of(Table(X, 3), None, is_single=is_single).products
+    assert_allclose(found, np.cov(X.T) * 299, atol=1e-3 if is_single else 1e-11)
+
+
 def test_merged_moments_are_those_of_all_rows():
     X = np.random.default_rng(0).normal(size=(90, 4)).cumsum(axis=0)
     first, second, whole = (moments_of(Table(part, 1), None) for part in (X[:20], X[20:], X))
