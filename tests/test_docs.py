@@ -18,6 +18,7 @@ from tests.support import EVERY_KIND, table
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 EXAMPLES = {name: re.findall(r"(?ms)^```python\n(.*?)^```", path.read_text("utf-8")) for name, path in PAGES.items()}
+N_PROMPTS = {"choosing.md": 21, "files.md": 5, "onnx.md": 10}
 
 
 def names_that_pages_take_for_granted():
@@ -39,7 +40,7 @@ def test_examples(page, tmp_path, monkeypatch):
     matplotlib.use("agg")
     if EXAMPLES[page][0].startswith(">>>"):
         failed, attempted = doctest.testfile(str(PAGES[page]), module_relative=False)
-        assert failed == 0 < attempted
+        assert (failed, attempted) == (0, N_PROMPTS[page])
         return
     monkeypatch.setattr("fastml._core.jit.KERNELS", [])
     monkeypatch.setattr("fastml._core.cache.save", lambda *_: None)  # A page's kernels have no module to be found in.

@@ -7,5 +7,6 @@ import scipy.sparse
 LEAST_FILL = 1 / 12  # From here on, a dense copy takes at most eight times the memory, and trees and searches gain.
 
 
-def is_well_filled(X: Any) -> bool:
-    return scipy.sparse.issparse(X) and X.nnz >= LEAST_FILL * X.shape[0] * X.shape[1]
+def is_well_filled(X: Any, least: float | None = None) -> bool:
+    """`least` takes the place of `LEAST_FILL`, for work that gains from another share on."""
+    return scipy.sparse.issparse(X) and X.nnz >= (least or LEAST_FILL) * X.shape[0] * X.shape[1]

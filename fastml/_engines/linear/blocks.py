@@ -99,8 +99,14 @@ def _gathered_dot(source: Source, values: Any, columns: Int32s, coef: Float64s) 
 
 @helper
 def _as_read(source: Source, values: Vector) -> Vector:
-    """Apply any threshold. NaN stays."""
-    return where(values > source.threshold, floats(1.0), 0.0) + values * 0.0 if source.is_binary else values
+    """Apply any threshold. NaN stays. Takes scalars too."""
+    zeros = values * 0.0 + 0.0
+    return where(values > source.threshold, zeros + 1.0, zeros) if source.is_binary else values
+
+
+@helper
+def sparse_value(source: Source, entry: int) -> float:
+    return _as_read(source, entry_at(source, entry))
 
 
 @helper

@@ -13,7 +13,7 @@ from fastml._core.simd import LANES, floats, load, padded, store, sum_of
 from fastml._core.spans import prefetch
 from fastml._core.threads import map_tasks
 from fastml._engines.linear import direct
-from fastml._engines.linear.blocks import Block, entries_of, entry_at, fetch, sparse_dot
+from fastml._engines.linear.blocks import Block, entries_of, entry_at, fetch, sparse_dot, sparse_value
 from fastml._engines.linear.sweeping import LOSS, Sweep, add_shards, new_sweep, run_sweep
 from fastml._engines.linear.table import Table, check_finite
 from fastml._engines.linear.tile import HEIGHT, new_tile, widths_for
@@ -189,12 +189,6 @@ def _add_by_many(sweep: Sweep, block: Block, _first: int, count: int) -> None:
             _tile((block.sums[index * width + column :], width), left, right, count, width - column)
 
 
-@helper
-def sparse_value(sweep: Sweep, entry: int) -> float:
-    value = entry_at(sweep.source, entry)
-    return (value > sweep.source.threshold) + value * 0.0 if sweep.source.is_binary else value
-
-
 @kernel
 def _sparse_score(sweep: Sweep, block: Block, first: int, count: int) -> None:
     for i in range(count):
@@ -216,7 +210,8 @@ def _sparse_scores(sweep: Sweep, block: Block, first: int, count: int) -> None:
         for index in range(0, sweep.pitch, LANES):
             sums, coef = load(sweep.intercepts, index), sweep.coef[index:]
             for entry in range(start, stop):
-                sums = fused(load(coef, sweep.source.columns[entry] * sweep.pitch), sparse_value(sweep, entry), sums)
+                factors = load(coef, sweep.source.columns[entry] * sweep.pitch)
+                sums = fused(factors, sparse_value(sweep.source, entry), sums)
             store(block.scores, i * sweep.pitch + index, sums)
 
 

@@ -9,8 +9,7 @@ from fastml._core.jit import kernel
 from fastml._core.memory import Floats
 from fastml._core.rows import fused, round_up
 from fastml._core.simd import LANES, floats, load, minimum, smallest, store
-from fastml._engines.linear.blocks import Block, entries_of, fetch, fetch_sparse_row, or_else
-from fastml._engines.linear.products import sparse_value
+from fastml._engines.linear.blocks import Block, entries_of, fetch, fetch_sparse_row, or_else, sparse_value
 from fastml._engines.linear.sweeping import LOSS, Sweep, add_shards, new_sweep, run_sweep
 from fastml._engines.linear.table import Table, Weights, check_finite
 
@@ -86,7 +85,7 @@ def _tally_entries(sweep: Sweep, block: Block, first: int, count: int) -> None:
         (start, stop), sums = entries_of(sweep.source, row), block.sums[round_up(sweep.n_scores) + label * width :]
         block.sums[label] += weight
         for entry in range(start, stop):
-            value, column = sparse_value(sweep, entry), sweep.source.columns[entry]
+            value, column = sparse_value(sweep.source, entry), sweep.source.columns[entry]
             sums[column] += value * weight
             if has_squares:
                 sums[plane + column] += value * weight * value

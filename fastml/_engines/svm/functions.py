@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse
 from numpy.typing import NDArray
 
+from fastml._core.density import is_well_filled
 from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.memory import Int64s, Routine, Struct, invoke
 from fastml._core.precision import Values, new_values, span_of
@@ -130,7 +131,7 @@ class Space:
     """A formula on the rows of a table. `cost` is about the cycles that a value in float32 takes."""
 
     def __init__(self, X: Matrix, formula: Formula) -> None:
-        if not isinstance(X, np.ndarray) and X.nnz >= _DENSE_ENOUGH * X.shape[0] * X.shape[1]:
+        if is_well_filled(X, _DENSE_ENOUGH):
             X = X.toarray()
         self.X, self.formula, self.points, self.is_dense = X, formula, as_points(X), isinstance(X, np.ndarray)
         self.is_given, kind = formula.kind == PRECOMPUTED, formula.kind

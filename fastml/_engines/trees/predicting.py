@@ -154,7 +154,8 @@ def _give_sparse(walk: Walk, X: Matrix) -> Kernel:
 def _readable_blocks(X: Matrix, densifies: bool) -> Iterator[tuple[int, Matrix]]:
     """Yield first rows, and from there on contiguous floats or a CSR array."""
     is_dense = isinstance(X, np.ndarray)
-    if X.flags.forc and X.flags.aligned and X.dtype in (np.float32, np.float64) if is_dense else not densifies:
+    is_readable = not is_dense or (X.flags.forc and X.flags.aligned and X.dtype in (np.float32, np.float64))
+    if is_readable and not densifies:
         yield 0, X
         return
     step, dtype = max(1, _CONVERTED_CELLS // X.shape[1]), np.float32 if np.can_cast(X.dtype, np.float32) else np.float64
