@@ -140,3 +140,15 @@ def test_whitening_is_exact_beside_a_column_in_any_unit(shape, seed, unit):
     X[:, 1], X[:, -1] = -2 * X[:, 0], unit * X[:, -1]
     rank = min(shape) - 1
     assert_allclose(np.cov(PCA(whiten=True).fit_transform(X)[:, :rank].T), np.eye(rank), atol=1e-6)
+
+
+@pytest.mark.parametrize("gaps", [(0, 1e-3), (0, 1e-4), (0, 0, 1e-5), (1e-5, 2e-5), (0, 0), (1e-4, 0, 1e-7)])
+@pytest.mark.parametrize("seed", range(4))
+def test_dependent_columns_cost_nearly_dependent_ones_no_digits(gaps, seed):
+    random = np.random.default_rng(seed)
+    X = random.normal(size=(200, 6))
+    X = np.c_[X, X @ random.normal(size=(6, len(gaps))) + random.normal(size=(200, len(gaps))) * gaps]
+    model, lengths = PCA().fit(X), np.linalg.svdvals(X - X.mean(axis=0))
+    assert_allclose(model.singular_values_, lengths, rtol=1e-10, atol=1e-12)
+    assert_allclose(np.linalg.norm(model.transform(X), axis=0), lengths, rtol=1e-10, atol=1e-11)
+    assert_allclose(model.components_ @ model.components_.T, np.eye(len(lengths)), atol=1e-13)

@@ -18,7 +18,7 @@ from fastml._engines.linear.design import Design
 from fastml._engines.linear.moments import Moments
 
 TRUSTED = 1e-6  # Eigenvalues of float64 products above this share of the largest have ten digits.
-_VANISHING = 1e-13  # A combination of columns of length 1 that is shorter counts as zero.
+VANISHING = 1e-13  # A combination of columns of length 1 that is shorter counts as zero.
 _NOISE_RANGE = 1e-12, 1e-4  # For the share of a column that may be rounding.
 _MOST_ROUNDS = 3
 
@@ -85,28 +85,36 @@ def root_of(design: Design, moments: Moments) -> Floats:
         return factor.root()
     live = np.flatnonzero(moments.squares[:width])
     units = np.sqrt(moments.squares[live])
-    # `gram` holds the products of the design times each row of `basis`, which `inverse` undoes.
-    basis, inverse = np.zeros((2, len(live), width))
-    basis[np.arange(len(live)), live], inverse[np.arange(len(live)), live] = 1 / units, units
     gram = moments.products[np.ix_(live, live)] / np.outer(units, units)
-    for n_rounds in range(_MOST_ROUNDS + 1):
-        values, vectors = scipy.linalg.eigh(gram, driver="evd", check_finite=False)
-        basis, inverse = vectors.T @ basis, vectors.T @ inverse
-        n_short = int(np.count_nonzero(values < TRUSTED * values.max(initial=1)))
-        if not n_short or n_rounds == _MOST_ROUNDS:
+    squares, vectors = scipy.linalg.eigh(gram, driver="evd", check_finite=False)
+    # The design times each row of `basis` gives columns at right angles, with these `squares`. `inverse` undoes that.
+    basis, inverse = np.zeros((2, len(live), width))
+    basis[:, live], inverse[:, live] = vectors.T / units, vectors.T * units
+    is_unsure = squares < TRUSTED * squares.max(initial=1)
+    for _ in range(_MOST_ROUNDS):
+        if not is_unsure.any():
             break
-        gram, measured = np.diag(values), design.gradient(basis[:n_short]) @ basis.T
-        gram[:n_short], gram[:, :n_short] = measured, measured.T
+        gram = np.diag(squares)
+        gram[is_unsure] = measured = design.gradient(basis[is_unsure]) @ basis.T
+        gram[:, is_unsure], own = measured.T, measured[:, is_unsure]
         # Of the two measurements of a product, that of the shorter direction has the smaller error.
-        own, squares = measured[:, :n_short], gram.diagonal().copy()
-        gram[:n_short, :n_short] = np.where(squares[:n_short, None] <= squares[:n_short], own, own.T)
-        kept = np.flatnonzero(squares > _VANISHING**2 * np.square(basis[:, live] * units).sum(axis=1))
-        lengths = np.sqrt(squares[kept])[:, None]
-        basis, inverse = basis[kept] / lengths, inverse[kept] * lengths
-        if not (kept < n_short).any():
-            return inverse
-        gram = gram[np.ix_(kept, kept)] / (lengths * lengths.T)
-    return np.sqrt(np.maximum(values, 0))[:, None] * inverse
+        gram[np.ix_(is_unsure, is_unsure)] = np.where(own.diagonal()[:, None] <= own.diagonal(), own, own.T)
+        order, squares, mixes = _eliminate(gram)
+        basis = scipy.linalg.solve_triangular(mixes, basis[order], trans="T", unit_diagonal=True, check_finite=False)
+        inverse, before = mixes @ inverse[order], gram.diagonal()[order]
+        is_unsure = (squares < TRUSTED * before) & (before > VANISHING**2)
+    return (np.sqrt(squares.clip(0))[:, None] * inverse)[squares > VANISHING**2]
+
+
+def _eliminate(gram: Floats) -> tuple[NDArray[np.intp], Floats, Floats]:
+    """Return an order, squares D and a unit triangle U, such that UᵀDU is the matrix in that order.
+
+    Each direction loses its parts along longer ones. Turning both would carry the shorter's errors into the longer.
+    """
+    upper, order, rank, _ = lapack.dpstrf(gram, tol=VANISHING**2)
+    lengths, mixes = upper.diagonal()[:rank], np.eye(len(gram))
+    mixes[:rank] = np.triu(upper[:rank]) / lengths[:, None]
+    return order - 1, np.append(lengths**2, np.zeros(len(gram) - rank)), mixes
 
 
 class Dependence(NamedTuple):

@@ -9,7 +9,7 @@ from scipy.linalg import lapack
 from fastml._core.memory import Floats
 from fastml._core.rows import round_up
 from fastml._engines.linear.design import Design
-from fastml._engines.linear.factoring import TRUSTED, root_of
+from fastml._engines.linear.factoring import TRUSTED, VANISHING, root_of
 from fastml._engines.linear.least_squares import reduce_wide
 
 _ROUGH_PASSES, _USUAL_PASSES, _MOST_PASSES = 6, 25, 2000
@@ -34,23 +34,37 @@ def _is_accurate(least: float, largest: float, squares: Floats, design: Design, 
     return least >= max(largest, squares.max()) * (TRUSTED / 1000 if design.is_float32 else TRUSTED)
 
 
-def _polished(products: Floats, squares: Floats, vectors: Floats, ridge: float) -> tuple[Floats, Floats] | None:
+def _polished(
+    products: Floats, squares: Floats, vectors: Floats, ridge: float, measure: Callable[[Floats], Floats]
+) -> tuple[Floats, Floats] | None:
     """Return all eigenpairs of the products, each accurate for its own size plus a ridge, or None if these can't be.
 
     All pairs of vectors turn at once by the tiny angles that Jacobi's method would find. That takes the largest
-    values' rounding errors out of the small ones, for much less than a stable factorisation.
+    values' rounding errors out of the small ones, for much less than a stable factorisation. Where the products'
+    own rounding is too much, `measure` multiplies by them on the rows themselves.
     """
     if len(vectors) < len(products):
         return None
-    inner = vectors @ products @ vectors.T
-    values = inner.diagonal().copy()
-    if not (values + ridge > TRUSTED * (np.square(vectors) @ squares)).all():
-        return None  # The products' own rounding is too much for some.
-    inner = (inner + inner.T) / 2
+    inner, is_zero = vectors @ products @ vectors.T, np.zeros(len(vectors), bool)
+    is_short = ~(inner.diagonal() + ridge > TRUSTED * (np.square(vectors) @ squares))
+    if is_short.any():
+        images, vectors = measure(vectors[is_short]), vectors.copy()
+        own, mixes = np.linalg.eigh(images @ vectors[is_short].T)
+        vectors[is_short] = mixes.T @ vectors[is_short]
+        inner[is_short] = mixes.T @ images @ vectors.T
+        inner[:, is_short] = inner[is_short].T
+        blur = np.abs(own).max() * TRUSTED
+        is_zero[is_short] = np.abs(own) + blur * 1e-9 < VANISHING**2 * (np.square(vectors[is_short]) @ squares)
+        if not (is_zero[is_short] | (own > blur)).all():
+            return None
+    values, inner = np.where(is_zero, 0.0, inner.diagonal()), (inner + inner.T) / 2
     inner.flat[:: len(inner) + 1] = 0
     gaps, sizes, roots = values[:, None] - values, np.abs(inner), np.sqrt(values + ridge)
     turns = sizes < _TINY_ANGLE * np.abs(gaps)
-    if not (sizes < np.where(turns, 1e-6, 1e-9) * roots * roots[:, None]).all():  # Turning squares an error.
+    is_settled = sizes < np.where(turns, 1e-6, 1e-9) * roots * roots[:, None]  # Turning squares an error.
+    if is_zero.any():
+        is_settled |= (turns & (is_zero | is_zero[:, None])) | (is_zero & is_zero[:, None])
+    if not is_settled.all():
         return None
     order = np.argsort(-values, kind="stable")
     return values[order].clip(0), (vectors + inner / np.where(turns, gaps, np.inf) @ vectors)[order]
@@ -86,7 +100,13 @@ def by_columns(
         if not _is_accurate(found[-1] + ridge, found[0], squares, design, error):
             if error > TRUSTED**2:
                 return by_columns(design, count, ridge)
-            polished = _polished(products, squares[live], rows, ridge)
+
+            def measure(some: Floats) -> Floats:
+                whole = np.zeros((len(some), width))
+                whole[:, live] = some
+                return design.gradient(whole)[:, live]
+
+            polished = _polished(products, squares[live], rows, ridge, measure)
             found, rows = polished or _svd(root_of(design, moments)[:, live], completes=True)[1:]
         values[: min(n_live, len(found))], vectors[:n_live, live] = found[:n_live], rows[:n_live]
     vectors[np.arange(n_live, count), np.flatnonzero(squares == 0)[: count - n_live]] = 1
