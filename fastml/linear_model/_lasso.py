@@ -13,7 +13,6 @@ from fastml._core.memory import Floats
 from fastml._engines.linear import lasso
 from fastml._engines.linear.coordinates import Rules
 from fastml._engines.linear.design import Design, Solution
-from fastml._engines.linear.moments import Moments
 from fastml._sklearn_bridge import StrOptions, as_configured_sparse, validates_parameters
 from fastml.linear_model._base import COUNT, NOT_NEGATIVE, SHARE, LinearRegressor
 
@@ -47,32 +46,6 @@ _ATTRIBUTES = """coef_ : ndarray of shape (n_features,) or (n_targets, n_feature
     dual_gap_ : float or ndarray of shape (n_targets,)
         The most by which the objective can be above its minimum.
     {input}"""
-
-
-def solve_by_coordinates(
-    design: Design,
-    targets: Floats,
-    l1s: Floats,
-    l2s: Floats,
-    rules: Rules,
-    starts: Floats | None = None,
-    moments: Moments | None = None,
-) -> tuple[Solution, list[lasso.Path]]:
-    """There are penalties for each column of targets. Any `moments` are with the centred targets."""
-    width, paths, uses_gram = design.table.n_columns, [], moments is None and lasso.suits_one_gram(design, len(l1s))
-    levels = design.levels_of(targets) if uses_gram else design.mean_of(targets)
-    moments = design.moments(targets)[0] if uses_gram else moments
-    coef = np.zeros((len(l1s), width))
-    for index, row in enumerate(coef):
-        problem = l1s[index : index + 1], l2s[index : index + 1], rules, None if starts is None else starts[index]
-        if moments is None:
-            paths.append(lasso.path_by_passes(design, targets[:, index] - levels[index], *problem))
-        else:
-            paths.append(lasso.path_from_moments(moments, width, width + index, *problem))
-        row[paths[-1].columns] = paths[-1].coef[0]
-    levels = levels + [path.levels[0] for path in paths]
-    n_iter = max(int(path.n_rounds[0]) for path in paths)
-    return Solution(coef, levels, design.origin, n_iter, all(path.has_converged for path in paths)), paths
 
 
 def alpha_grid(design: Design, y: Floats, alphas: Any, l1_ratios: Floats, eps: float, positive: bool) -> Floats:
@@ -240,7 +213,9 @@ class ElasticNet(CoordinateModel):
         self.__dict__.setdefault("intercept_", 0.0)
         starts = self._start_point(design.origin, targets.shape[1])[:, :-1] if is_warm else None
         penalties = self._penalties(np.full(targets.shape[1], self.alpha * design.weight))
-        self._keep_descent(y, design, solve_by_coordinates(design, targets, *penalties, self._rules(), starts), dtype)
+        self._keep_descent(
+            y, design, lasso.solve_by_coordinates(design, targets, *penalties, self._rules(), starts), dtype
+        )
 
     def _penalties(self, strengths: Floats) -> tuple[Floats, Floats]:
         return strengths * self.l1_ratio, strengths * (1 - self.l1_ratio)

@@ -12,7 +12,7 @@ from fastml._base.passes import float_type, solving, warn_unless
 from fastml._base.progress import Progress, Reporting
 from fastml._core.memory import Floats
 from fastml._engines.linear.design import Design
-from fastml._engines.linear.lasso import held_out_errors
+from fastml._engines.linear.lasso import held_out_errors, solve_by_coordinates
 from fastml._sklearn_bridge import StrOptions, is_routing_enabled, refuse_unrouted, validates_parameters
 from fastml.linear_model._base import COUNT, POSITIVE, SHARE
 from fastml.linear_model._lasso import (
@@ -23,7 +23,6 @@ from fastml.linear_model._lasso import (
     alpha_grid,
     enet_path,
     lasso_path,
-    solve_by_coordinates,
 )
 
 _PARAMETERS = f"""alphas : int or array-like, default=100

@@ -13,11 +13,11 @@ from fastml._core.memory import Floats
 from fastml._engines.linear import least_squares
 from fastml._engines.linear.coordinates import Rules
 from fastml._engines.linear.design import Design, Solution
+from fastml._engines.linear.lasso import solve_by_coordinates
 from fastml._engines.linear.least_squares import Spectrum
 from fastml._engines.linear.table import Table
 from fastml._sklearn_bridge import StrOptions, validates_parameters
 from fastml.linear_model._base import COUNT, NOT_NEGATIVE, LinearRegressor
-from fastml.linear_model._lasso import solve_by_coordinates
 
 _WIDEST_POSITIVE = 2048  # For the method that is exact, and keeps a dense matrix.
 

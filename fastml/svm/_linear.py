@@ -12,7 +12,7 @@ from fastml._base.passes import read_usable_weights, solving, warn_unless
 from fastml._base.progress import Progress, Reporting
 from fastml._base.tables import read_matrix
 from fastml._base.targets import class_weights, read_labels, rows_with_weight
-from fastml._core.density import is_well_filled
+from fastml._core.density import is_small, is_well_filled
 from fastml._core.memory import Floats
 from fastml._core.reports import Report, map_parts
 from fastml._core.threads import Cancellation
@@ -27,7 +27,6 @@ from fastml._sklearn_bridge import Interval, StrOptions, validates_parameters
 from fastml.linear_model._base import POSITIVE, LinearClassifier
 
 _FAR = 20  # Standard deviations.
-_FEW_CELLS = 1 << 16
 _HOPELESS = 1e30
 _EASY_ASCENT, _TRIED_EPOCHS = 10, 200  # C times a row's mean square, up to which few epochs are needed.
 _CELLS_WORTH_THREADS = 1 << 15
@@ -120,8 +119,8 @@ class LinearSVC(Reporting, LinearClassifier):
                 raise ValueError(
                     f"This solver needs samples of at least 2 classes, but got one class: {draft.classes_[0]}"
                 )
-            is_small = rows.shape[0] * rows.shape[1] <= _FEW_CELLS  # SciPy's calls would then take most of the time.
-            with solving(draft, rows.toarray() if is_small and is_well_filled(rows) else rows) as table:
+            # On a small table, SciPy's calls would take most of the time.
+            with solving(draft, rows.toarray() if is_small(rows) and is_well_filled(rows) else rows) as table:
                 draft._fit(table.canonical(), labels, weights, progress)
         return self
 

@@ -59,14 +59,26 @@ def test_products(drawn, n_scores, is_single):
     assert_array_equal(table.dense_copy(), X)
     assert_allclose(product(table.with_rows(np.arange(len(X))), coef, intercepts), found, atol=1e-4)
     rows, shift = X.astype("f4" if is_single else "f8", order="C"), random.normal(size=X.shape[1])
-    assert_allclose(direct_product(rows, coef, intercepts, shift, 3), (rows - shift) @ coef.T + intercepts, atol=1e-12)
-    assert_allclose(direct_product(rows, coef, intercepts, None, 3), rows @ coef.T + intercepts, atol=1e-12)
-    found = direct_product(FORMS["cut columns"](rows), coef[:1], intercepts[:1], shift, 3)
+    plain, shifted = Table(rows, 3), Table(rows, 3, shift=shift)
+    assert_allclose(direct_product(rows, coef, intercepts, shifted), (rows - shift) @ coef.T + intercepts, atol=1e-12)
+    assert_allclose(direct_product(rows, coef, intercepts, plain), rows @ coef.T + intercepts, atol=1e-12)
+    found = direct_product(FORMS["cut columns"](rows), coef[:1], intercepts[:1], shifted)
     assert_allclose(found, (rows - shift) @ coef[:1].T + intercepts[0], atol=1e-12)
     rows[random.integers(len(rows)), -1] = np.nan
     for bad, count in ((rows, n_scores), (np.asfortranarray(rows), 1)):
         with pytest.raises(NotFiniteError):
-            direct_product(bad, coef[:count], intercepts[:count], None, 3)
+            direct_product(bad, coef[:count], intercepts[:count], plain)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(("n_columns", "n_scores"), [(2049, 1), (2100, 3), (3100, 10), (700, 77)])
+def test_products_of_wide_tables_both_ways(n_columns, n_scores, dtype):
+    random = np.random.default_rng(0)
+    X, shift = random.normal(size=(41, n_columns)).astype(dtype), random.normal(size=n_columns)
+    table, coef = Table(X, 3, shift=shift), random.normal(size=(n_scores, n_columns))
+    found = direct_product(X, coef, np.arange(n_scores), table)
+    assert_allclose(found, (X - shift) @ coef.T + np.arange(n_scores), atol=1e-11)
+    assert_allclose(product(table.transposed(), found.T[:1], 0.0), (X - shift).T @ found[:, :1], atol=1e-9)
 
 
 def test_products_with_many_coefficients():

@@ -109,3 +109,13 @@ def test_groups_reach_the_splitter_and_bad_folds_are_refused():
         LassoCV(cv=[(np.arange(50), np.arange(50, 70))]).fit(X, y)
     with pytest.raises(ValueError, match="no rows of positive weight"):
         LassoCV().fit(X, y, np.arange(60) > 20)
+
+
+@pytest.mark.parametrize("shared", [0, 3, 300])
+def test_float32_gives_the_coefficients_of_its_values_in_float64(shared):
+    X, y, weights = problem((3000, 120))
+    X, y = np.float32(X + shared * X[:, :1] + 50), np.c_[y, X[:, 7] - y]
+    single, double = (ElasticNet(0.002).fit(rows, y, weights) for rows in (X, X.astype(float)))
+    assert_allclose(single.coef_, double.coef_, atol=2e-7 * np.abs(double.coef_).max(), rtol=0)
+    assert_array_equal(single.coef_ == 0, double.coef_ == 0)
+    assert_allclose(single.predict(X), double.predict(X), atol=1e-4 * (1 + shared))

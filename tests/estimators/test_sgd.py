@@ -14,13 +14,18 @@ from tests.naive import linear as naive
 from tests.support import table, target_for
 
 pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
-every_form = pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
 every_batch = pytest.mark.parametrize("batch_size", [1, 5, 32, 500, None])
 IN_ORDER = {"shuffle": False, "tol": None, "max_iter": 3}
 SLOW = {"learning_rate": "constant", "eta0": 0.003}
 
 
-@every_form
+@pytest.fixture(params=["dense", "sparse", "sparse, made dense"])
+def form(request):
+    if request.param == "sparse":
+        request.getfixturevalue("_stays_sparse")
+    return np.asarray if request.param == "dense" else scipy.sparse.csr_array
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -46,7 +51,6 @@ def test_in_order_the_steps_are_scikit_learns(form, name, options):
         assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-4)
 
 
-@every_form
 @pytest.mark.parametrize("batch_size", [2, 12, 20, 48, None])
 @pytest.mark.parametrize("average", [False, True])
 @pytest.mark.parametrize(

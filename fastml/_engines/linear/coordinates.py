@@ -16,7 +16,7 @@ from fastml._core.threads import batches
 from fastml._engines.linear.jumping import Descent, is_penalised, is_worth_factoring, jump, penalties_of
 from fastml._engines.linear.quadratic import Quadratic, move, slope_at, terms_of
 
-_MOST_FACTORED, _MOST_VISITS, _MOST_JUMPS, _PATIENCE = 1024, 30, 8, 8
+_MOST_FACTORED, _MOST_VISITS, _FIRST_JUMPS, _PATIENCE = 1024, 30, 8, 8
 _FIRST_CALL_CELLS = 1 << 23
 _NOISE = 1e-13  # Of a slope, as a share of the most that it could be.
 
@@ -88,7 +88,7 @@ def _run_rounds(job: Descent, count: int) -> bool:
                 break
             invoke(job.visit, job, False)
         # After a jump that a zero cut short, a visit would only bring that coordinate back.
-        for _ in range(_MOST_JUMPS if not _is_singular(job) else job.n_rounds[at] % 4 == 0):
+        for _ in range(max(_FIRST_JUMPS, job.n_rounds[at]) if not _is_singular(job) else job.n_rounds[at] % 4 == 0):
             invoke(job.jump, job)
             if job.was_solved or not is_worth_factoring(job):
                 break

@@ -82,36 +82,44 @@ def _log_of_one_plus(values: Vector) -> Vector:
 
 @kernel
 def _softmax(job: _Job, part: int) -> None:
-    """A lane per row, as classes are often too few to fill a vector."""
     (start, stop), width = _rows_of(job, part), job.n_scores
     for first in range(start, stop, LANES):
-        scores, count = job.scores[first * width :], min(LANES, stop - first)
-        tops, sums = floats(-math.inf), floats(0.0)
-        for index in range(width):
-            tops = maximum(tops, _column(job, scores[index:], count))
-        for index in range(width):
-            gaps = _column(job, scores[index:], count) - tops
-            powers = _power(gaps)
-            sums += powers
-            _set_column(job, scores[index:], count, gaps if job.takes_logs else powers)
-        last = log(sums) if job.takes_logs else 1.0 / sums
-        for index in range(width):
-            some = _column(job, scores[index:], count)
-            _set_column(job, scores[index:], count, some - last if job.takes_logs else some * last)
+        normalise_rows(job.scores[first * width :], (min(LANES, stop - first), width, width), job.takes_logs)
 
 
 @helper
-def _column(job: _Job, scores: Float64s, count: int) -> Vector:
+def normalise_rows(scores: Float64s, shape: tuple[int, int, int], takes_logs: bool) -> tuple[Vector, Vector]:
+    """Apply the softmax to up to eight rows, and return what it takes off each: the top score, and then the rest.
+
+    The shape is their number, width and pitch. Each row gets a lane, as classes are often too few to fill a vector.
+    """
+    (count, width, pitch), tops, sums = shape, floats(-math.inf), floats(0.0)
+    for index in range(width):
+        tops = maximum(tops, _column(scores[index:], count, pitch))
+    for index in range(width):
+        gaps = _column(scores[index:], count, pitch) - tops
+        powers = _power(gaps)
+        sums += powers
+        _set_column(scores[index:], count, pitch, gaps if takes_logs else powers)
+    logs, inverses = log(sums), 1.0 / sums
+    for index in range(width):
+        some = _column(scores[index:], count, pitch)
+        _set_column(scores[index:], count, pitch, some - logs if takes_logs else some * inverses)
+    return tops, logs
+
+
+@helper
+def _column(scores: Float64s, count: int, pitch: int) -> Vector:
     values = floats(0.0)
     for lane in range(LANES):
-        values = with_lane(values, lane, scores[min(lane, count - 1) * job.n_scores])
+        values = with_lane(values, lane, scores[min(lane, count - 1) * pitch])
     return values
 
 
 @helper
-def _set_column(job: _Job, scores: Float64s, count: int, values: Vector) -> None:
+def _set_column(scores: Float64s, count: int, pitch: int, values: Vector) -> None:
     for lane in range(LANES):
-        scores[min(lane, count - 1) * job.n_scores] = lane_of(values, lane)
+        scores[min(lane, count - 1) * pitch] = lane_of(values, lane)
 
 
 @kernel

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fastml._core.density import is_small, is_well_filled
 from fastml._core.memory import Floats, as_records
 from fastml._core.rows import round_up
 from fastml._core.simd import padded
 from fastml._core.threads import run_parallel
 from fastml._engines.linear.gradients import Differentiator
-from fastml._engines.linear.stepping import ROWS_AT_ONCE, RUNNERS, SCHEDULES, Epoch, Learner, shuffle
+from fastml._engines.linear.stepping import N_PREPARED, ROWS_AT_ONCE, RUNNERS, SCHEDULES, Epoch, Learner, shuffle
 from fastml._engines.linear.table import Table, Weights
 
 _MARGIN_LOSSES = {"hinge", "squared_hinge", "perceptron", "binomial", "modified_huber"}  # Their targets are 0 and 1.
@@ -49,15 +50,11 @@ class Stochastic:
     """Updates copies of the coefficients. `rates` may be changed between epochs."""
 
     def __init__(self, problem: Problem, settings: Settings, coef: Floats, intercepts: Floats, n_seen: float) -> None:
-        table, (n_scores, width) = problem.table, coef.shape
-        if table.is_dense and table.X.strides[1] != table.X.itemsize:  # Each row would take a cache miss per value.
-            table = Table(np.ascontiguousarray(table.X), table.n_threads)
-        self._table = table = (table.canonical() if settings.schedule in ("pa1", "pa2") else table).with_rows(
-            problem.rows
-        )
+        n_scores, width = coef.shape
+        self._table = table = _quickest_form(problem.table, settings).with_rows(problem.rows)
         self._job = job = _new_epoch(problem, table, settings)
         self._waiting: list[int] = []
-        self._runner = RUNNERS[settings.loss, table.is_dense and settings.batch_size == 1 and not settings.l1]
+        self._runner = RUNNERS[settings.loss, settings.batch_size == 1 and not settings.l1, table.is_dense]
         self._arrays, learners = padded(3 * n_scores * round_up(width), np.float64), []
         self._arrays = self._arrays[: 3 * n_scores * round_up(width)].reshape(3, n_scores, -1)
         self.coef, self.coef_sums = self._arrays[:2, :, :width]
@@ -74,7 +71,7 @@ class Stochastic:
         self.rates[:] = settings.rate
         job.blocks = table.new_blocks(min(table.n_threads, n_scores) if table.n_cells > 1 << 12 else 1, ROWS_AT_ONCE)
         for block in job.blocks.originals:
-            block.scores, block.sums = padded(2 * job.batch_size + 16, np.float64), padded(16, np.float64)
+            block.scores, block.sums = padded(2 * job.batch_size + 16, np.float64), padded(N_PREPARED, np.float64)
         job.blocks = as_records(job.blocks.originals)
 
     def run_epoch(self, waiting: list[int], seed: int | None) -> None:
@@ -84,6 +81,17 @@ class Stochastic:
         if waiting != self._waiting:
             self._waiting, self._job.waiting = waiting, 2 * np.array(waiting)
         run_parallel(self._runner, self._job, len(self._job.blocks))
+
+
+def _quickest_form(table: Table, settings: Settings) -> Table:
+    """Return the table, or a copy that is quicker to read in any order, epoch after epoch."""
+    X = table.X
+    # Short sparse rows end at places that the CPU can't foresee. But they pay an L1 penalty at other times.
+    if is_small(X) and (table.is_dense or (is_well_filled(X) and not settings.l1)):
+        return Table(np.ascontiguousarray(X if table.is_dense else X.toarray(), np.float64), table.n_threads)
+    if table.is_dense and X.strides[1] != X.itemsize:  # Each row would take a cache miss per value.
+        return Table(np.ascontiguousarray(X), table.n_threads)
+    return table.canonical() if settings.schedule in ("pa1", "pa2") else table
 
 
 def _new_epoch(problem: Problem, table: Table, settings: Settings) -> Epoch:
@@ -97,7 +105,7 @@ def _new_epoch(problem: Problem, table: Table, settings: Settings) -> Epoch:
     job.schedule = SCHEDULES.index(settings.schedule)
     job.batch_size = min(settings.batch_size or table.n_rows, table.n_rows)
     job.intercept_share = settings.fits_intercept * (
-        1 if table.is_dense or job.batch_size > 1 else _SPARSE_INTERCEPT_SHARE
+        1 if problem.table.is_dense or job.batch_size > 1 else _SPARSE_INTERCEPT_SHARE
     )
     if settings.schedule == "optimal":  # The first step is then as long as the coefficients are expected to be.
         job.head_start = settings.alpha**-0.75

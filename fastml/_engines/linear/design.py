@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fastml._core.memory import Floats
 from fastml._engines.linear.gradients import Differentiator, Gradient
 from fastml._engines.linear.moments import Moments, moments_of
+from fastml._engines.linear.products import product
 from fastml._engines.linear.table import (
     NotFiniteError,
     Table,
@@ -139,6 +140,8 @@ class Design:
         factors = factors * self.root_weights[:, None]
         if self.centres:
             factors -= np.outer(self.root_weights**2 / self.weight, factors.sum(axis=0))
+        if factors.shape[1] == 1 and self.table.is_dense and not self.is_tall:  # Long rows would overflow a block.
+            return product(self.table.transposed(), factors.T, 0.0).T
         return Differentiator(self.table, "squared_error", -factors, None, factors.shape[1]).at_zero().by_coef
 
     def copy(self) -> Floats:

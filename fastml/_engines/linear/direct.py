@@ -13,11 +13,12 @@ from fastml._core.simd import LANES, Vector, floats, padded, store, sum_of, unzi
 from fastml._core.spans import prefetch
 from fastml._core.threads import run_parallel
 from fastml._engines.linear.blocks import or_else
-from fastml._engines.linear.table import check_finite, spanned_values
+from fastml._engines.linear.table import Table, check_finite, spanned_values
 from fastml._engines.linear.tile import BEST_HEIGHT, register_tile
 
 _PRODUCTS_WORTH_A_THREAD, _FEW_PRODUCTS = 1 << 16, 1 << 21
-_MOST_CACHED = 1 << 16  # Coefficients, which every few rows meet anew.
+_MOST_CACHED = 1 << 14  # Coefficients, which every few rows meet anew. Wider tables are taken in bands.
+_LEAST_BAND = 256
 _BYTES_AHEAD, _VALUES_AHEAD = 4096, 128
 _CACHED_SCORES = 1 << 13
 
@@ -29,9 +30,11 @@ class _Job(Struct):
     column_step: int  # If it lies by column.
     n_rows: int
     n_scores: int
+    band: int  # The columns that a tile meets.
     coef: Float64s
     intercepts: Float64s
-    shift: Float64s  # Empty for zeros.
+    shift: Float64s  # Empty for zeros, as is the next.
+    row_shifts: Float64s
     scratch: Float64s  # For tiles.
     scores: Float64s
     n_parts: int
@@ -43,22 +46,29 @@ def is_suitable(X: Any, n_scores: int) -> bool:
         return False
     if not X.flags.c_contiguous:
         return n_scores == 1 and X.strides[0] == X.itemsize
-    is_cached = X.shape[1] * round_up(n_scores) <= _MOST_CACHED
+    is_cached = min(X.shape[1], _LEAST_BAND) * round_up(n_scores) <= 4 * _MOST_CACHED
     return n_scores == 1 or len(X) < LANES or (is_cached and (X.itemsize == 8 or X.size * n_scores <= _FEW_PRODUCTS))
 
 
-def direct_product(X: NDArray[Any], coef: Floats, intercepts: Any, shift: Floats | None, n_threads: int) -> Floats:
-    """Return `(X - shift) @ coef.T + intercepts`."""
+def goes_by_column(X: NDArray[Any]) -> bool:
+    return len(X) >= LANES and not X.flags.c_contiguous
+
+
+def direct_product(X: NDArray[Any], coef: Floats, intercepts: Any, table: Table) -> Floats:
+    """Return `(X - shifts) @ coef.T + intercepts`, with the table's shifts. Those of rows need X to go by column."""
+    shift, n_threads = table.shift, table.n_threads
     n_parts = max(min(n_threads, X.size * len(coef) // _PRODUCTS_WORTH_A_THREAD), 1)
     scores, coef = np.empty((len(X), len(coef))), np.ascontiguousarray(coef, np.float64)
     job, work = _Job(width=X.shape[1], scores=scores, n_parts=n_parts), _add_up_rows
     job.shift = np.ascontiguousarray(() if shift is None else shift, np.float64)
     if has_few_rows := len(X) < LANES:  # The coefficients then stream past them.
         X, coef = coef, np.subtract(X, 0.0 if shift is None else shift, dtype=np.float64, order="C")
-    elif not X.flags.c_contiguous:
+    elif goes_by_column(X):
         work, job.column_step = _add_up_columns, X.strides[1] // X.itemsize
+        job.row_shifts = np.ascontiguousarray(() if table.row_shifts is None else table.row_shifts)
     elif len(coef) > 1 or shift is not None:
-        share = round_up(X.shape[1]) * (round_up(len(coef)) + BEST_HEIGHT) + 2 * LANES
+        job.band = min(max(_MOST_CACHED // round_up(len(coef)) & -LANES, _LEAST_BAND), round_up(X.shape[1]))
+        share = job.band * (round_up(len(coef)) + BEST_HEIGHT) + 2 * LANES
         job.scratch, work = padded(n_parts * share, np.float64)[:-LANES], _tile_rows
     job.n_rows, job.n_scores, job.coef = len(X), len(coef), coef
     job.intercepts = np.zeros(len(coef)) + (0.0 if has_few_rows else intercepts)
@@ -137,22 +147,23 @@ def _add_up_columns(job: _Job, part: int) -> None:
         scores = job.scores[start : min(start + _CACHED_SCORES, stop)]
         for column in range(0, job.width, 4):
             if len(job.float32s):
-                totals += _add_four_columns(job, job.float32s[start:], column, scores)
+                totals += _add_four_columns(job, job.float32s, column, start, scores)
             else:
-                totals += _add_four_columns(job, job.float64s[start:], column, scores)
+                totals += _add_four_columns(job, job.float64s, column, start, scores)
     if sum_of(totals) != 0:
         job.has_overflowed = True
 
 
 @helper
-def _add_four_columns(job: _Job, values: Any, first: int, scores: Float64s) -> Vector:
+def _add_four_columns(job: _Job, values: Any, first: int, start: int, scores: Float64s) -> Vector:
     """Return zeros if the scores stay finite."""
     totals, stop = floats(0.0), min(first + 4, job.width)
     for row in range(0, len(scores), LANES):
         count = len(scores) - row
         sums = load_floats(scores, row, count) if first else floats(job.intercepts[0])
+        shifts = load_floats(job.row_shifts, start + row, count) if len(job.row_shifts) else floats(0.0)
         for column in range(first, stop):
-            some = _streamed(values, column * job.column_step + row, count, _VALUES_AHEAD)
+            some = _streamed(values, column * job.column_step + start + row, count, _VALUES_AHEAD) - shifts
             sums = fused(some - or_else(job.shift, column, 0.0), job.coef[column], sums)
         store_some(scores, row, sums, count)
         totals += sums * 0.0
@@ -160,10 +171,12 @@ def _add_four_columns(job: _Job, values: Any, first: int, scores: Float64s) -> V
 
 
 @helper
-def _keep_scores(out: tuple[Float64s, int, Vector], row: int, sums: Vector) -> None:
-    scores, pitch, intercepts = out
+def _keep_scores(out: tuple[Float64s, int, Vector, int], row: int, sums: Vector) -> None:
+    """With a `count` of scores to add to, leave all others as they are."""
+    scores, pitch, intercepts, count = out
     if row * pitch < len(scores):
-        store_some(scores, row * pitch, sums + intercepts, len(scores) - row * pitch)
+        before = load_floats(scores, row * pitch, count) if count else intercepts
+        store_some(scores, row * pitch, sums + before, count or len(scores) - row * pitch)
 
 
 _tile = register_tile(LANES, fused, _keep_scores, BEST_HEIGHT)
@@ -172,35 +185,36 @@ _tile = register_tile(LANES, fused, _keep_scores, BEST_HEIGHT)
 @kernel
 def _tile_rows(job: _Job, part: int) -> None:
     """Write a line of scores for each row. Each part lays out the coefficients for itself, in panels."""
-    width, n_scores, pitch, totals = job.width, job.n_scores, round_up(job.width), floats(0.0)
+    n_scores, totals = job.n_scores, floats(0.0)
     rows = job.scratch[len(job.scratch) // job.n_parts * part :]
-    panels = rows[BEST_HEIGHT * pitch :]
-    for index in range(n_scores):
-        for column in range(width):
-            panels[(index & -LANES) * width + column * LANES + index % LANES] = job.coef[index * width + column]
-    stop = job.n_rows * (part + 1) // job.n_parts
-    for first in range(job.n_rows * part // job.n_parts, stop, BEST_HEIGHT):
-        if len(job.float32s):
-            _read_rows(job, job.float32s, rows, first, stop)
-        else:
-            _read_rows(job, job.float64s, rows, first, stop)
-        # Whole vectors are quicker to store. What they spill into the next row is overwritten, in this order.
-        for index in range(n_scores - 1 & -LANES, -1, -LANES):
-            scores = job.scores[first * n_scores + index : stop * n_scores]
-            out = scores, n_scores, load_floats(job.intercepts, index, n_scores - index)
-            _tile(out, (rows, 1, pitch), (panels[index * width :], LANES), width)
-        last = min(first + BEST_HEIGHT, stop) * n_scores
-        for place in range(first * n_scores, last, LANES):
-            totals = totals + load_floats(job.scores, place, last - place) * 0.0
+    panels, stop = rows[BEST_HEIGHT * job.band :], job.n_rows * (part + 1) // job.n_parts
+    for left in range(0, job.width, job.band):
+        depth = min(job.band, job.width - left)
+        for index in range(n_scores):
+            for at in range(depth):
+                panels[(index & -LANES) * depth + at * LANES + index % LANES] = job.coef[index * job.width + left + at]
+        for first in range(job.n_rows * part // job.n_parts, stop, BEST_HEIGHT):
+            if len(job.float32s):
+                _read_rows(job, job.float32s, rows, (first, stop), left)
+            else:
+                _read_rows(job, job.float64s, rows, (first, stop), left)
+            # Whole vectors are quicker to store. What they spill into the next row is overwritten, in this order.
+            for index in range(n_scores - 1 & -LANES, -1, -LANES):
+                scores, count = job.scores[first * n_scores + index : stop * n_scores], n_scores - index
+                out = scores, n_scores, load_floats(job.intercepts, index, count), count if left else 0
+                _tile(out, (rows, 1, job.band), (panels[index * depth :], LANES), depth)
+            last = min(first + BEST_HEIGHT, stop) * n_scores
+            for place in range(first * n_scores, last, LANES):
+                totals = totals + load_floats(job.scores, place, last - place) * 0.0
     if sum_of(totals) != 0:
         job.has_overflowed = True
 
 
 @helper
-def _read_rows(job: _Job, values: Any, rows: Float64s, first: int, stop: int) -> None:
-    width, ahead = job.width, max(BEST_HEIGHT * job.width, _BYTES_AHEAD // 8)
-    for column in range(0, width, LANES):
+def _read_rows(job: _Job, values: Any, rows: Float64s, bounds: tuple[int, int], left: int) -> None:
+    (first, stop), width, ahead = bounds, job.width, max(BEST_HEIGHT * job.width, _BYTES_AHEAD // 8)
+    for column in range(left, min(left + job.band, width), LANES):
         shift = load_floats(job.shift, column, width - column) if len(job.shift) else floats(0.0)
         for i in range(min(BEST_HEIGHT, stop - first)):
             some = _streamed(values, (first + i) * width + column, width - column, ahead)
-            store(rows, i * round_up(width) + column, some - shift)
+            store(rows, i * job.band + column - left, some - shift)

@@ -6,11 +6,11 @@ import numpy as np
 
 from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.losses import LINEAR_LOSSES, Loss
-from fastml._core.memory import Float64s, Floats
+from fastml._core.memory import Floats
 from fastml._core.rows import load_floats, store_some
-from fastml._core.simd import LANES, Vector, floats, lane_numbers, lane_of, largest, load, maximum, store, sum_of, where
-from fastml._core.vector_math import exp, log
+from fastml._core.simd import LANES, Vector, floats, lane_numbers, load, store, sum_of, where, with_lane
 from fastml._engines.linear.blocks import Block, or_else
+from fastml._engines.linear.deciding import normalise_rows
 from fastml._engines.linear.products import clear_scores, gradient_of, new_gradient_sweep, set_coefficients
 from fastml._engines.linear.sweeping import LOSS, SLOPES, Sweep, run_sweep
 from fastml._engines.linear.table import Table, Weights
@@ -111,32 +111,23 @@ def _residuals(sweep: Sweep, block: Block, first: int, count: int) -> None:
     block.totals[LOSS] += sum_of(losses) / 2
 
 
-@helper
-def exponentiate(scores: Float64s, size: int) -> tuple[float, float]:
-    """Replace scores, in whole vectors, by their exponentials less the top one; return that and their sum."""
-    tops, sums = floats(-np.inf), floats(0.0)
-    for index in range(0, size, LANES):
-        tops = maximum(where(lane_numbers() < size - index, load(scores, index), -np.inf), tops)
-    top = largest(tops)
-    for index in range(0, size, LANES):
-        powers = where(lane_numbers() < size - index, exp(load(scores, index) - top), 0.0)
-        store(scores, index, powers)
-        sums += powers
-    return top, sum_of(sums)
-
-
 @kernel
 def _softmax(sweep: Sweep, block: Block, first: int, count: int) -> None:
-    loss, n_scores = 0.0, sweep.n_scores
+    losses, n_scores, pitch = floats(0.0), sweep.n_scores, sweep.pitch
+    for start in range(0, count, LANES):
+        n_rows, scores, owns = min(LANES, count - start), block.scores[start * pitch :], floats(0.0)
+        for lane in range(LANES):
+            i = min(lane, n_rows - 1)
+            owns = with_lane(owns, lane, scores[i * pitch + int(sweep.targets[first + start + i])])
+        levels = normalise_rows(scores, (n_rows, n_scores, pitch), False)
+        weights = load_floats(sweep.weights, first + start, n_rows) if len(sweep.weights) else floats(1.0)
+        losses += where(lane_numbers() < n_rows, (levels[0] - owns + levels[1]) * weights, 0.0)
     for i in range(count):
-        scores, label = block.scores[i * sweep.pitch :], int(sweep.targets[first + i])
-        own, weight = scores[label], or_else(sweep.weights, first + i, 1.0)
-        top, total = exponentiate(scores, n_scores)
-        loss += weight * (top - own + lane_of(log(floats(total)), 0))
+        label, weight = int(sweep.targets[first + i]), or_else(sweep.weights, first + i, 1.0)
         for index in range(0, n_scores, LANES):
-            shares = load(scores, index) * (1 / total)
+            shares = load(block.scores, i * pitch + index)
             _leave_slopes(sweep, block, i, index, where(lane_numbers() == label - index, shares - 1.0, shares) * weight)
             if len(sweep.curvatures):
                 curvatures = shares * (1.0 - shares) * weight
                 store_some(sweep.curvatures, (first + i) * n_scores + index, curvatures, n_scores - index)
-    block.totals[LOSS] += loss
+    block.totals[LOSS] += sum_of(losses)

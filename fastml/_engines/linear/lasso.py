@@ -10,7 +10,8 @@ from fastml._core.memory import Floats
 from fastml._core.reports import Report, divided, map_parts
 from fastml._engines.linear import quadratic
 from fastml._engines.linear.coordinates import Rules, descend, move_to
-from fastml._engines.linear.design import Design
+from fastml._engines.linear.design import DOUBLE_ERROR, Design, Solution
+from fastml._engines.linear.factoring import cholesky
 from fastml._engines.linear.least_squares import is_direct
 from fastml._engines.linear.moments import Moments, moments_of
 from fastml._engines.linear.products import product
@@ -18,6 +19,7 @@ from fastml._engines.linear.table import check_finite
 
 Indices = NDArray[np.int64]
 _FIRST_COLUMNS, _POINTS_PER_CHECK, _FRESH_STARTS = 256, 8, 6
+_MENDED_TOL = 1e-10  # Below what float32 coefficients can show.
 
 
 class Path(NamedTuple):
@@ -29,6 +31,52 @@ class Path(NamedTuple):
     gaps: Floats
     n_rounds: NDArray[np.int64]
     has_converged: bool
+
+
+def solve_by_coordinates(
+    design: Design,
+    targets: Floats,
+    l1s: Floats,
+    l2s: Floats,
+    rules: Rules,
+    starts: Floats | None = None,
+    moments: Moments | None = None,
+) -> tuple[Solution, list[Path]]:
+    """There are penalties for each column of targets. Any `moments` are with the centred targets."""
+    width, uses_gram, are_rough = design.table.n_columns, moments is None and suits_one_gram(design, len(l1s)), False
+    levels = design.levels_of(targets) if uses_gram else design.mean_of(targets)
+    if uses_gram:
+        moments, are_rough = _quickest_moments(design, targets, rules)
+
+    def solve(rules: Rules, starts: Floats | None) -> tuple[Floats, list[Path]]:
+        coef, paths = np.zeros((len(l1s), width)), []
+        for index, row in enumerate(coef):
+            problem = l1s[index : index + 1], l2s[index : index + 1], rules, None if starts is None else starts[index]
+            if moments is None:
+                paths.append(path_by_passes(design, targets[:, index] - levels[index], *problem))
+            else:
+                paths.append(path_from_moments(moments, width, width + index, *problem))
+            row[paths[-1].columns] = paths[-1].coef[0]
+        return coef, paths
+
+    coef, paths = solve(rules, starts)
+    if moments and are_rough:  # One pass makes the slopes exact at this point, which leaves the square of the error.
+        slopes = design.error_gradient(coef, targets, np.ones(len(coef), bool), levels + moments.means[width:])
+        moments.products[width:, :width] = coef @ moments.products[:width, :width] - slopes
+        coef, mended = solve(rules._replace(tol=_MENDED_TOL), coef)
+        paths = [old._replace(coef=new.coef, levels=new.levels) for old, new in zip(paths, mended, strict=True)]
+    levels = levels + [path.levels[0] for path in paths]
+    n_iter = max(int(path.n_rounds[0]) for path in paths)
+    return Solution(coef, levels, design.origin, n_iter, all(path.has_converged for path in paths)), paths
+
+
+def _quickest_moments(design: Design, targets: Floats, rules: Rules) -> tuple[Moments, bool]:
+    """Also return whether they have float32's errors, which they may under a loose tolerance if well conditioned."""
+    width, (moments, error) = design.table.n_columns, design.moments(targets, may_be_single=rules.tol >= 1e-5)
+    if error == DOUBLE_ERROR:
+        return moments, False
+    factor = cholesky(moments.products[:width, :width], moments.squares[:width], 0.0, error)
+    return (moments, True) if factor and factor.error < 1e-3 else (design.moments(targets)[0], False)
 
 
 def suits_one_gram(design: Design, n_points: int) -> bool:
@@ -105,9 +153,7 @@ def path_by_passes(
         found, n_good = job.path[:, : len(columns)], len(job.path)
         n_rounds[points], gaps[points] = n_rounds[points] + job.n_rounds, job.gaps
         if len(columns) < table.n_columns:
-            whole = np.zeros((len(found), table.n_columns))
-            whole[:, columns] = found
-            residuals = -design.gradient(whole, np.broadcast_to(y[:, None], (len(y), len(found))))
+            residuals = _pulls_at(design, y, columns, found)
             every = (residuals if rules.is_positive else np.abs(residuals)) - 1e-13 * np.sqrt(target_squares) * lengths
             if (is_wrong := np.delete(every, columns, axis=1).max(axis=1) > l1s[points]).any():
                 n_good, model = int(is_wrong.argmax()), None
@@ -122,6 +168,16 @@ def path_by_passes(
     return Path(
         columns, path, -(path @ design.means[columns]), gaps, n_rounds.clip(max=rules.max_rounds), has_converged
     )
+
+
+def _pulls_at(design: Design, y: Floats, columns: Indices, coef: Floats) -> Floats:
+    """Return each column's product with the residuals, for rows of coefficients of some columns."""
+    if design.table.is_dense and not design.is_tall:  # Few of so many columns make the scores.
+        residuals = y[:, None] - product(design.table.with_columns(columns), coef, 0.0)
+        return design.add_rows(residuals * design.root_weights[:, None])
+    whole = np.zeros((len(coef), design.table.n_columns))
+    whole[:, columns] = coef
+    return -design.gradient(whole, np.broadcast_to(y[:, None], (len(y), len(coef))))
 
 
 def _model_for(design: Design, columns: Indices, pulls: Floats, coef: Floats) -> quadratic.Quadratic:

@@ -234,7 +234,8 @@ def _proximal(objective: Objective, point: Floats, l1: float, tol: float, max_ro
         if gain <= goal and sizes.max() <= l1:
             return rounds.end(here, Outcome(_last_step(evaluate, here, step), n_rounds, stepper.was_sound))
         trial = _search(evaluate, here, step, gain)
-        if trial is None or earlier_gain <= gain < _ROUNDING * here.value:
+        is_stuck = trial and trial.length < 1 and trial.value >= here.value  # Rounding hides what is left.
+        if trial is None or is_stuck or earlier_gain <= gain < _ROUNDING * here.value:
             return rounds.end(here, Outcome(here.point, n_rounds, stepper.was_sound and gain < 1e-9 * here.value))
         if trial.length < 1 or (n_rounds > 3 and gain > earlier_gain / 10):
             objective.sample_size *= 2

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import softmax
 
-from fastml._core.memory import Floats
+from fastml._core.jit import kernel
+from fastml._core.memory import Float64s, Floats, Int64s
 from fastml._core.random import GOLDEN_SHARE
 from fastml._engines.linear.design import Design
 from fastml._engines.linear.factoring import cholesky
@@ -126,10 +127,9 @@ class Objective:
         size = int(max(self.sample_size * min(2 * share, 1), _FEWEST_SAMPLED))
         if 2 * size > len(curvatures) or not total > 0:
             return Sample(design.table, slice(None), 1.0, 0.0)
-        marks = (np.arange(size) + np.arange(size) * GOLDEN_SHARE % 1) * (total / size)
-        drawn = curvatures.cumsum().searchsorted(marks, "right").clip(max=len(curvatures) - 1)
-        rows, counts = np.unique(drawn[curvatures[drawn] > 0], return_counts=True)
-        table, factors = design.table.with_rows(rows), counts * (total / size) / curvatures[rows]
+        rows, factors = np.empty(size, np.int64), np.empty(size)
+        count = _draw(curvatures, total / size, rows, factors)
+        table, factors, rows = design.table.with_rows(rows[:count]), factors[:count], rows[:count]
         # A rare column may be all but missing from the sample, and would then seem to have no curvature.
         seen = tally(table, None)
         seen_variances = (seen.centred_squares if design.centres else seen.squares)[0] / len(rows)
@@ -224,6 +224,21 @@ class Objective:
             return np.append(step - is_pivot * (shares @ step), 0) / factor
 
         return divide
+
+
+@kernel
+def _draw(odds: Float64s, spacing: float, rows: Int64s, factors: Float64s) -> int:
+    """Lay the odds end to end and mark one place in each stretch. Return how many rows have a mark."""
+    end, mark, n_marks, count = 0.0, 0.0, 0, 0
+    for row in range(len(odds)):
+        end, before = end + odds[row], n_marks
+        while mark < end and n_marks < len(rows):
+            n_marks += 1
+            mark = (n_marks + n_marks * GOLDEN_SHARE - int(n_marks * GOLDEN_SHARE)) * spacing
+        if n_marks > before:
+            rows[count], factors[count] = row, (n_marks - before) * spacing / odds[row]
+            count += 1
+    return count
 
 
 def _factored(products: Floats, squares: Floats, ridge: Floats) -> Metric:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastml._core.blas import one_blas_thread
+from fastml._core.density import is_small
 from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.memory import Floats
 from fastml._core.rows import fused, narrow, round_up, store_some
@@ -19,18 +20,16 @@ from fastml._engines.linear.table import Table, check_finite
 from fastml._engines.linear.tile import HEIGHT, new_tile, widths_for
 
 _MANY, _CACHED_CELLS = 128, 1 << 18
-_FEW_CELLS = 1 << 16  # Converting these costs less than setting up a sweep.
 
 
 def product(table: Table, coef: Floats, intercepts: Any, dtype: Any = np.float64, *, is_single: bool = False) -> Any:
     """Return `table @ coef.T + intercepts`. `is_single` lets a float32 table be multiplied in float32."""
     is_single = is_single and table.is_dense and table.X.dtype == np.float32 and len(coef) > LANES
-    is_whole = table.rows is None and table.columns is None and table.row_shifts is None and table.threshold is None
-    X = table.X
-    if is_whole and table.is_dense and X.size <= _FEW_CELLS and not direct.is_suitable(X, len(coef)):
+    is_whole, X = table.rows is None and table.columns is None and table.threshold is None, table.X
+    if is_whole and table.is_dense and is_small(X) and not direct.is_suitable(X, len(coef)):
         X = np.ascontiguousarray(X, np.float64)
-    if is_whole and direct.is_suitable(X, len(coef)):
-        return direct.direct_product(X, coef, intercepts, table.shift, table.n_threads).astype(dtype, copy=False)
+    if is_whole and direct.is_suitable(X, len(coef)) and (table.row_shifts is None or direct.goes_by_column(X)):
+        return direct.direct_product(X, coef, intercepts, table).astype(dtype, copy=False)
     if table.is_dense and table.threshold is None and len(coef) >= _MANY and coef.size >= _CACHED_CELLS:
         return _product_by_blas(table, coef, intercepts, dtype, np.float32 if is_single else np.float64)
     sweep = new_sweep(table, len(coef), is_single=is_single)

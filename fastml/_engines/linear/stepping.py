@@ -5,6 +5,7 @@ averaged steps is `scale_sum * coef + lag`. The L1 penalty is cumulative (Tsuruo
 A step thus touches only the columns that its rows have.
 """
 
+import itertools
 import math
 from typing import Any
 
@@ -27,6 +28,7 @@ from fastml._core.simd import (
     sum_of,
     to_floats,
     where,
+    with_lane,
 )
 from fastml._core.spans import prefetch
 from fastml._core.vector_math import exp, log
@@ -44,6 +46,7 @@ from fastml._engines.linear.blocks import (
 SCHEDULES = ["constant", "adaptive", "optimal", "invscaling", "pa1", "pa2"]
 _ADAPTIVE, _OPTIMAL, _PA1 = (SCHEDULES.index(name) for name in ("adaptive", "optimal", "pa1"))
 ROWS_AT_ONCE = LANES
+_RATES, _TARGETS, _WEIGHTS, N_PREPARED = range(0, 4 * LANES, LANES)  # Places in a block's `sums`.
 _LEAST_SCALE = 1e-4
 _STEPS_BEFORE_DECAY = 100
 
@@ -87,7 +90,7 @@ class Epoch(Struct):
     average_from: float
     learners: Records[Learner]
     waiting: Int64s
-    blocks: Records[Block]  # Per part. `scores` are a batch's slopes and reaches, and `sums` its rows' rates.
+    blocks: Records[Block]  # Per part. `scores` are a batch's slopes and reaches, and `sums` are `_prepare`'s.
 
 
 @kernel
@@ -97,34 +100,38 @@ def shuffle(rows: Int64s, seed: int) -> None:
         rows[i], rows[other] = rows[other], rows[i]
 
 
-def _runner(loss: Loss, is_plain: bool) -> Kernel:
-    """A *plain* epoch takes dense rows one by one, without an L1 penalty. Knowing that drops most branches."""
+def _runner(loss: Loss, is_plain: bool, is_dense: bool) -> Kernel:
+    """A *plain* epoch takes rows one by one, without an L1 penalty. Knowing that drops most branches."""
     terms = loss.terms
 
     def run_epoch(job: Epoch, part: int) -> None:
         n_rows, block, loaded = job.source.n_rows, job.blocks[part], -1
         # The learners take turns on rows that are read once for all of them.
-        stretch = ROWS_AT_ONCE if is_plain and not job.is_wide else n_rows
+        stretch = ROWS_AT_ONCE if is_plain and is_dense and not job.is_wide else n_rows
         for start in range(0, n_rows, stretch):
             for index in range(part, len(job.waiting), len(job.blocks)):
                 learner, rows = job.learners[job.waiting[index]], (start, min(start + stretch, n_rows))
-                loaded = _learn(job, learner, block, rows, loaded, terms, is_plain)
+                loaded = _learn(job, learner, block, rows, loaded, terms, (is_plain, is_dense))
         for index in range(part, len(job.waiting), len(job.blocks)):
             _end_epoch(job, job.learners[job.waiting[index]])
 
-    return Kernel(run_epoch, variant=f"{loss.name}_{is_plain}")
+    return Kernel(run_epoch, variant=f"{loss.name}_{is_plain}_{is_dense}")
 
 
-RUNNERS = {(name, plain): _runner(loss, plain) for name, loss in LINEAR_LOSSES.items() for plain in (False, True)}
+RUNNERS = {
+    (name, *form): _runner(loss, *form)
+    for name, loss in LINEAR_LOSSES.items()
+    for form in itertools.product((False, True), repeat=2)
+}
 
 
 @helper
 def _learn(
-    job: Epoch, learner: Learner, block: Block, rows: tuple[int, int], loaded: int, terms: Any, is_plain: bool
+    job: Epoch, learner: Learner, block: Block, rows: tuple[int, int], loaded: int, terms: Any, form: tuple[bool, bool]
 ) -> int:
     """Step through a range of rows. `loaded` numbers the rows at hand, before and as returned."""
-    (start, stop), first_seen = rows, learner.n_seen - rows[0]
-    batch_size, is_dense = 1 if is_plain else job.batch_size, is_plain or bool(block.read)
+    (start, stop), (is_plain, is_dense), first_seen = rows, form, learner.n_seen - rows[0]
+    batch_size = 1 if is_plain else job.batch_size
     total = learner.objective if start else 0.0
     fetches = is_dense and not job.is_wide and not (is_plain and loaded == start // ROWS_AT_ONCE)  # Once for all.
     for first in range(start, stop, batch_size):
@@ -135,10 +142,10 @@ def _learn(
             if fetches:
                 fetch(job.source, i + 2 * ROWS_AT_ONCE, 1, 0, 1)
             if i % ROWS_AT_ONCE == 0:
-                store(block.sums, 0, _rates(job, learner, first_seen + i))
+                _prepare(job, learner, block, i, first_seen + i)
             weight, loss, slope, reach = _derive(job, learner, block, i, terms, is_dense)
             losses, squares, slope = losses + weight * loss, squares + weight * slope * slope, weight * slope
-            rates += block.sums[i % ROWS_AT_ONCE]
+            rates += block.sums[_RATES + i % ROWS_AT_ONCE]
             if not is_plain:
                 block.scores[2 * (i - first)], block.scores[2 * (i - first) + 1] = slope, reach
         total = total + losses
@@ -200,6 +207,22 @@ def _values_of(job: Epoch, block: Block, i: int, is_at_hand: bool) -> Float64s:
 
 
 @helper
+def _prepare(job: Epoch, learner: Learner, block: Block, first: int, n_seen: float) -> None:
+    """Leave the next rows' rates, targets and weights in the block. Row by row, the class would take a branch."""
+    targets = weights = floats(1.0)
+    for lane in range(ROWS_AT_ONCE):
+        row = job.source.rows[min(first + lane, job.source.n_rows - 1)]
+        targets = with_lane(targets, lane, job.targets[row])
+        weights = with_lane(weights, lane, or_else(job.weights, row, 1.0))
+    if job.is_classifier:
+        weights = weights * where(targets == learner.label, floats(learner.own_weight), learner.other_weight)
+        targets = where(targets == learner.label, floats(1.0), job.other_target)
+    store(block.sums, _RATES, _rates(job, learner, n_seen))
+    store(block.sums, _TARGETS, targets)
+    store(block.sums, _WEIGHTS, weights)
+
+
+@helper
 def _rates(job: Epoch, learner: Learner, n_seen: float) -> Vector:
     """Return the learning rates of the next rows."""
     counts = to_floats(lane_numbers()) + n_seen
@@ -226,12 +249,8 @@ def _batch_rate(job: Epoch, learner: Learner, rates: float, count: int, loss_per
 @helper
 def _derive(job: Epoch, learner: Learner, block: Block, i: int, terms: Any, is_dense: bool) -> tuple[float, ...]:
     """Return a row's weight, loss and slope, and its *reach*: how much of its error a step at rate 1 takes away."""
-    source, row = job.source, job.source.rows[i]
-    target, weight = job.targets[row], or_else(job.weights, row, 1.0)
-    if job.is_classifier:
-        is_own = target == learner.label
-        target = where(is_own, 1.0, job.other_target)
-        weight = weight * where(is_own, learner.own_weight, learner.other_weight)
+    source, lane = job.source, i % ROWS_AT_ONCE
+    target, weight = block.sums[_TARGETS + lane], block.sums[_WEIGHTS + lane]
     total = square = 0.0
     needs_square = job.schedule >= _PA1 or job.curvature > 0
     if is_dense:
