@@ -6,6 +6,7 @@ rounds; a ratio is the fastest peer's time over fastml's.
 
 import argparse
 import contextlib
+import ctypes
 import dataclasses
 import fnmatch
 import functools
@@ -14,7 +15,6 @@ import importlib.util
 import multiprocessing
 import pickle
 import statistics
-import time
 import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -72,11 +72,9 @@ def _prepare(case: Case, library: str) -> None:
 
 
 def _run_round(case: Case, library: str) -> Result:
-    gc.collect()
-    Path("/proc/self/clear_refs").write_text("5")  # Restarts Linux's count of peak memory.
-    resident, model, started = _memory("VmRSS"), case.model(_data, library), time.perf_counter()
-    model.fit(_data.X, _data.y)
-    fit, peak = time.perf_counter() - started, _memory("VmHWM") - resident
+    model, times = case.model(_data, library), []
+    peak = peak_bytes(lambda: times.append(timeit.timeit(lambda: model.fit(_data.X, _data.y), number=1)))
+    [fit] = times
     if fit < 0.2:
         fit = _best_time(lambda: model.fit(_data.X, _data.y))
     if not case.predicts:
@@ -94,6 +92,16 @@ def _run_round(case: Case, library: str) -> Result:
 def _best_time(work: Callable[[], Any]) -> float:
     first = timeit.timeit(work, number=1)
     return min([first, *timeit.repeat(work, number=1, repeat=min(20, int(0.5 / first)))])
+
+
+def peak_bytes(work: Callable[[], Any]) -> int:
+    """Return how much the process grows during some work. It needs Linux and glibc."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Or the work would get memory that is already counted.
+    Path("/proc/self/clear_refs").write_text("5")  # Restarts the count of the peak.
+    resident = _memory("VmRSS")
+    work()
+    return _memory("VmHWM") - resident
 
 
 def _memory(field: str) -> int:

@@ -1,15 +1,24 @@
-"""Look for slow corners in every estimator: `python -m benchmarks.corners {beside,forms,growth,start} [NAME ...]`.
+"""Look for slow corners in every estimator: `python -m benchmarks.corners SEARCH [NAME ...]`.
 
-`beside` times each method on each form of input beside scikit-learn's. `forms` sets each form beside fastml's own time
-on a float64 array, which is quick enough for large tables. `growth` makes the rows, and then the columns, ten times as
-many. `start` times a new process's first fit and prediction, with an empty cache and with a filled one.
+- `beside` times each method on each form of input beside scikit-learn's.
+- `settings` does so for one parameter at a time that is not at its default.
+- `memory` sets the peak of a fit beside scikit-learn's, both with the input.
+- `forms` sets each form beside fastml's own time on a float64 array, which is quick enough for large tables.
+- `growth` makes the rows, and then the columns, ten times as many.
+- `start` times a new process's first fit and prediction, with an empty cache and with a filled one.
+
 The worst come last. To judge a corner beside all peers, make it a case for `benchmarks.compare`.
 """
 
 import argparse
+import contextlib
 import fnmatch
+import functools
 import importlib
+import itertools
+import math
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -29,6 +38,7 @@ from sklearn.utils import get_tags
 from sklearn.utils.validation import has_fit_parameter
 
 import fastml
+from benchmarks.compare import peak_bytes
 from benchmarks.peers import new_model
 
 KINDS = {
@@ -62,6 +72,26 @@ _FORMS: dict[str, Callable[[Any], Any]] = {
     "20 classes": np.asarray,
     "text labels": np.asarray,
 }
+_NUMBERS = {  # Words and flags come from each estimator's own constraints.
+    "max_depth": [3],
+    "max_leaf_nodes": [200],
+    "min_samples_leaf": [50],
+    "max_features": [0.5],
+    "max_samples": [0.3],
+    "ccp_alpha": [1e-3],
+    "subsample": [0.5],
+    "max_bins": [16],
+    "n_iter_no_change": [3],
+    "n_neighbors": [50],
+    "p": [1, 3],
+    "n_clusters": [100],
+    "n_init": [5],
+    "n_components": [3],
+    "C": [100],
+    "l1_ratio": [0.9],
+    "batch_size": [32],
+}
+_UNTRIED = "verbose", "warm_start", "copy", "copy_X", "copy_x", "metric"
 Finding = tuple[float, str]
 
 
@@ -92,26 +122,62 @@ def _best(work: Callable[[], Any], *, compiles: bool) -> float:
     return min([first, *timeit.repeat(work, number=1, repeat=max(min(int(0.1 / first), 10), compiles))])
 
 
-def _times(library: str, name: str, X: Any, y: Any, options: dict[str, Any]) -> dict[str, float]:
-    model, compiles = _new(library, name), library == "fastml"
+def _times(
+    library: str, name: str, X: Any, y: Any, options: dict[str, Any], setting: dict[str, Any] | None = None
+) -> dict[str, float]:
+    model, compiles = _new(library, name).set_params(**setting or {}), library == "fastml"
     times = {"fit": _best(lambda: model.fit(X, y, **options), compiles=compiles)}
     for method in (each for each in _METHODS if hasattr(model, each)):
         times[method] = _best(lambda method=method: getattr(model, method)(X[:20_000]), compiles=compiles)
     return times
 
 
-def _beside(name: str, given: argparse.Namespace) -> Iterator[Finding]:
-    has_namesake = hasattr(importlib.import_module(f"sklearn.{KINDS[name].split('.')[0]}"), name)
-    problems = {form: _problem(name, form, given.rows, given.columns) for form in given.forms if has_namesake}
+def _has_namesake(name: str) -> bool:
+    return hasattr(importlib.import_module(f"sklearn.{KINDS[name].split('.')[0]}"), name)
+
+
+def _compare(name: str, problems: dict[str, Any]) -> Iterator[Finding]:
     time.sleep(0.3)  # Until the threads of scikit-learn's BLAS have stopped spinning.
-    ours = {form: _times("fastml", name, *problem) for form, problem in problems.items() if problem}
-    for form, times in ours.items():
-        try:
-            theirs = _times("scikit-learn", name, *problems[form])
-        except ValueError, TypeError:
-            continue  # It lacks this form.
-        for method in times.keys() & theirs.keys():
-            yield times[method] / theirs[method], f"{method}, {form}: {times[method] * 1e3:.3g} ms"
+    times: dict[str, dict[str, Any]] = {"fastml": {}, "scikit-learn": {}}
+    for library, label in itertools.product(times, problems if _has_namesake(name) else ()):
+        with contextlib.suppress(ValueError, TypeError, NotImplementedError):  # It lacks this form or setting.
+            times[library][label] = _times(library, name, *problems[label])
+    for label, theirs in times["scikit-learn"].items():
+        if (ours := times["fastml"].get(label)) is None:
+            yield math.inf, f"refused, {label}"
+            continue
+        for method in ours.keys() & theirs.keys():
+            yield ours[method] / theirs[method], f"{method}, {label}: {ours[method] * 1e3:.3g} ms"
+
+
+def _beside(name: str, given: argparse.Namespace) -> Iterator[Finding]:
+    problems = {form: _problem(name, form, given.rows, given.columns) for form in given.forms}
+    return _compare(name, {form: problem for form, problem in problems.items() if problem})
+
+
+def _settings(name: str, given: argparse.Namespace) -> Iterator[Finding]:
+    model, problem, problems = _new("fastml", name), _problem(name, "float64", given.rows, given.columns), {}
+    for parameter, default in model.get_params(deep=False).items():
+        rules = [] if parameter in _UNTRIED else model._parameter_constraints.get(parameter, [])
+        values = [word for rule in rules for word in getattr(rule, "options", ())] + [not default] * (
+            "boolean" in rules
+        )
+        for value in {*values, *_NUMBERS.get(parameter, ())} - {repr(default), str(default)}:
+            problems[f"{parameter}={value}"] = *problem, {parameter: value}
+    return _compare(name, problems)
+
+
+def _memory(name: str, given: argparse.Namespace) -> Iterator[Finding]:
+    for form in given.forms if _has_namesake(name) else ():
+        if (problem := _problem(name, form, given.rows, given.columns)) is None:
+            continue
+        (X, y, options), peaks = problem, []
+        _new("fastml", name).fit(X, y, **options)  # Compiling takes memory too.
+        with contextlib.suppress(ValueError, TypeError):
+            for library in ("fastml", "scikit-learn"):
+                peaks.append(peak_bytes(functools.partial(_new(library, name).fit, X, y, **options)) / 1e6)
+            size = len(pickle.dumps(X)) / 1e6
+            yield (peaks[0] + size) / (peaks[1] + size), f"{form}: {peaks[0]:.0f} / {peaks[1]:.0f} MB beside {size:.0f}"
 
 
 def _forms(name: str, given: argparse.Namespace) -> Iterator[Finding]:
@@ -154,7 +220,7 @@ def _start(name: str, _given: argparse.Namespace) -> Iterator[Finding]:
 
 
 def main() -> None:
-    searches = {"beside": _beside, "forms": _forms, "growth": _growth, "start": _start}
+    searches = {each.__name__[1:]: each for each in (_beside, _settings, _memory, _forms, _growth, _start)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("search", choices=list(searches))
     parser.add_argument("patterns", nargs="*", default=["*"], help="estimators, such as 'Hist*'")
@@ -164,8 +230,9 @@ def main() -> None:
     given, findings = parser.parse_args(), []
     warnings.simplefilter("ignore")
     for name in sorted(name for name in KINDS if any(fnmatch.fnmatch(name, each) for each in given.patterns)):
-        findings += [(figure, f"{name}: {text}") for figure, text in searches[given.search](name, given)]
-        print(name, file=sys.stderr)
+        found = [(figure, f"{name}: {text}") for figure, text in searches[given.search](name, given)]
+        print("{:.2f}  {}".format(*max(found, default=(0, name))), file=sys.stderr)
+        findings += found
     for figure, text in sorted(findings):
         print(f"{figure:7.2f}  {text}")
 
