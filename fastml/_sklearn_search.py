@@ -9,7 +9,7 @@ from sklearn.exceptions import FitFailedWarning
 from sklearn.model_selection import check_cv
 from sklearn.model_selection._search import BaseSearchCV
 
-from fastml._sklearn_bridge import undone_on_error
+from fastml._sklearn_callbacks import undone_on_error
 
 
 class StepwiseSearch(BaseSearchCV):

@@ -4,7 +4,7 @@ from typing import Any
 
 import sklearn
 
-from fastml._sklearn_bridge import CALLBACK_ATTRIBUTES
+from fastml._sklearn_callbacks import CALLBACK_ATTRIBUTES
 
 
 def take_settings(model: Any, state: dict[str, Any]) -> dict[str, Any]:

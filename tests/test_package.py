@@ -15,9 +15,7 @@ PACKAGE = Path(fastml.__file__).parent
 LAYERS = {
     "_core": 0,
     "_engines": 1,
-    "_sklearn_bridge": 2,
-    "_sklearn_search": 2,
-    "_sklearn_settings": 2,
+    **{f"_sklearn_{name}": 2 for name in ("bridge", "callbacks", "search", "settings", "trees")},
     "_base": 3,
 }  # Public modules are above these.
 

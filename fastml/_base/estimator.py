@@ -10,11 +10,13 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import scipy.sparse
 from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
 
 from fastml._base.lazy import route_lazy_input
 from fastml._sklearn_bridge import as_configured_sparse
 
 STATE_VERSION = 2
+MAX_SEED = np.iinfo(np.int32).max
 _IMMUTABLE = {type(None), bool, int, float, str}
 
 
@@ -63,6 +65,11 @@ class Estimator(BaseEstimator, metaclass=ABCMeta):
         yield draft
         self.__dict__ = draft.__dict__ | narrow
 
+    def _forget(self, *names: str) -> None:
+        """Drop attributes that an earlier fit may have left."""
+        for name in names:
+            self.__dict__.pop(name, None)
+
     def _plain_state(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_cache"}
         for name in self._sparse_state:
@@ -86,6 +93,12 @@ class Estimator(BaseEstimator, metaclass=ABCMeta):
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         self._restore(self._migrate(*split_version(saved)))
+
+
+def require_fitted(estimator: Any, attribute: str) -> None:
+    """scikit-learn's check alone would take longer than predicting a row."""
+    if attribute not in vars(estimator):
+        check_is_fitted(estimator, attribute)
 
 
 def shallow_copy[Model](model: Model, /, **changes: Any) -> Model:

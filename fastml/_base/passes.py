@@ -6,13 +6,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import assert_all_finite
-from sklearn.utils.validation import check_is_fitted
 
-from fastml._base.tables import read_matrix, result_type
-from fastml._base.targets import Weights, read_weights, rows_with_weight
-from fastml._base.warning import warn
 from fastml._core.blas import one_blas_thread
 from fastml._core.memory import Floats
 from fastml._core.threads import thread_count
@@ -44,24 +39,6 @@ def solving(estimator: Any, X: Any) -> Iterator[Table]:
         yield as_table(estimator, X)
 
 
-def read_usable_weights(sample_weight: Any, X: Any) -> Weights:
-    weights = read_weights(sample_weight, X)
-    rows_with_weight(weights)
-    return weights
-
-
-def read_new_rows(estimator: Any, X: Any, attribute: str) -> Any:
-    """`attribute` is one that a fitted estimator has."""
-    if attribute not in vars(estimator):
-        check_is_fitted(estimator, attribute)
-    return read_matrix(estimator, X, reset=False)
-
-
-def float_type(given: Any, X: Any) -> type:
-    """Return the type of results for input that was read as X."""
-    return result_type(given) if X.dtype == np.float32 else np.float64
-
-
 def linear_scores(
     estimator: Any, X: Any, coef: NDArray[Any], intercepts: Any, dtype: Any = np.float64, **options: Any
 ) -> NDArray[Any]:
@@ -89,8 +66,3 @@ def _few_scores(X: Any, coef: NDArray[Any], shift: Floats | None) -> Floats | No
         return None
     rows = X.astype(np.float64, copy=False) if shift is None else np.subtract(X, shift, dtype=np.float64)
     return np.dot(rows, coef.T)
-
-
-def warn_unless(has_converged: bool, message: str) -> None:
-    if not has_converged:
-        warn(message, ConvergenceWarning)

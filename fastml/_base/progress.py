@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from fastml._base.estimator import Cache, Estimator, shallow_copy
 from fastml._core.reports import Loss, Report
-from fastml._sklearn_bridge import FitTasks, WithCallbacks, undone_on_error
+from fastml._sklearn_callbacks import FitTasks, WithCallbacks, undone_on_error
 
 if TYPE_CHECKING:
     from fastml._base.bar import Bar

@@ -12,6 +12,7 @@ from sklearn.utils import assert_all_finite, check_array
 from sklearn.utils.validation import validate_data
 
 from fastml._base.columns import Categories, columns_of, few_rows_to_matrix, is_frame, to_matrix, to_numbers
+from fastml._base.estimator import require_fitted
 from fastml._base.lazy import refuse_lazy
 from fastml._engines.distances.points import is_finite
 from fastml._engines.trees.problem import MAX_SIDE, Matrix
@@ -19,7 +20,7 @@ from fastml._sklearn_bridge import resolve_categorical_features
 
 # Anything else becomes the first. The engines read these as they are, a piece at a time.
 _NUMBER_TYPES = [np.dtype(code) for code in ("f8", "f4", "?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8")]
-_EXACT_IN_FLOAT32 = {dtype for dtype in _NUMBER_TYPES if np.can_cast(dtype, np.float32)}
+_TYPES_EXACT_IN_FLOAT32 = {dtype for dtype in _NUMBER_TYPES if np.can_cast(dtype, np.float32)}
 _FLOAT64, _FLOAT32 = _NUMBER_TYPES[:2]
 _POLARS_NUMBERS = {"Float64", "Float32", *(f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64))}
 _FEW_ROWS = 16
@@ -37,7 +38,7 @@ def read_training_table(
     if not hasattr(X, "shape"):
         values = None if declared is not None else np.asarray(X)
         X = np.asarray(X, object) if values is None or (finds_all and values.dtype.kind in "US") else values
-    _check_size(X)
+    check_size(X)
     categories = {index: dict(codes) for index, codes in (known or {}).items()}
     if known is None and len(X.shape) == 2:
         categories = {index: {} for index in sorted(find_categorical(estimator, X, declared))}
@@ -66,8 +67,7 @@ def read_table(estimator: Any, X: Any, categories: Categories) -> tuple[Matrix, 
 
 def read_matrix(estimator: Any, X: Any, *, reset: bool) -> Matrix:
     """Return X as an array of numbers in any layout, or in CSR form with sound indices. Its values go unread."""
-    if hasattr(X, "shape"):
-        _check_size(X)
+    check_size(X)
     if _is_plain_array(X) or _is_sound_csr(X):
         if reset:
             vars(estimator).pop("feature_names_in_", None)
@@ -125,7 +125,7 @@ def is_plain_row(estimator: Any, X: Any) -> bool:
 
 def as_float_rows(X: Matrix) -> Matrix:
     """Return a checked array in C order, or CSR array, as the narrower type of float that is exact."""
-    dtype = _FLOAT32 if X.dtype in _EXACT_IN_FLOAT32 else _FLOAT64
+    dtype = _FLOAT32 if X.dtype in _TYPES_EXACT_IN_FLOAT32 else _FLOAT64
     if not isinstance(X, np.ndarray):
         return X.astype(dtype, copy=False)
     return (
@@ -148,9 +148,9 @@ def result_type(X: Any) -> type:
     return np.float32 if getattr(X, "dtype", None) == np.float32 else np.float64
 
 
-def _check_size(X: Any) -> None:
+def check_size(X: Any) -> None:
     refuse_lazy(X)
-    if max((0, *X.shape)) > MAX_SIDE:
+    if max((0, *getattr(X, "shape", ()))) > MAX_SIDE:
         raise ValueError(f"X has shape {X.shape}, but at most {MAX_SIDE} rows and columns are supported.")
 
 
@@ -244,3 +244,14 @@ def _has_missing(estimator: Any, X: Matrix) -> bool:
     extremes = np.array([np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)])
     assert_all_finite(extremes, allow_nan=True, estimator_name=type(estimator).__name__, input_name="X")
     return True
+
+
+def read_new_rows(estimator: Any, X: Any, attribute: str) -> Any:
+    """`attribute` is one that a fitted estimator has."""
+    require_fitted(estimator, attribute)
+    return read_matrix(estimator, X, reset=False)
+
+
+def float_type(given: Any, X: Any) -> type:
+    """Return the type of results for input that was read as X."""
+    return result_type(given) if X.dtype == np.float32 else np.float64

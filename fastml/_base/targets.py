@@ -115,14 +115,14 @@ def class_weights(class_weight: Any, classes: NDArray[Any], labels: NDArray[Any]
     if class_weight == "balanced":
         totals = np.bincount(labels, weights, len(classes))
         return totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, np.inf)
-    factors = compute_class_weight(class_weight, classes=classes, y=classes)
-    if not (np.isfinite(factors).all() and factors.min() >= 0):
-        raise ValueError(f"class_weight must be finite and not negative, got {class_weight!r}.")
-    return factors
+    return _checked_factors(compute_class_weight(class_weight, classes=classes, y=classes), class_weight)
 
 
 def listed_class_weights(class_weight: Any, y: NDArray[Any]) -> NDArray[np.float64]:
-    factors = compute_sample_weight(class_weight, y)
+    return _checked_factors(compute_sample_weight(class_weight, y), class_weight)
+
+
+def _checked_factors(factors: NDArray[Any], class_weight: Any) -> NDArray[Any]:
     if not (np.isfinite(factors).all() and factors.min() >= 0):
         raise ValueError(f"class_weight must be finite and not negative, got {class_weight!r}.")
     return factors
@@ -138,3 +138,9 @@ def rows_with_weight(weights: Weights) -> NDArray[np.intp] | None:
     if not weights.any():
         raise ValueError("Every row has weight zero once class_weight is applied.")
     return None if weights.all() else np.flatnonzero(weights)
+
+
+def read_usable_weights(sample_weight: Any, X: Any) -> Weights:
+    weights = read_weights(sample_weight, X)
+    rows_with_weight(weights)
+    return weights

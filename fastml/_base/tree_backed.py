@@ -8,18 +8,15 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted
 
 from fastml._base.columns import Categories, columns_of, to_matrix
-from fastml._base.estimator import Estimator
+from fastml._base.estimator import Estimator, require_fitted
 from fastml._base.tables import count_categories, read_table, read_training_table
 from fastml._core.threads import thread_count
 from fastml._engines.trees import inspecting, statistics
 from fastml._engines.trees.predicting import Predictor
 from fastml._engines.trees.problem import Matrix
 from fastml._engines.trees.store import Tree
-
-MAX_SEED = np.iinfo(np.int32).max
 
 
 class TreeBacked(Estimator):
@@ -58,8 +55,7 @@ class TreeBacked(Estimator):
         return thread_count(vars(self).get("n_jobs"))
 
     def _predictor(self) -> Predictor:
-        if "_categories" not in vars(self):
-            check_is_fitted(self, "_categories")
+        require_fitted(self, "_categories")
         source, cached = self._predictor_source(), self._cache.get("predictor")
         if cached is None or cached[0] != source:
             cached = self._cache["predictor"] = source, self._new_predictor()

@@ -3,7 +3,7 @@
 from fastml._core.bits import bit_length, count_bits
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Bytes, Float64s, Int32s, Struct
-from fastml._core.simd import LANE_BITS, LANES, load, padded, store_packed
+from fastml._core.simd import LANE_BITS, LANES, load, padded, store_packed, where
 from fastml._core.spans import copy
 
 _MAX_DIGIT_BITS = 11
@@ -125,3 +125,12 @@ def heap_pop(heap: Heap) -> int:
         hole = child
     priorities[hole], heap.items[hole] = priorities[last], heap.items[last]
     return top
+
+
+@helper
+def last_up_to(values: Int32s, start: int, count: int, key: int) -> int:
+    """Return the place of the last value not over the key in an ascending stretch, or else its start."""
+    while count > 1:
+        half = count >> 1
+        start, count = where(values[start + half] <= key, start + half, start), count - half
+    return start

@@ -10,7 +10,7 @@ from fastml._core.memory import Float64s, Struct
 from fastml._core.random import advance, below
 from fastml._core.simd import where
 from fastml._core.spans import copy
-from fastml._core.threads import run_parallel
+from fastml._core.threads import count_parts, part_bounds, run_parallel
 
 # A share that the weights reach exactly counts as reached, however their sums were rounded.
 SLACK = 1 - 2.0**-44
@@ -39,7 +39,7 @@ class _Medians(Struct):
 
 def row_medians(values: NDArray[Any], weights: NDArray[np.float64], n_threads: int) -> NDArray[np.float64]:
     """Return the weighted median of each row's first `len(weights)` values."""
-    n_parts, results = max(1, min(n_threads, values.size >> 12)), np.empty(len(values))
+    n_parts, results = count_parts(n_threads, values.size >> 12), np.empty(len(values))
     job = _Medians(pitch=values.shape[1], weights=np.array(weights[: values.shape[1]], np.float64), n_parts=n_parts)
     job.scratch, step = np.empty(n_parts * (2 * len(weights) + 16)), max(1, _VALUES_PER_CALL // job.pitch)
     for start in range(0, len(values), step):
@@ -53,7 +53,7 @@ def row_medians(values: NDArray[Any], weights: NDArray[np.float64], n_threads: i
 def _take_medians(job: _Medians, part: int) -> None:
     size, n_rows = len(job.weights), len(job.results)
     scratch = job.scratch[part * (len(job.scratch) // job.n_parts) :]
-    for row in range(n_rows * part // job.n_parts, n_rows * (part + 1) // job.n_parts):
+    for row in range(*part_bounds(n_rows, part, job.n_parts)):
         copy(job.values[row * job.pitch :], scratch, size)
         copy(job.weights, scratch[size:], size)
         job.results[row] = select_quantile(scratch[:size], scratch[size:], 0.5, False)

@@ -18,7 +18,7 @@ from typing import Any
 import joblib
 import numba
 
-from fastml._core.jit import Kernel
+from fastml._core.jit import Kernel, helper
 from fastml._core.memory import Struct, address_of_struct, invoke
 
 _BATCH_SECONDS = 0.1  # Python then gets to see Ctrl-C.
@@ -81,6 +81,17 @@ def batches(start: int, stop: int, size: int) -> Iterator[tuple[int, int]]:
         began = time.perf_counter()
         yield start, min(start + size, stop)
         start, size = start + size, size * 2 if time.perf_counter() - began < _BATCH_SECONDS else size
+
+
+def count_parts(n_threads: int, *limits: int) -> int:
+    """Return how many parts to make of some work: at least one."""
+    return max(min(n_threads, *limits), 1)
+
+
+@helper
+def part_bounds(size: int, part: int, n_parts: int) -> tuple[int, int]:
+    """Return where a part starts and stops."""
+    return size * part // n_parts, size * (part + 1) // n_parts
 
 
 def run_parallel(part: Kernel, job: Struct, n_parts: int) -> None:

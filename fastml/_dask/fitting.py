@@ -18,7 +18,7 @@ from fastml._core.threads import most_threads, thread_count
 from fastml._dask import bayes, boosting, forests, kmeans, linear, reading
 from fastml._dask.cluster import train
 from fastml._dask.partitions import aligned_pieces, by_whole_rows, example_row
-from fastml._sklearn_bridge import CALLBACK_ATTRIBUTES
+from fastml._sklearn_callbacks import CALLBACK_ATTRIBUTES
 from fastml.naive_bayes._base import NaiveBayes
 
 

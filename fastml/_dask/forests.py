@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from sklearn.base import is_classifier
 from sklearn.utils import check_random_state
 
-from fastml._base.estimator import shallow_copy
+from fastml._base.estimator import MAX_SEED, shallow_copy
 from fastml._base.progress import UNWATCHED
 from fastml._base.tables import read_table
 from fastml._base.targets import Weights, encode_labels
-from fastml._base.tree_backed import MAX_SEED, count_rows
+from fastml._base.tree_backed import count_rows
 from fastml._core.density import is_well_filled
 from fastml._core.shards import Host, Partition, Shards, fair_shares
 from fastml._dask import reading

@@ -5,6 +5,7 @@ from typing import Any
 
 from sklearn.utils import check_random_state
 
+from fastml._base.estimator import MAX_SEED
 from fastml._base.progress import Progress
 from fastml._core.shards import Shards
 from fastml._dask.reading import check_weights
@@ -19,7 +20,7 @@ def fit(model: Any, shards: Shards, dtype: type) -> None:
     model._check_row_count(spread.n_rows)
     size = max(_SEEDING_ROWS, _SEEDING_ROWS_PER_CLUSTER * model.n_clusters)
     # Drawn by a copy, so that where the sample is all rows, a seed gives the start that it does in memory.
-    seed = int(copy.deepcopy(random).randint(2**31 - 1))
+    seed = int(copy.deepcopy(random).randint(MAX_SEED))
     is_given = model._has_given_start()
     sample: Any = None if is_given else spread.sample(size, seed, favours_far_rows=model.init == "k-means++")
 

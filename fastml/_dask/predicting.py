@@ -88,6 +88,8 @@ def score(estimator: Any, kind: Any, X: Any, y: Any, weights: Any) -> float:
     """Return what the method would for all rows. Only sums come back."""
     X, model = by_whole_rows(X), _snapshot(estimator)
     is_supervised = is_classifier(estimator) or is_regressor(estimator)
+    if hasattr(estimator, "scorer_") and not (is_supervised and estimator.scoring is None):
+        raise TypeError("On Dask, a search scores only by accuracy or R², with scoring=None. Pass X.compute().")
     if is_supervised and y is None:
         raise ValueError("score needs y.")
     measure = _errors if is_regressor(estimator) else _hits if is_supervised else _own_score

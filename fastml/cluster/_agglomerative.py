@@ -11,7 +11,7 @@ from fastml._base.docstrings import documented
 from fastml._base.estimator import Estimator
 from fastml._base.metrics import METRIC_NAMES
 from fastml._base.tables import read_points
-from fastml._engines.linkage.dendrogram import label_rows, top_nodes
+from fastml._engines.linkage.dendrogram import labels_under, top_nodes
 from fastml._sklearn_bridge import HasMethods, Interval, StrOptions, validates_parameters
 from fastml.cluster._merging import merge_all
 
@@ -114,9 +114,9 @@ class AgglomerativeClustering(ClusterMixin, Estimator):
         self.n_clusters_ = self.n_clusters if threshold is None else int((matrix[:, 2] >= threshold).sum()) + 1
         children, is_whole = matrix[:, :2].astype(np.int64), self._keeps_whole_tree(len(X))
         nodes = top_nodes(children, self.n_clusters_)
-        self.labels_ = label_rows(children, nodes if is_whole else np.sort(nodes))
+        self.labels_ = labels_under(children, nodes if is_whole else np.sort(nodes))
         self.children_ = children if is_whole or self.linkage == "single" else children[: len(X) - self.n_clusters_]
-        self.__dict__.pop("distances_", None)
+        self._forget("distances_")
         if self.compute_distances or threshold is not None:
             self.distances_ = matrix[: len(self.children_), 2].copy()
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 from sklearn.utils import check_array
-from sklearn.utils.validation import check_is_fitted
 
+from fastml._base.estimator import require_fitted
 from fastml._base.lazy import is_lazy
 from fastml._base.progress import Reporting
 from fastml._base.tables import is_plain_row, read_points, result_type
@@ -18,7 +18,7 @@ from fastml._core.threads import thread_count
 from fastml._engines.distances.matrix import all_distances
 from fastml._engines.distances.metrics import EUCLIDEAN
 from fastml._engines.distances.points import Matrix, dense_rows, is_finite
-from fastml._engines.kmeans.lloyd import label_rows, sparse_distances
+from fastml._engines.kmeans.predicting import label_rows, sparse_distances
 from fastml._engines.kmeans.seeding import kmeans_plus_plus
 from fastml._engines.kmeans.table import Table
 from fastml._engines.kmeans.winners import winner_for
@@ -112,8 +112,7 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
 
     def _centres(self) -> NDArray[np.float64]:
         """Return `cluster_centers_`, which users may have changed, as kernels can trust them."""
-        if "cluster_centers_" not in vars(self):
-            check_is_fitted(self, "cluster_centers_")
+        require_fitted(self, "cluster_centers_")
         centres = np.asarray(self.cluster_centers_, np.float64, order="C")
         self.__dict__.setdefault("n_features_in_", centres.shape[-1])  # Centres may be all that a user has set.
         if not is_finite(centres):

@@ -13,7 +13,8 @@ from fastml._base.tables import result_type
 from fastml._base.warning import warn
 from fastml._core.reports import divided
 from fastml._core.threads import thread_count
-from fastml._engines.kmeans.lloyd import Clusters, label_rows, run_lloyd
+from fastml._engines.kmeans.lloyd import Clusters, run_lloyd
+from fastml._engines.kmeans.predicting import label_rows
 from fastml._engines.kmeans.table import Table
 from fastml._sklearn_bridge import StrOptions, validates_parameters
 from fastml.cluster._base import BaseKMeans

@@ -17,11 +17,11 @@ from fastml._engines.distances.matrix import all_distances
 from fastml._engines.distances.metrics import COSINE, SQUARED
 from fastml._engines.distances.points import Matrix, is_finite
 from fastml._engines.distances.searching import Searcher
-from fastml._engines.linkage.chains import LINKAGES, edges_of_matrix
+from fastml._engines.linkage.chains import LINKAGES, edges_by_rows, edges_of_matrix
 from fastml._engines.linkage.cloud import in_safe_range
 from fastml._engines.linkage.dendrogram import Edges, linkage_matrix
 from fastml._engines.linkage.graph import edge_lengths, edges_in_graph
-from fastml._engines.linkage.spanning import edges_between_points, edges_by_rows
+from fastml._engines.linkage.spanning import edges_between_points
 from fastml._engines.linkage.ward import ward_edges
 
 _SMALL = 1024  # Up to so many rows, all linkages take the matrix, and so settle ties as SciPy does.
@@ -101,7 +101,8 @@ def merge_all(X: Matrix, linkage: str, metric: Any, connectivity: Any) -> tuple[
     n_rows, n_parts = len(X), 1
     if connectivity is None and (linkage in ("complete", "average") or callable(metric)):
         remedy = "Ward and single linkage, and any with a connectivity, need no such matrix."
-        require_memory(8 * n_rows**2, f"The distances between {n_rows:,} rows", remedy)
+        n_matrices = 1 + (callable(metric) and linkage != "single")
+        require_memory(8 * n_matrices * n_rows**2, f"The distances between {n_rows:,} rows", remedy)
         if callable(metric):
             X, metric = check_array(metric(X), input_name="the metric's result"), "precomputed"
             if X.shape != (n_rows, n_rows):

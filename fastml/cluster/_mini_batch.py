@@ -17,7 +17,8 @@ from fastml._base.warning import warn
 from fastml._core.reports import Report
 from fastml._core.threads import thread_count
 from fastml._engines.distances.points import Matrix, dense_rows
-from fastml._engines.kmeans.lloyd import BatchStepper, label_rows
+from fastml._engines.kmeans.lloyd import BatchStepper
+from fastml._engines.kmeans.predicting import label_rows
 from fastml._engines.kmeans.table import Table
 from fastml._sklearn_bridge import Interval, validates_parameters
 from fastml.cluster._base import BaseKMeans
@@ -127,7 +128,7 @@ class MiniBatchKMeans(BaseKMeans):
             starts.sort(key=lambda start: label_rows(X[checked], start, thread_count(None), **options)[1])
         centres, batch_size = starts[0], min(self.batch_size, n_rows)
         self._begin()
-        self.__dict__.pop("_stream", None)
+        self._forget("_stream")
         label = functools.partial(label_rows, X, n_threads=thread_count(None), measures=True, weights=weights)
 
         def keep(model: Self, smoothed: float) -> None:
@@ -206,7 +207,7 @@ class MiniBatchKMeans(BaseKMeans):
 
     def _finish(self, centres: NDArray[np.float64], dtype: type, label: Callable[[NDArray[Any]], Any]) -> None:
         self._exact_centres, self.cluster_centers_ = centres, centres.astype(dtype)
-        self.__dict__.pop("labels_", None)
+        self._forget("labels_")
         if self.compute_labels:
             self.labels_, self.inertia_ = label(self.cluster_centers_)
 

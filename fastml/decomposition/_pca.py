@@ -11,8 +11,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from fastml._base.docstrings import documented
 from fastml._base.estimator import Estimator
-from fastml._base.passes import float_type, linear_scores, read_new_rows, solving
-from fastml._base.tables import read_matrix
+from fastml._base.passes import linear_scores, solving
+from fastml._base.tables import float_type, read_matrix, read_new_rows
 from fastml._core.blas import one_blas_thread
 from fastml._core.memory import Floats
 from fastml._engines.linear.design import Design, split_rows

@@ -9,7 +9,6 @@ from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import scipy.sparse
 from numpy.typing import NDArray
 from scipy.special import softmax
 from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier
@@ -17,13 +16,14 @@ from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import has_fit_parameter
 
+from fastml._base.estimator import MAX_SEED
 from fastml._base.progress import Progress
 from fastml._base.targets import encode_labels, number_labels, read_single_target, read_weights, rows_with_weight
-from fastml._base.tree_backed import MAX_SEED, trees_of
+from fastml._base.tree_backed import trees_of
 from fastml._base.tree_docs import documented
 from fastml._core.quantiles import row_medians
 from fastml._engines.trees.predicting import Predictor
-from fastml._engines.trees.problem import Matrix
+from fastml._engines.trees.problem import Matrix, by_row
 from fastml._engines.trees.sampling import Bootstrap
 from fastml._engines.trees.store import Tree
 from fastml._sklearn_bridge import HasMethods, Interval, StrOptions, WithoutRouting, validates_own_parameters
@@ -108,7 +108,7 @@ class BaseAdaBoost(WithoutRouting, MetaEnsemble):
         report = progress.start(self.n_estimators, "member", BaseAdaBoost._own_members, "error")
         # A classifier that just misses the best cut sends all later weights, and its accuracy, elsewhere.
         maker = TreeMaker(self, X, y, self.n_features_in_, is_exact=is_classifier(self)) if self._has_trees else None
-        by_row = X.tocsr() if scipy.sparse.issparse(X) else X
+        rows = by_row(X)
         random, n_others = check_random_state(self.random_state), max(getattr(self, "n_classes_", 2) - 1, 1)
         truth = number_labels(y, vars(self)["classes_"]) if is_classifier(self) else y
         self.estimators_, self.estimator_weights_ = [], np.zeros(self.n_estimators)
@@ -118,7 +118,7 @@ class BaseAdaBoost(WithoutRouting, MetaEnsemble):
         for index in range(self.n_estimators):
             weights = np.maximum(weights / weights.sum(), floors)
             member = self._fit_member(random.randint(MAX_SEED), X, y, weights, maker)
-            losses = self._losses(self._answers_of(member, by_row), truth, is_weighted)
+            losses = self._losses(self._answers_of(member, rows), truth, is_weighted)
             error = float(np.sum(losses * weights) / weights.sum())
             if error >= chance:
                 if index == 0 and is_classifier(self):
@@ -157,9 +157,6 @@ class BaseAdaBoost(WithoutRouting, MetaEnsemble):
 
     def _members_weights(self) -> NDArray[np.float64]:
         return self.estimator_weights_[: len(self.estimators_)]
-
-    def _fitted_trees(self) -> list[Tree]:
-        return trees_of(self.estimators_)
 
     def _checked_members(self) -> list[Any]:
         self._check_members(self.estimators_, 1, self.estimators_[0]._class_counts())

@@ -10,20 +10,19 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from joblib import effective_n_jobs
 from numpy.typing import NDArray
-from sklearn.base import ClassifierMixin
+from sklearn.base import ClassifierMixin, is_classifier
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, get_routing_for_object, process_routing
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import has_fit_parameter
 
 from fastml._base.progress import Progress
 from fastml._base.targets import read_weights, rows_with_weight
-from fastml._base.tree_backed import count_features, trees_of
+from fastml._base.tree_backed import count_features
 from fastml._base.warning import warn
 from fastml._core.reports import Report, collect
 from fastml._engines.forests.out_of_bag import out_of_bag_means
 from fastml._engines.trees.predicting import Predictor
 from fastml._engines.trees.problem import Matrix
-from fastml._engines.trees.store import Tree
 from fastml._sklearn_bridge import (
     HasMethods,
     Interval,
@@ -122,11 +121,12 @@ class BaseBagging(GrowingEnsemble, MetaEnsemble):
             raise ValueError("Out of bag estimate only available if warm_start=False")
         n_kept = self._count_kept_members()
         with self._refitting_in_steps(X, y, sample_weight=sample_weight) as (draft, progress):
-            for name in OOB_ATTRIBUTES:
-                draft.__dict__.pop(name, None)
+            draft._forget(*OOB_ATTRIBUTES)
             routed = process_routing(self, "fit", **fit_params).estimator.fit if is_routing_enabled() else {}
             X = draft._read_for_members(X, self._categories if n_kept else None)
             y, weights = draft._learn_targets(y, X.shape[0], n_kept > 0), read_weights(sample_weight, X)
+            if n_kept and not is_classifier(self) and draft._output_width(X) != y.size // len(y):
+                raise ValueError("warm_start needs y to have the same outputs as in the earlier fit.")
             draft._add_members(n_kept, X, y, draft._sampling_for(len(y), weights), routed, progress)
             if self.oob_score:
                 means = draft._out_of_bag_means(X)
@@ -194,12 +194,14 @@ class BaseBagging(GrowingEnsemble, MetaEnsemble):
         """The rows that each member drew."""
         return list(map(rows_drawn, draw_counts(self._draws[: len(self.estimators_)])))
 
+    def _output_width(self, X: Matrix) -> int:
+        return self._output_of(self.estimators_[0], X[:1][:, self.estimators_features_[0]]).shape[1]
+
     def _out_of_bag_means(self, X: Matrix) -> NDArray[np.float64]:
         draws = draw_counts(self._draws)
         if self._has_trees:
             return out_of_bag_means(self._predictor().trees, draws, X, self._category_counts(), self._n_threads())
-        width = self._output_of(self.estimators_[0], X[:1][:, self.estimators_features_[0]]).shape[1]
-        sums, n_votes = np.zeros((X.shape[0], width)), np.zeros((X.shape[0], 1))
+        sums, n_votes = np.zeros((X.shape[0], self._output_width(X))), np.zeros((X.shape[0], 1))
         for member, features, counts in zip(self.estimators_, self.estimators_features_, draws, strict=True):
             if len(rows := np.delete(np.arange(len(sums)), np.flatnonzero(counts))):
                 sums[rows] += self._output_of(member, X[rows][:, features])
@@ -233,9 +235,6 @@ class BaseBagging(GrowingEnsemble, MetaEnsemble):
         if len(self.estimators_features_) < len(self.estimators_):
             raise ValueError("estimators_features_ is shorter than estimators_.")
         return self.estimators_features_[: len(self.estimators_)]
-
-    def _fitted_trees(self) -> list[Tree]:
-        return trees_of(self.estimators_)
 
     def _predictor_source(self) -> Any:
         return self._fitted_trees(), [np.asarray(columns).tobytes() for columns in self._members_columns()]

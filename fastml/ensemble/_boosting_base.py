@@ -13,7 +13,7 @@ from sklearn.utils import check_random_state
 
 from fastml._base.columns import is_frame
 from fastml._base.progress import Reporting
-from fastml._base.tables import read_table
+from fastml._base.tables import check_size, read_table
 from fastml._base.targets import (
     Weights,
     encode_labels,
@@ -26,9 +26,10 @@ from fastml._base.tree_backed import TreeBacked
 from fastml._core.losses import LOSSES, Loss, probabilities_to_scores
 from fastml._core.quantiles import quantile_of
 from fastml._engines.boosting.columns import Rows
-from fastml._engines.boosting.fitting import Boosting, Task
+from fastml._engines.boosting.fitting import Boosting
 from fastml._engines.boosting.state import Rules
-from fastml._engines.trees.problem import Matrix
+from fastml._engines.boosting.workspace import Task
+from fastml._engines.trees.problem import Matrix, by_row
 from fastml._sklearn_bridge import Interval, StrOptions, check_monotonic_constraints
 from fastml.ensemble._boosting_rows import Labelled, Split, hold_out
 
@@ -113,6 +114,7 @@ class BaseBoosting(Reporting, TreeBacked):
         if X is None or y is None:
             given, lacking = ("X_val", "y_val") if y is None else ("y_val", "X_val")
             raise ValueError(f"{given} is provided, but {lacking} was not provided.")
+        check_size(X)
         matrix = read_table(self, X, self._categories)[0]
         y = self._encode_targets(read_single_target(self, y, matrix.shape[0], numeric=not is_classifier(self)))
         return Labelled(self._as_given(X, matrix), matrix, y, read_weights(sample_weight, matrix))
@@ -181,7 +183,7 @@ class BaseBoosting(Reporting, TreeBacked):
             start = self._initial_scores(table.given)
             if not continues:
                 return start
-            rows = table.X.tocsr() if scipy.sparse.issparse(table.X) else table.X
+            rows = by_row(table.X)
             return self._predictor().sum_values(rows, True, self._n_threads(), start)
 
         scores = scores_of(split.own)

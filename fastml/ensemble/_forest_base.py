@@ -12,8 +12,7 @@ from sklearn.base import MetaEstimatorMixin
 from sklearn.exceptions import DataConversionWarning
 
 from fastml._base.progress import Progress, Reporting
-from fastml._base.tables import as_float_rows, read_table
-from fastml._base.tree_backed import trees_of
+from fastml._base.tables import as_float_rows, check_size, read_table
 from fastml._base.tree_models import (
     TREE_CONSTRAINTS,
     Training,
@@ -90,8 +89,7 @@ class BaseForest(Reporting, GrowingEnsemble, MetaEstimatorMixin, TreeModel):
             training = draft._read_training(X, y, sample_weight, self._categories if n_kept else None)
             draft._check_targets_match(self, n_kept)
             if n_kept < self.n_estimators or self.oob_score:
-                for name in OOB_ATTRIBUTES:
-                    draft.__dict__.pop(name, None)
+                draft._forget(*OOB_ATTRIBUTES)
             draft._add_members(n_kept, training, progress)
             if self.oob_score:
                 draft._score_out_of_bag(training)
@@ -204,9 +202,6 @@ class BaseForest(Reporting, GrowingEnsemble, MetaEstimatorMixin, TreeModel):
         """Return values or class numbers, a column per output."""
         return means
 
-    def _fitted_trees(self) -> list[Tree]:
-        return trees_of(self.estimators_)
-
     def _new_predictor(self) -> Predictor:
         self._check_members(self.estimators_, self.n_outputs_, self._class_counts())
         return super()._new_predictor()
@@ -233,6 +228,8 @@ class BaseForest(Reporting, GrowingEnsemble, MetaEstimatorMixin, TreeModel):
         CSR matrix of shape (n_rows, n_others)
             Only pairs that meet are stored. Over 2**30 of those are refused.
         """
+        for each in (X, Y):
+            check_size(each)
         leaves, n_nodes = self._find_leaves(X), [len(tree.nodes) for tree in self._fitted_trees()]
         other_leaves = leaves if Y is None else self._find_leaves(Y)
         return as_configured_sparse(proximities(leaves, other_leaves, n_nodes, self._n_threads()))

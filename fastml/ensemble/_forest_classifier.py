@@ -3,7 +3,6 @@
 from typing import Any, ClassVar
 
 import numpy as np
-import scipy.sparse
 from numpy.typing import NDArray
 from sklearn.metrics import accuracy_score
 
@@ -11,6 +10,7 @@ from fastml._base.targets import Weights, number_labels
 from fastml._base.tree_models import CLASSIFIER_CRITERIA, Training, TreeClassifier
 from fastml._engines.forests.out_of_bag import out_of_bag_means
 from fastml._engines.trees.predicting import Predictor
+from fastml._engines.trees.problem import by_row
 from fastml._engines.trees.sampling import balancing_weights
 from fastml._engines.trees.store import Tree
 from fastml._sklearn_bridge import StrOptions
@@ -85,7 +85,7 @@ class ForestClassifier(TreeClassifier, BaseForest):
     def _learn_from_members(self, n_kept: int, training: Training) -> None:
         if self.voting != "weighted":
             return
-        X, members = training.X.tocsr() if scipy.sparse.issparse(training.X) else training.X, []
+        X, members = by_row(training.X), []
         for member, counts in zip(self.estimators_, self._draw_counts(), strict=True):
             if not hasattr(member, "_oob_accuracy"):
                 tree = member._tree.with_values(self._decide_alone(member._tree.values))

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from fastml._base.targets import Weights
 from fastml._base.tree_docs import documented
 from fastml._core.losses import probabilities_to_scores
-from fastml._sklearn_bridge import HasMethods, Interval, StrOptions, constant_classifier, constant_regressor
+from fastml._sklearn_bridge import HasMethods, Interval, StrOptions
+from fastml._sklearn_trees import constant_classifier, constant_regressor
 from fastml.ensemble._boosting_base import BoostedClassifier, BoostedRegressor
 from fastml.ensemble._boosting_docs import CLASSIC_ATTRIBUTES, CLASSIC_PARAMETERS
 from fastml.ensemble._gradient_boosting_base import CLASSIC_CONSTRAINTS, BaseClassicBoosting

@@ -154,8 +154,7 @@ class BaseClassicBoosting(MemberSequence, MetaEstimatorMixin, BaseBoosting):
         return int(self.random_state) if isinstance(self.random_state, Integral) else super()._draw_seed()
 
     def _begin(self, split: Split) -> None:
-        for name in _OOB_ATTRIBUTES:
-            self.__dict__.pop(name, None)
+        self._forget(*_OOB_ATTRIBUTES)
         self.estimators_, self.train_score_ = np.empty((0, self.n_trees_per_iteration_), object), np.empty(0)
         self._init, self._baseline = self.init, np.zeros(self.n_trees_per_iteration_)
         if self.init is None:

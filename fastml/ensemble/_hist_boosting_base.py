@@ -18,14 +18,8 @@ from fastml._engines.boosting.state import Rules
 from fastml._engines.trees.packing import pack_tree, unpack_tree
 from fastml._engines.trees.predicting import Predictor
 from fastml._engines.trees.store import Tree
-from fastml._sklearn_bridge import (
-    Interval,
-    RealNotInt,
-    StrOptions,
-    take_rows,
-    to_histogram_predictor,
-    validates_parameters,
-)
+from fastml._sklearn_bridge import Interval, RealNotInt, StrOptions, take_rows, validates_parameters
+from fastml._sklearn_trees import to_histogram_predictor
 from fastml.ensemble._boosting_base import BOOSTING_CONSTRAINTS, MAX_BINS, BaseBoosting
 from fastml.ensemble._boosting_rows import Labelled, Split
 

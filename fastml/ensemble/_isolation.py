@@ -5,20 +5,19 @@ from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import scipy.sparse
 from numpy.typing import NDArray
 from sklearn.base import MetaEstimatorMixin, OutlierMixin
 
 from fastml._base.progress import Progress, Reporting
 from fastml._base.tables import as_float_rows, read_table
 from fastml._base.targets import Weights, read_weights, rows_with_weight
-from fastml._base.tree_backed import TreeBacked, count_features, trees_of
+from fastml._base.tree_backed import TreeBacked, count_features
 from fastml._base.tree_docs import documented
 from fastml._base.tree_models import TREE_CONSTRAINTS
 from fastml._base.warning import warn
 from fastml._engines.forests.isolating import anomaly_scores, grow_isolation_trees
 from fastml._engines.trees.predicting import Predictor
-from fastml._engines.trees.problem import Matrix
+from fastml._engines.trees.problem import Matrix, by_row
 from fastml._engines.trees.store import Tree
 from fastml._sklearn_bridge import Interval, StrOptions, validates_parameters
 from fastml.ensemble._members import COUNT_OR_SHARE, GrowingEnsemble
@@ -120,7 +119,7 @@ class IsolationForest(OutlierMixin, Reporting, GrowingEnsemble, MetaEstimatorMix
         n_kept = self._count_kept_members()
         with self._refitting_in_steps(X, y, sample_weight=sample_weight) as (draft, progress):
             X = draft._read_features(X, self._categories if n_kept else None)
-            X, weights = X.tocsr() if scipy.sparse.issparse(X) else X, read_weights(sample_weight, X)
+            X, weights = by_row(X), read_weights(sample_weight, X)
             kept_rows = rows_with_weight(weights)
             draft.max_samples_ = draft._count_samples(X.shape[0] if kept_rows is None else len(kept_rows))
             draft._add_members(n_kept, X, weights, progress)
@@ -186,9 +185,6 @@ class IsolationForest(OutlierMixin, Reporting, GrowingEnsemble, MetaEstimatorMix
             estimators_features_=[every_feature if each is None else each for each in subsets],
             estimators_samples_=[each.astype(np.int32) for each in samples],
         )
-
-    def _fitted_trees(self) -> list[Tree]:
-        return trees_of(self.estimators_)
 
     def _new_predictor(self) -> Predictor:
         self._check_members(self.estimators_, 1, [], self.estimators_features_)

@@ -6,8 +6,10 @@ from typing import Any
 
 from sklearn.utils import check_random_state
 
-from fastml._base.tree_backed import MAX_SEED
+from fastml._base.estimator import MAX_SEED
+from fastml._base.tree_backed import trees_of
 from fastml._base.warning import warn
+from fastml._engines.trees.store import Tree
 from fastml._sklearn_bridge import Interval, RealNotInt
 
 COUNT_OR_SHARE = [Interval(Integral, 1, None, closed="left"), Interval(RealNotInt, 0, 1, closed="right")]
@@ -26,6 +28,9 @@ class MemberSequence:
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.estimators_)
+
+    def _fitted_trees(self) -> list[Tree]:
+        return trees_of(self.estimators_)
 
 
 class GrowingEnsemble(MemberSequence):

@@ -10,9 +10,10 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fastml._base.columns import Categories
+from fastml._base.estimator import MAX_SEED, require_fitted
 from fastml._base.progress import Reporting
-from fastml._base.tables import read_table
-from fastml._base.tree_backed import MAX_SEED, TreeBacked
+from fastml._base.tables import check_size, read_table
+from fastml._base.tree_backed import TreeBacked
 from fastml._engines.trees.nursery import Nursery
 from fastml._engines.trees.problem import Matrix
 from fastml._engines.trees.store import Tree
@@ -51,6 +52,7 @@ class MetaEnsemble(Reporting, MemberSequence, MetaEstimatorMixin, TreeBacked):
             self.estimator_._validate_params()
             return self._read_features(X, known)
         self._categories, self.is_categorical_ = {}, None
+        check_size(X)
         return self._validate(X, reset=known is None)
 
     def _validate(self, X: Any, reset: bool) -> Matrix:
@@ -60,8 +62,7 @@ class MetaEnsemble(Reporting, MemberSequence, MetaEstimatorMixin, TreeBacked):
 
     def _read_for_prediction(self, X: Any) -> tuple[Matrix, bool]:
         """Return X, and whether it may have missing values."""
-        if "_has_trees" not in vars(self):
-            check_is_fitted(self, "_has_trees")
+        require_fitted(self, "_has_trees")
         return read_table(self, X, self._categories) if self._has_trees else (self._validate(X, reset=False), True)
 
     def _new_member(self, seed: int) -> Any:

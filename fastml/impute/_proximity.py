@@ -12,10 +12,11 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from fastml._base.columns import is_frame
+from fastml._base.estimator import MAX_SEED
 from fastml._base.progress import Progress, Reporting
 from fastml._base.tables import count_categories, read_table, read_training_table
 from fastml._base.targets import encode_labels, read_targets
-from fastml._base.tree_backed import MAX_SEED, count_features
+from fastml._base.tree_backed import count_features
 from fastml._base.tree_models import TREE_CONSTRAINTS
 from fastml._core.threads import thread_count
 from fastml._engines.forests.filling import ROWS_WORTH_A_THREAD, Grove, Guide, grow_grove

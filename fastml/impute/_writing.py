@@ -114,7 +114,7 @@ def _fill_arrow(column: Any, rows: NDArray[np.intp], values: Any) -> Any:
 
     new, kind = pa.array(values), column.type
     is_number = pa.types.is_floating(new.type) or pa.types.is_integer(new.type)
-    if pa.types.is_null(kind) or (pa.types.is_floating(kind) and not is_number):
+    if len(rows) == len(column) and (pa.types.is_null(kind) or (pa.types.is_floating(kind) and not is_number)):
         return new
     if pa.types.is_string_view(kind):  # It has no `take`.
         return _fill_arrow(column.cast(pa.large_string()), rows, values).cast(kind)

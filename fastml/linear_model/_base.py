@@ -10,9 +10,9 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
 from fastml._base.estimator import Estimator
-from fastml._base.passes import float_type, linear_scores, read_new_rows, read_usable_weights
-from fastml._base.tables import read_matrix, result_type
-from fastml._base.targets import Weights, read_single_target, read_targets
+from fastml._base.passes import linear_scores
+from fastml._base.tables import float_type, read_matrix, read_new_rows, result_type
+from fastml._base.targets import Weights, read_single_target, read_targets, read_usable_weights
 from fastml._core.memory import Floats
 from fastml._core.threads import thread_count
 from fastml._engines.linear.deciding import winners

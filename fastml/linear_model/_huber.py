@@ -6,8 +6,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from fastml._base.docstrings import documented
-from fastml._base.passes import solving, warn_unless
+from fastml._base.passes import solving
 from fastml._base.progress import Progress, Reporting
+from fastml._base.warning import warn_unless
 from fastml._core.memory import Floats
 from fastml._engines.linear.design import Design, Solution
 from fastml._engines.linear.huber import HuberObjective

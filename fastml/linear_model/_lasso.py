@@ -8,7 +8,9 @@ import scipy.sparse
 from sklearn.utils import check_scalar, metadata_routing
 
 from fastml._base.docstrings import documented
-from fastml._base.passes import float_type, solving, warn_unless
+from fastml._base.passes import solving
+from fastml._base.tables import float_type
+from fastml._base.warning import warn_unless
 from fastml._core.memory import Floats
 from fastml._engines.linear import lasso
 from fastml._engines.linear.coordinates import Rules

@@ -8,8 +8,10 @@ from sklearn.model_selection import check_cv
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
 
 from fastml._base.docstrings import documented
-from fastml._base.passes import float_type, solving, warn_unless
+from fastml._base.passes import solving
 from fastml._base.progress import Progress, Reporting
+from fastml._base.tables import float_type
+from fastml._base.warning import warn_unless
 from fastml._core.memory import Floats
 from fastml._engines.linear.design import Design
 from fastml._engines.linear.lasso import held_out_errors, solve_by_coordinates

@@ -6,8 +6,10 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from fastml._base.docstrings import documented
-from fastml._base.passes import float_type, solving, warn_unless
+from fastml._base.passes import solving
+from fastml._base.tables import float_type
 from fastml._base.targets import Weights
+from fastml._base.warning import warn_unless
 from fastml._core.blas import one_blas_thread
 from fastml._core.memory import Floats
 from fastml._engines.linear import least_squares
@@ -111,7 +113,7 @@ class LinearRegression(LinearRegressor):
         ridges, size = np.zeros(targets.shape[1]), size or min(design.table.n_rows, design.table.n_columns)
         solution, spectrum = solve_ridge(design, targets, ridges, self.tol, None, is_positive=self.positive)
         self._keep_for(y, solution, dtype, keeps_one_row=True)
-        self.__dict__.pop("rank_", None)
+        self._forget("rank_")
         self._cache.pop("singular_", None)
         if spectrum:
             self.rank_, find_values = spectrum

@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastml._base.docstrings import documented
-from fastml._base.passes import float_type, read_usable_weights, solving, warn_unless
+from fastml._base.passes import solving
 from fastml._base.progress import Progress, Reporting
-from fastml._base.tables import read_matrix
-from fastml._base.targets import class_weights, read_labels, rows_with_weight
+from fastml._base.tables import float_type, read_matrix
+from fastml._base.targets import class_weights, read_labels, read_usable_weights, rows_with_weight
+from fastml._base.warning import warn_unless
 from fastml._core.losses import LOSSES, probabilities_to_scores
 from fastml._core.memory import Floats
 from fastml._engines.linear import deciding

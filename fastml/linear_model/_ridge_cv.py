@@ -11,7 +11,8 @@ from sklearn.utils import check_scalar
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
 
 from fastml._base.docstrings import documented
-from fastml._base.passes import float_type, solving
+from fastml._base.passes import solving
+from fastml._base.tables import float_type
 from fastml._base.targets import Weights
 from fastml._core.memory import Floats
 from fastml._engines.linear.leaving_out import leave_one_out_errors
@@ -97,7 +98,7 @@ class RidgeCV(LinearRegressor):
         ridges, params = self._ridges(), params if sample_weight is None else params | {"sample_weight": sample_weight}
         with self._refitting() as draft:
             rows, y, weights = draft._read(X, y, sample_weight)
-            draft.__dict__.pop("cv_results_", None)
+            draft._forget("cv_results_")
             if self.cv is not None:
                 draft._search(rows, y, ridges, params)
             with solving(draft, rows) as table:

@@ -9,10 +9,10 @@ from scipy.special import log_expit
 from sklearn.utils.metaestimators import available_if
 
 from fastml._base.docstrings import documented
-from fastml._base.passes import float_type, read_usable_weights, solving
+from fastml._base.passes import solving
 from fastml._base.progress import UNWATCHED, Progress
-from fastml._base.tables import read_matrix
-from fastml._base.targets import class_weights, read_labels, read_more_labels, read_single_target
+from fastml._base.tables import float_type, read_matrix
+from fastml._base.targets import class_weights, read_labels, read_more_labels, read_single_target, read_usable_weights
 from fastml._engines.linear import deciding
 from fastml._engines.linear.descending import Problem
 from fastml._sklearn_bridge import StrOptions, validates_parameters

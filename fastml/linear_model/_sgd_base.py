@@ -10,6 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import ShuffleSplit, StratifiedShuffleSplit
 from sklearn.utils import check_random_state
 
+from fastml._base.estimator import MAX_SEED
 from fastml._base.progress import Progress, Reporting
 from fastml._base.warning import warn
 from fastml._core.memory import Floats
@@ -217,7 +218,7 @@ class BaseSGD(Reporting, SparseCoefficients, LinearModel):
         """
         n_scores, curve, state = len(descent.coef), [], self.random_state
         waiting, best, n_idle = list(range(n_scores)), [math.inf] * n_scores, [0] * n_scores
-        seed = int(state if isinstance(state, int | np.integer) else check_random_state(state).randint(2**31 - 1))
+        seed = int(state if isinstance(state, int | np.integer) else check_random_state(state).randint(MAX_SEED))
         tails: dict[int, Floats] = {}
         tol = -math.inf if self.tol is None else self.tol
         if isinstance(descent, FullBatch):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fastml._base.estimator import Estimator
 from fastml._base.lazy import refuse_lazy
+from fastml._base.memory import require_memory
 from fastml._base.metrics import METRIC_NAMES, block_function, complete_parameters, native_metric, slices
 from fastml._base.tables import read_points, result_type
 from fastml._core.threads import thread_count
@@ -75,6 +76,7 @@ def pairwise_distances(
             f"while Y.shape[1] == {others.shape[1]}"
         )
     dtype = np.result_type(result_type(X), result_type(X if Y is None else Y))
+    require_memory(dtype.itemsize * rows.shape[0] * others.shape[0], "The distances", "Pass fewer rows at a time.")
     native = native_metric(metric, parameters)
     if native and (
         finite is True

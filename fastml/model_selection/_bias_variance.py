@@ -9,6 +9,7 @@ from sklearn.utils import check_array, check_consistent_length, check_random_sta
 from sklearn.utils.multiclass import unique_labels
 from sklearn.utils.parallel import Parallel, delayed
 
+from fastml._base.estimator import MAX_SEED
 from fastml._base.lazy import refuse_lazy
 from fastml._sklearn_bridge import take_rows
 
@@ -72,7 +73,7 @@ def bias_variance(
     if get_tags(estimator).input_tags.pairwise and np.shape(X_test)[1] != len(y_train):
         raise ValueError(f"X_test needs a column for each of the {len(y_train)} training rows.")
     tables = (*indexable(X_train, y_train), *indexable(X_test))
-    seeds = check_random_state(random_state).randint(2**31 - 1, size=n_rounds)
+    seeds = check_random_state(random_state).randint(MAX_SEED, size=n_rounds)
     rounds = Parallel(n_jobs, return_as="generator")(
         delayed(_predict_once)(estimator, *tables, len(truth), seed) for seed in seeds
     )

@@ -9,6 +9,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
 
+from fastml._base.estimator import MAX_SEED
 from fastml._core.blas import one_blas_thread
 from fastml._core.memory import Floats
 from fastml.model_selection._spaces import Space
@@ -28,7 +29,7 @@ class Proposer:
     """The first points are spread evenly. Higher scores are better, and NaN is a failure."""
 
     def __init__(self, space: Space, n_points: int, random: np.random.RandomState) -> None:
-        self._space, self._random = space, np.random.default_rng(random.randint(2**31 - 1))
+        self._space, self._random = space, np.random.default_rng(random.randint(MAX_SEED))
         n_spread = max(min(max(2 * space.n_parameters, _FEWEST_SPREAD), n_points // 2), 1)
         self._spread = list(qmc.LatinHypercube(space.n_dimensions, rng=self._random).random(n_spread))
         self._points, self._scores = np.empty((0, space.n_dimensions)), np.empty(0)

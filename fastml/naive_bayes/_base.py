@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin
 
 from fastml._base.estimator import Estimator
-from fastml._base.passes import naming_bad_values, read_new_rows, read_usable_weights
-from fastml._base.tables import read_matrix
-from fastml._base.targets import Weights, read_labels, read_more_labels
+from fastml._base.passes import naming_bad_values
+from fastml._base.tables import read_matrix, read_new_rows
+from fastml._base.targets import Weights, read_labels, read_more_labels, read_usable_weights
 from fastml._base.warning import warn
 from fastml._core.memory import Floats
 from fastml._core.shards import add_fields

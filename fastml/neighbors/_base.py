@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 from sklearn.base import MultiOutputMixin
 from sklearn.metrics import DistanceMetric
 from sklearn.neighbors import BallTree, KDTree
-from sklearn.utils.validation import check_is_fitted, check_non_negative
+from sklearn.utils.validation import check_non_negative
 
-from fastml._base.estimator import Estimator
+from fastml._base.docstrings import documented
+from fastml._base.estimator import Estimator, require_fitted
+from fastml._base.memory import require_memory
 from fastml._base.metrics import METRIC_NAMES, block_function, complete_parameters, native_metric
 from fastml._base.tables import is_plain_row, read_points
 from fastml._base.warning import warn
@@ -51,18 +53,8 @@ SEARCH_ATTRIBUTES = """effective_metric_ : str or callable
         The metric, with Minkowski's special cases under their own names.
     effective_metric_params_ : dict
     n_samples_fit_ : int
-    n_features_in_ : int
-    feature_names_in_ : ndarray of str
-        Only if X had column names."""
-
-
-def documented(kind: type) -> Any:
-    """Fill in the shared parts of a class's docstring."""
-    if kind.__doc__:
-        kind.__doc__ = kind.__doc__.replace("{parameters}", SEARCH_PARAMETERS).replace(
-            "{attributes}", SEARCH_ATTRIBUTES
-        )
-    return kind
+    {input}"""
+with_search_docs = documented(parameters=SEARCH_PARAMETERS, attributes=SEARCH_ATTRIBUTES)
 
 
 def is_index(X: Any) -> bool:
@@ -154,8 +146,7 @@ class BaseNeighbors(MultiOutputMixin, Estimator):
         return MappedSearcher(X, mapping, n_threads) if mapping else BlockSearcher(X, fill)
 
     def _read_queries(self, X: Any) -> Matrix | None:
-        if "_fit_X" not in vars(self):
-            check_is_fitted(self, "_fit_X")
+        require_fitted(self, "_fit_X")
         return None if X is None else self._read_rows(X, reset=False)
 
     def _graph(self, found: Neighbours, mode: str) -> Any:
@@ -193,12 +184,13 @@ class KNeighborsQueries(BaseNeighbors, KNeighborsMixin):
             raise TypeError(f"n_neighbors does not take {type(k)} value, enter integer value")
         if k <= 0:
             raise ValueError(f"Expected n_neighbors > 0. Got {k}")
+        n_queries = (self._fit_X if queries is None else queries).shape[0]
         if k > self.n_samples_fit_ - (X is None):
-            n_queries = (self._fit_X if queries is None else queries).shape[0]
             raise ValueError(
                 f"Expected n_neighbors {'<' if X is None else '<='} n_samples_fit, but n_neighbors = {k}, "
                 f"n_samples_fit = {self.n_samples_fit_}, n_samples = {n_queries}"
             )
+        require_memory(16 * n_queries * int(k), "The neighbours", "Pass fewer rows at a time.")
         found = self._searcher().nearest(queries, int(k), thread_count(self.n_jobs))
         return found if return_distance else found[1]
 

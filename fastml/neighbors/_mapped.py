@@ -93,7 +93,9 @@ class MappedSearcher:
                 order = np.lexsort((found, exact))[:, :k]
                 distances[some], rows[some] = np.take_along_axis(exact, order, 1), np.take_along_axis(found, order, 1)
                 unsure.append(some[(near[:, -1] <= last * _STRETCH + slack[some]) & (distances[some, -1] > 0)])
-            pending, size = np.concatenate(unsure)[: len(pending) * (size < n_rows)], 4 * size
+            if size == n_rows:
+                break
+            pending, size = np.concatenate(unsure), 4 * size
         return distances, rows
 
     def within(self, queries: Matrix | None, radii: Floats, sorts: bool, n_threads: int) -> Neighbours:

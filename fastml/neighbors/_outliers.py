@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from fastml._base.tables import result_type
 from fastml._base.warning import warn
 from fastml._sklearn_bridge import Interval, StrOptions, validates_own_parameters
-from fastml.neighbors._base import K_CONSTRAINT, SEARCH_CONSTRAINTS, KNeighborsQueries, documented
+from fastml.neighbors._base import K_CONSTRAINT, SEARCH_CONSTRAINTS, KNeighborsQueries, with_search_docs
 
 _FLOOR = 1e-10  # Under a mean reach, so that duplicates have a finite density.
 
@@ -29,7 +29,7 @@ def _needs_novelty(method: str, novelty: bool) -> Any:
     return available_if(check)
 
 
-@documented
+@with_search_docs
 class LocalOutlierFactor(OutlierMixin, KNeighborsQueries):
     """Scores each row by how much denser its neighbours' surroundings are than its own.
 

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastml._base.warning import warn
-from fastml.neighbors._base import K_CONSTRAINT, RADIUS_CONSTRAINT, SEARCH_CONSTRAINTS, documented
+from fastml.neighbors._base import K_CONSTRAINT, RADIUS_CONSTRAINT, SEARCH_CONSTRAINTS, with_search_docs
 from fastml.neighbors._voting import WEIGHTS_CONSTRAINT, KVoter, RadiusVoter, VotingClassifier, VotingRegressor
 
 
-@documented
+@with_search_docs
 class KNeighborsClassifier(VotingClassifier, KVoter):
     """A vote among the k nearest rows.
 
@@ -53,7 +53,7 @@ class KNeighborsClassifier(VotingClassifier, KVoter):
         self._keep_parameters(locals())
 
 
-@documented
+@with_search_docs
 class KNeighborsRegressor(VotingRegressor, KVoter):
     """The mean target of the k nearest rows.
 
@@ -87,7 +87,7 @@ class KNeighborsRegressor(VotingRegressor, KVoter):
         self._keep_parameters(locals())
 
 
-@documented
+@with_search_docs
 class RadiusNeighborsClassifier(VotingClassifier, RadiusVoter):
     """A vote among the rows within a radius.
 
@@ -168,7 +168,7 @@ class RadiusNeighborsClassifier(VotingClassifier, RadiusVoter):
         return label
 
 
-@documented
+@with_search_docs
 class RadiusNeighborsRegressor(VotingRegressor, RadiusVoter):
     """The mean target of the rows within a radius, or NaN if there are none.
 

@@ -9,13 +9,13 @@ from fastml.neighbors._base import (
     SEARCH_CONSTRAINTS,
     KNeighborsQueries,
     RadiusQueries,
-    documented,
     is_index,
     rows_of,
+    with_search_docs,
 )
 
 
-@documented
+@with_search_docs
 class NearestNeighbors(KNeighborsQueries, RadiusQueries):
     """Exact search for the nearest rows, or for all within a radius.
 

@@ -9,15 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, log_expit
 from sklearn.base import ClassifierMixin
-from sklearn.utils.validation import check_is_fitted
 
+from fastml._base.estimator import require_fitted
 from fastml._base.memory import require_memory
-from fastml._base.passes import float_type
 from fastml._base.progress import Reporting
-from fastml._base.tables import read_points
+from fastml._base.tables import float_type, read_points
 from fastml._core.threads import thread_count
 from fastml._engines.distances.points import is_finite
 from fastml._engines.linear import deciding
+from fastml._engines.linear.tile import widths_for
 from fastml._engines.networks.layers import ACTIVATIONS
 from fastml._engines.networks.passes import scores_of
 from fastml._engines.networks.training import Parameters
@@ -72,7 +72,9 @@ class BaseNetwork(Reporting):
             raise ValueError(f"hidden_layer_sizes must be > 0, and whole numbers, got {hidden}.")
         shapes = list(itertools.pairwise([self.n_features_in_, *hidden, self.n_outputs_]))
         n_parameters = sum(map(math.prod, shapes))
-        n_bytes = _COPIES_IN_TRAINING * n_parameters * np.dtype(dtype).itemsize
+        size = np.dtype(dtype).itemsize
+        width = widths_for(size == 4)[1]  # Outputs are laid out in whole tiles.
+        n_bytes = _COPIES_IN_TRAINING * size * sum(n_in * (n_out + -n_out % width) for n_in, n_out in shapes)
         require_memory(n_bytes, f"Training {n_parameters:,} coefficients", "Use smaller layers.")
         self.coefs_, self.intercepts_, self.n_layers_ = [], [], len(shapes) + 1
         for shape in shapes:
@@ -98,8 +100,7 @@ class BaseNetwork(Reporting):
 
     def _scores(self, given: Any) -> tuple[NDArray[np.float64], type]:
         """Return the last layer's sums, and the type that results take."""
-        if "coefs_" not in vars(self):
-            check_is_fitted(self, "coefs_")
+        require_fitted(self, "coefs_")
         X, (coefs, intercepts) = read_points(self, given, reset=False), self._parameters()
         dtype = float_type(given, X) if coefs[0].dtype == np.float32 else np.float64
         sizes = [X.shape[1], *map(len, intercepts)]

@@ -13,11 +13,11 @@ from sklearn.base import is_classifier
 from sklearn.model_selection import train_test_split
 from sklearn.utils import check_random_state
 
-from fastml._base.passes import float_type, read_usable_weights, warn_unless
+from fastml._base.estimator import MAX_SEED
 from fastml._base.progress import Progress
-from fastml._base.tables import read_points
-from fastml._base.targets import Weights, rows_with_weight
-from fastml._base.warning import warn
+from fastml._base.tables import float_type, read_points
+from fastml._base.targets import Weights, read_usable_weights, rows_with_weight
+from fastml._base.warning import warn, warn_unless
 from fastml._core.blas import one_blas_thread
 from fastml._core.threads import thread_count
 from fastml._engines.networks.training import Parameters, Recipe, Trainer
@@ -103,8 +103,7 @@ class SupervisedNetwork(BaseNetwork):
         rows = (np.arange(len(y)) if kept is None else kept).astype(np.int32)
         if is_new:
             self._start(random, float_type(given, X))
-            for name in ("loss_curve_", "validation_scores_", "best_validation_score_", "best_loss_"):
-                self.__dict__.pop(name, None)
+            self._forget("loss_curve_", "validation_scores_", "best_validation_score_", "best_loss_")
             self.t_, self._steps = 0, None
         parameters, recipe = self._parameters(), self._recipe(len(rows))
         trainer = Trainer(parameters, recipe, not isinstance(X, np.ndarray), thread_count(None))
@@ -210,7 +209,7 @@ class SupervisedNetwork(BaseNetwork):
                 self.n_iter_ = epoch
                 rows = rows[random.permutation(n_given)] if self.shuffle else rows
                 if self.dropout or self.input_noise:  # `partial_fit` gets the same stream every time.
-                    trainer.draw(random.randint(2**31 - 1) + (self.t_ << 31) % 2**62, n_given)
+                    trainer.draw(random.randint(MAX_SEED) + (self.t_ << 31) % 2**62, n_given)
                 loss, penalty = trainer.run(rows)
                 self.loss_ = self._reported(loss / n_given, (loss + penalty) / n_given) + constant
                 self.t_ += n_given

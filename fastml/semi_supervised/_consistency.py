@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from sklearn.utils import check_array, check_random_state
 
 from fastml._base.docstrings import documented
-from fastml._base.passes import float_type
+from fastml._base.estimator import MAX_SEED
 from fastml._base.progress import Progress
-from fastml._base.tables import read_points
+from fastml._base.tables import float_type, read_points
 from fastml._base.targets import read_labels, read_single_target
 from fastml._core.blas import one_blas_thread
 from fastml._core.memory import Floats
@@ -129,7 +129,7 @@ class ConsistencyClassifier(NetworkClassifier):
             model.transduction_[labelled] = self.classes_[labels]
 
         report = progress.start(self.max_iter, "round", keep)
-        keep(self, self._train(X, labelled, labels, np.random.default_rng(state.randint(2**31 - 1)), report))
+        keep(self, self._train(X, labelled, labels, np.random.default_rng(state.randint(MAX_SEED)), report))
 
     def _train(
         self,

@@ -13,10 +13,11 @@ from sklearn.utils import assert_all_finite, check_array
 from sklearn.utils.validation import check_is_fitted
 
 from fastml._base.docstrings import documented
-from fastml._base.estimator import Cache
-from fastml._base.passes import linear_scores, read_new_rows, warn_unless
+from fastml._base.estimator import Cache, require_fitted
+from fastml._base.passes import linear_scores
 from fastml._base.progress import Reporting
-from fastml._base.tables import as_float_rows, read_points
+from fastml._base.tables import as_float_rows, read_new_rows, read_points
+from fastml._base.warning import warn_unless
 from fastml._core.blas import one_blas_thread
 from fastml._core.memory import Floats
 from fastml._core.threads import thread_count
@@ -93,7 +94,7 @@ class KernelMachine(Reporting):
         """A callable's rows may be anything, so they are kept as given, and its values stand in for them."""
         if callable(self.kernel):
             self._fit_X = given.copy() if hasattr(given, "copy") else given
-            self.__dict__.pop("n_features_in_", None)
+            self._forget("n_features_in_")
             X, self.shape_fit_ = self._call_kernel(given), getattr(given, "shape", None) or (len(given),)
         elif self.kernel == "precomputed" and scipy.sparse.issparse(given):
             raise TypeError("Sparse precomputed kernels are not supported.")
@@ -193,8 +194,7 @@ class KernelMachine(Reporting):
         super().__setattr__(name, value)
 
     def _read(self, given: Any) -> Matrix:
-        if "support_" not in vars(self):
-            check_is_fitted(self, "support_")
+        require_fitted(self, "support_")
         if self._formula[0] == "linear":
             return read_new_rows(self, given, "support_")
         X = read_points(self, given, reset=False) if self._fit_X is None else self._call_kernel(given)

@@ -11,9 +11,8 @@ from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
 
 from fastml._base.metrics import slices
-from fastml._base.passes import read_usable_weights
 from fastml._base.progress import Progress
-from fastml._base.targets import class_weights, read_labels, rows_with_weight
+from fastml._base.targets import class_weights, read_labels, read_usable_weights, rows_with_weight
 from fastml._core.blas import one_blas_thread
 from fastml._core.reports import divided
 from fastml._engines.svm import probabilities

@@ -8,10 +8,11 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 from fastml._base.docstrings import documented
-from fastml._base.passes import read_usable_weights, solving, warn_unless
+from fastml._base.passes import solving
 from fastml._base.progress import Progress, Reporting
 from fastml._base.tables import read_matrix
-from fastml._base.targets import class_weights, read_labels, rows_with_weight
+from fastml._base.targets import class_weights, read_labels, read_usable_weights, rows_with_weight
+from fastml._base.warning import warn_unless
 from fastml._core.density import is_small, is_well_filled
 from fastml._core.memory import Floats
 from fastml._core.reports import Report, map_parts

@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import RegressorMixin
 
-from fastml._base.passes import read_usable_weights
 from fastml._base.progress import Progress
-from fastml._base.targets import read_single_target
+from fastml._base.targets import read_single_target, read_usable_weights
 from fastml._engines.svm.machines import Machines, solve_all
 from fastml._engines.svm.solving import Problem
 from fastml._sklearn_bridge import Interval, validates_parameters

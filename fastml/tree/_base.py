@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 from sklearn.base import clone
 from sklearn.utils import Bunch, check_random_state, metadata_routing
 
-from fastml._base.estimator import Cache, shallow_copy
-from fastml._base.tree_backed import MAX_SEED
+from fastml._base.estimator import MAX_SEED, Cache, shallow_copy
 from fastml._engines.trees import pruning
 from fastml._engines.trees.fitting import fit_trees
 from fastml._engines.trees.store import Tree
-from fastml._sklearn_bridge import to_sklearn_tree, validates_parameters
+from fastml._sklearn_bridge import validates_parameters
+from fastml._sklearn_trees import to_sklearn_tree
 from fastml.tree._single import SingleTree
 
 _NOT_METADATA = {"check_input": metadata_routing.UNUSED}

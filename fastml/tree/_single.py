@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastml._base.estimator import Cache
-from fastml._base.tables import read_table
+from fastml._base.tables import check_size, read_table
 from fastml._base.targets import listed_class_weights, place_labels, rows_with_weight
 from fastml._base.tree_models import TreeModel
 from fastml._engines.trees import error_pruning
@@ -71,6 +71,7 @@ class SingleTree(TreeModel):
         """Return the arguments for `_losses`."""
         if X is None or y is None:
             raise ValueError("Pruning needs both X_val and y_val.")
+        check_size(X)
         X, has_missing = read_table(self, X, self._categories)
         y, weights = self._read_scored_rows(X, y, sample_weight, "y_val")
         if self._class_counts():

@@ -91,7 +91,7 @@ def test_threads_and_the_pool_change_nothing(new_model, n_threads, monkeypatch):
     model = new_model(subsample=0.7, categorical_features=[1, 4])
     expected = model.fit(X, y + X[:, 4] % 2).predict(X), model.train_score_
     monkeypatch.setattr("fastml._base.tree_backed.thread_count", lambda _: n_threads)
-    monkeypatch.setattr("fastml._engines.boosting.fitting._POOL_BYTES", 0)
+    monkeypatch.setattr("fastml._engines.boosting.workspace._POOL_BYTES", 0)
     assert_array_equal(model.fit(X, y + X[:, 4] % 2).predict(X), expected[0])
     assert_array_equal(model.train_score_, expected[1])
 
@@ -113,7 +113,7 @@ def test_coarse_cells_give_the_steps_of_fine_ones(share, monkeypatch):
     X = random.integers(6, size=(200_000, 1))
     y, model = random.random(len(X)) < share * (X[:, 0] + 1) / 3.5, HistGradientBoostingClassifier(early_stopping=False)
     coarse = model.fit(X, y).decision_function(X[:99])
-    monkeypatch.setattr("fastml._engines.boosting.fitting._EVEN_WEIGHTS", 0)
+    monkeypatch.setattr("fastml._engines.boosting.workspace._EVEN_WEIGHTS", 0)
     assert 0 < np.abs(coarse - model.fit(X, y).decision_function(X[:99])).max() < 2e-3
 
 

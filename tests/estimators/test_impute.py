@@ -207,3 +207,8 @@ def test_pandas_output_of_another_librarys_frame(frame):
         ProximityImputer().set_output(transform="pandas").fit_transform(frame({"a": [1.0, None], "b": ["x", None]}))
     )
     assert (filled["a"].dtype, filled.to_numpy().tolist()) == (float, [[1, "x"]] * 2)
+
+
+def test_flags_that_come_as_floats_are_filled_in_an_arrow_table():
+    model = ProximityImputer().fit(pa.table({"c": [True, True, None, False]}))
+    assert model.transform(pa.table({"c": [0.0, None, 1.0]}))["c"].to_pylist() == [0.0, 1.0, 1.0]

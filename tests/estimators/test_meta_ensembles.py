@@ -166,3 +166,13 @@ def test_other_members_keep_their_rows_of_weight_zero():
     X = table(200)[0]
     model = AdaBoostClassifier(SVC(kernel="precomputed", C=100), n_estimators=3)
     assert model.fit(X @ X.T, X[:, 0] > 0, np.arange(200) < 199).score(X @ X.T, X[:, 0] > 0) > 0.9
+
+
+@pytest.mark.parametrize("estimator", [None, LinearRegression()])
+def test_a_warm_start_refuses_other_outputs(estimator):
+    X, y = table(50)
+    model = BaggingRegressor(estimator, n_estimators=2, warm_start=True).fit(X, y)
+    before = model.predict(X)
+    with pytest.raises(ValueError, match="same outputs"):
+        model.set_params(n_estimators=3).fit(X, np.c_[y, y])
+    assert_array_equal(model.predict(X), before)

@@ -95,6 +95,9 @@ def test_nothing_else_computes_either():
         lambda: kneighbors_graph(lazy, 3),
         lambda: KMeans(3, init=lazy[:3]).fit(lazy),
         lambda: split_scores(lazy, y),
+        lambda: model.estimators_[0].prune(lazy, y),
+        lambda: BayesSearchCV(Ridge(), {"alpha": [1, 2]}, n_iter=2, scoring="neg_max_error").fit(X, y).score(lazy, y),
+        lambda: BayesSearchCV(KMeans(), {"n_clusters": [2, 3]}, n_iter=2).fit(X).score(lazy),
         lambda: bias_variance(Ridge(), lazy, y, X, y),
         lambda: BayesSearchCV(Ridge(), {"alpha": [1, 2]}).fit(lazy, y),
     ]:

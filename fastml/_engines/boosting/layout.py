@@ -181,13 +181,13 @@ def _band_spans(columns: Columns, bins: Bins, first: int, n_threads: int) -> Ite
     """Yield each band's first and stop tile."""
     features = bins.lanes["feature"]
     entries = ((features != NONE) * columns.n_uncommon[features]).reshape(-1, LANES).sum(axis=1) / columns.n_counted
-    tiles = list(zip(entries.tolist(), bins.tiles["n_words"].tolist(), bins.tiles["is_wide"].tolist(), strict=True))
+    entries, words, is_wide = entries.tolist(), bins.tiles["n_words"].tolist(), bins.tiles["is_wide"].tolist()
     n_entries = n_words = 0
-    fair_share = bins.tiles["n_words"][first:].sum() / max(n_threads, 1)
-    for tile in range(first, len(tiles)):
-        n_entries, n_words = n_entries + tiles[tile][0], n_words + tiles[tile][1]
+    fair_share = min(sum(words[first:]) / max(n_threads, 1), 2**30)  # A band numbers its words in int32.
+    for tile in range(first, len(words)):
+        n_entries, n_words = n_entries + entries[tile], n_words + words[tile]
         is_full = n_words >= min(_BAND_WORDS, fair_share) and (n_entries >= _ENTRIES_PER_BAND or n_words >= fair_share)
-        if is_full or tile + 1 == len(tiles) or tiles[tile + 1][2]:
+        if is_full or tile + 1 == len(words) or is_wide[tile + 1]:
             yield first, tile + 1
             first, n_entries, n_words = tile + 1, 0, 0
 

@@ -9,9 +9,9 @@ from fastml._core.team import share
 from fastml._engines.boosting.cells import hessian_in, pair_at
 from fastml._engines.boosting.lists import rows_of, tasks_for_rows
 from fastml._engines.boosting.state import NONE, Booster, Node
-from fastml._engines.trees.category_sets import box_small_set, write_large_set
+from fastml._engines.trees.category_sets import write_set
 from fastml._engines.trees.splitting import boundary_between
-from fastml._engines.trees.store import BOX_BITS, IS_CATEGORICAL, MISSING_GOES_LEFT, StoredNode, box
+from fastml._engines.trees.store import IS_CATEGORICAL, MISSING_GOES_LEFT, StoredNode, box
 
 N_SUMS = 4
 
@@ -207,7 +207,4 @@ def store_categories(booster: Booster, index: int, stored: StoredNode) -> None:
     for key in range(1, lane.n_bins):
         members[size] = int(booster.bins.edges[lane.first_bin + key])
         size += (goes_left[key >> 6] >> (key & 63) & 1 != 0) != node.missing_goes_left
-    if members[size - 1] < BOX_BITS:
-        box_small_set(stored, members[:size])
-    else:
-        output.n_category_words = write_large_set(stored, members[:size], output.categories, output.n_category_words, 0)
+    output.n_category_words = write_set(stored, members[:size], output.categories, output.n_category_words, 0)

@@ -20,10 +20,11 @@ from fastml._core.shards import Host, Partition, Shards
 from fastml._core.team import run_step
 from fastml._engines.boosting import leaves
 from fastml._engines.boosting.columns import Rows
-from fastml._engines.boosting.fitting import Boosting, Task, add_tree_space, new_booster, new_desks
+from fastml._engines.boosting.fitting import Boosting
 from fastml._engines.boosting.layout import lay_out
 from fastml._engines.boosting.state import Booster, Node, Rules, Scales
 from fastml._engines.boosting.summaries import SharedColumns
+from fastml._engines.boosting.workspace import Task, add_tree_space, new_booster, new_desks
 
 _ROWS_WORTH_THREADS = 1 << 12
 _TOTALS = ["gradient_size", "gradient_square", "hessian", "loss", "left_out_loss", "left_out_weight"]

@@ -129,7 +129,11 @@ def _encoder(precision: int, norm: int, is_lane: bool) -> Kernel:
 
 
 ROW_ENCODERS, LANE_ENCODERS = (
-    {each: _encoder(*each, is_lane) for each in product((BYTES, SHORTS, FLOATS), range(CHEBYSHEV + 1))}
+    {
+        each: _encoder(*each, is_lane)
+        for each in product((BYTES, SHORTS, FLOATS), range(CHEBYSHEV + 1))
+        if each != (BYTES, CHEBYSHEV)
+    }
     for is_lane in (False, True)
 )
 

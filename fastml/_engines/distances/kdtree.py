@@ -16,8 +16,6 @@ from fastml._core.simd import (
     LANES,
     Vector,
     floats,
-    gather,
-    lane_numbers,
     lane_of,
     load,
     mask_bits,
@@ -28,11 +26,19 @@ from fastml._core.simd import (
     square_root,
     store,
     store_packed,
-    where,
 )
-from fastml._core.threads import run_parallel
+from fastml._core.threads import part_bounds, run_parallel
 from fastml._engines.distances.collecting import Collector, Request, close_slot, is_wanted, offer, open_slot
-from fastml._engines.distances.metrics import CHEBYSHEV, EUCLIDEAN, WIDE, Metric, add_gap, add_gaps, reach_of
+from fastml._engines.distances.metrics import (
+    CHEBYSHEV,
+    EUCLIDEAN,
+    WIDE,
+    Metric,
+    add_gap,
+    gather_strip,
+    reach_of,
+    strip_totals,
+)
 from fastml._engines.distances.points import Points, coordinate, coordinates, prefetch_row
 from fastml._engines.distances.splitting import Splits, locate, parts_for, split
 
@@ -97,7 +103,7 @@ class TreeIndex:
 @kernel
 def _fill_leaves(tree: KdTree, part: int) -> None:
     splits, points, width = tree.splits, tree.splits.points, tree.splits.points.n_columns
-    for leaf in range(splits.n_leaves * part // tree.n_parts, splits.n_leaves * (part + 1) // tree.n_parts):
+    for leaf in range(*part_bounds(splits.n_leaves, part, tree.n_parts)):
         start, stop, node = splits.starts[leaf], splits.starts[leaf + 1], splits.n_leaves + leaf
         for i in range(stop, min(2 * stop - start, points.n_rows)):
             prefetch_row(points, splits.rows[i])
@@ -120,25 +126,6 @@ def _fill_inner_nodes(tree: KdTree) -> None:
         for i in range(0, size, 2):
             box[i], box[i + 1] = min(left[i], right[i]), max(left[i + 1], right[i + 1])
         tree.first_rows[node] = min(tree.first_rows[2 * node], tree.first_rows[2 * node + 1])
-
-
-@helper
-def gather_strip(points: Points, rows: Int32s, count: int, strip: Float64s) -> None:
-    """Read a vector of rows. Those past `count` become NaN."""
-    for column in range(points.n_columns):
-        if len(points.float32s):
-            values = gather(points.float32s[column:], rows, points.n_columns)
-        else:
-            values = gather(points.float64s[column:], rows, points.n_columns)
-        store(strip, column * LANES, where(lane_numbers() < count, values, math.nan))
-
-
-@helper
-def strip_totals(strip: Float64s, point: Float64s, norm: int) -> Vector:
-    totals = floats(0.0)
-    for column in range(len(point)):
-        totals = add_gaps(totals, load(strip, column * LANES) - point[column], norm)
-    return totals
 
 
 def _walker(norm: int) -> Kernel:

@@ -25,10 +25,9 @@ from fastml._core.simd import (
     store,
     where,
 )
-from fastml._core.threads import batches, run_parallel
+from fastml._core.threads import batches, count_parts, run_parallel
 from fastml._core.words import pack_singles
 from fastml._engines.distances.collecting import Request
-from fastml._engines.distances.kdtree import gather_strip
 from fastml._engines.distances.metrics import (
     CHEBYSHEV,
     COSINE,
@@ -39,6 +38,7 @@ from fastml._engines.distances.metrics import (
     Metric,
     add_terms,
     cosines_from_dots,
+    gather_strip,
     new_metric,
 )
 from fastml._engines.distances.points import Matrix, Points, as_points, values_at
@@ -76,7 +76,7 @@ class _Filling(Struct):
 
 def _share_out(n_queries: int, X: Matrix, n_threads: int) -> tuple[int, Iterator[tuple[int, int]]]:
     n_cells = X.size + 8 * X.shape[0]
-    n_parts = max(1, min(n_threads, n_queries, n_queries * n_cells // _CELLS_WORTH_A_THREAD))
+    n_parts = count_parts(n_threads, n_queries, n_queries * n_cells // _CELLS_WORTH_A_THREAD)
     return n_parts, batches(0, n_queries, n_parts * max(_CELLS_PER_CALL // n_cells, 1))
 
 

@@ -10,7 +10,21 @@ from typing import Any
 from fastml._core.jit import Kernel, helper
 from fastml._core.memory import Float64s, Int32s, Routine, Struct
 from fastml._core.rows import load_floats
-from fastml._core.simd import LANES, Vector, absolute, floats, largest, maximum, minimum, sum_of, where
+from fastml._core.simd import (
+    LANES,
+    Vector,
+    absolute,
+    floats,
+    gather,
+    lane_numbers,
+    largest,
+    load,
+    maximum,
+    minimum,
+    store,
+    sum_of,
+    where,
+)
 from fastml._core.vector_math import exp, log
 from fastml._engines.distances.points import Points, coordinates, factor_of, value_at, values_at
 
@@ -201,3 +215,22 @@ def _measure_minkowski(
 
 
 _MEASURERS = [*map(_measurer, range(MINKOWSKI)), Kernel(_measure_minkowski)]
+
+
+@helper
+def gather_strip(points: Points, rows: Int32s, count: int, strip: Float64s) -> None:
+    """Read a vector of rows. Those past `count` become NaN."""
+    for column in range(points.n_columns):
+        if len(points.float32s):
+            values = gather(points.float32s[column:], rows, points.n_columns)
+        else:
+            values = gather(points.float64s[column:], rows, points.n_columns)
+        store(strip, column * LANES, where(lane_numbers() < count, values, math.nan))
+
+
+@helper
+def strip_totals(strip: Float64s, point: Float64s, norm: int) -> Vector:
+    totals = floats(0.0)
+    for column in range(len(point)):
+        totals = add_gaps(totals, load(strip, column * LANES) - point[column], norm)
+    return totals

@@ -1,19 +1,23 @@
 """Tables of points as kernels see them."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 from numpy.typing import NDArray
 
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float32s, Float64s, Int32s, Int64s, Struct
+from fastml._core.ordering import last_up_to
 from fastml._core.rows import load_floats
-from fastml._core.simd import LANES, Vector, absolute, floats, largest, maximum, sum_of, where
+from fastml._core.simd import LANES, Vector, absolute, floats, largest, maximum, sum_of
 from fastml._core.spans import prefetch
 from fastml._core.threads import run_parallel, thread_count
 
 Matrix = Any  # A C-contiguous array of finite float32 or float64, or a canonical CSR array of those.
+_CONVERTED_CELLS = 1 << 22
 _FEW_VALUES, _VALUES_WORTH_THREADS = 64, 1 << 18
 _PREFETCHED_LINES = 8  # The hardware follows a longer row by itself.
 
@@ -140,8 +144,17 @@ def cell_of(points: Points, row: int, column: int) -> float:
     """Return a value of a dense or a sparse row."""
     if not len(points.row_starts):
         return value_at(points, row * points.n_columns + column)
-    entry, remaining = points.row_starts[row], points.row_starts[row + 1] - points.row_starts[row]
-    while remaining > 1:
-        half = remaining >> 1
-        entry, remaining = where(points.columns[entry + half] <= column, entry + half, entry), remaining - half
-    return value_at(points, entry) if remaining and points.columns[entry] == column else 0.0
+    count = points.row_starts[row + 1] - points.row_starts[row]
+    entry = last_up_to(points.columns, points.row_starts[row], count, column)
+    return value_at(points, entry) if count and points.columns[entry] == column else 0.0
+
+
+def in_form(X: Matrix, is_dense: bool) -> Iterator[tuple[int, Matrix]]:
+    """Yield first rows and the rows from there on, converted a piece at a time if X has the other form."""
+    if isinstance(X, np.ndarray) == is_dense:
+        yield 0, X
+        return
+    step = max(_CONVERTED_CELLS // X.shape[1], 1)
+    for start in range(0, X.shape[0], step):
+        some = X[start : start + step]
+        yield start, some.toarray() if is_dense else scipy.sparse.csr_array(some)

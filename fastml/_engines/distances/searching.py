@@ -9,13 +9,13 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 from fastml._core.memory import as_records
-from fastml._core.threads import batches, run_parallel
+from fastml._core.threads import batches, count_parts, run_parallel
 from fastml._engines.distances.blocks import BLOCK_ROWS
 from fastml._engines.distances.codes import BYTES, FLOATS, WIDTH
 from fastml._engines.distances.collecting import NO_ROW, Request, new_collector
 from fastml._engines.distances.kdtree import TreeIndex
 from fastml._engines.distances.metrics import COSINE, MINKOWSKI, WIDE, Metric, new_metric
-from fastml._engines.distances.points import Matrix, Points, as_points
+from fastml._engines.distances.points import Matrix, Points, as_points, in_form
 from fastml._engines.distances.scanning import BlockIndex, coarsest_precision
 from fastml._engines.distances.selecting import sort_stretches
 from fastml._engines.distances.sparse import SparseIndex
@@ -26,7 +26,6 @@ Index = Any  # It has `splits`, `n_slots`, `new_job` and a `kernel` to run that 
 _FIRST_BATCH_CELLS = 1 << 31
 _CELLS_WORTH_A_THREAD = 1 << 17
 _KEPT_PER_THREAD = 1 << 15  # The neighbours of all open queries should stay in the cache.
-_CONVERTED_CELLS = 1 << 22
 _ALWAYS_A_TREE, _A_TREE_IF_SMALL = 4, 8  # Columns. On a small table, a trial costs more than a wrong choice.
 _TRIED_ROWS, _TRIED_QUERIES, _TRIED_K = 2048, 32, 5
 _MOST_WALKED = (0.28, 0.45)  # The share of a sample at which blocks win, in bytes and (estimated) otherwise.
@@ -134,16 +133,10 @@ class Searcher:
 
     def _readable(self, queries: Matrix | None) -> Iterator[tuple[int, Points]]:
         """Yield first queries, and those from there on, dense or sparse as the index is."""
-        normalises = self._normalises
         if queries is None:
             yield 0, self._points
-        elif isinstance(queries, np.ndarray) == self._is_dense:
-            yield 0, as_points(queries, normalises)
         else:
-            step = max(_CONVERTED_CELLS // queries.shape[1], 1)
-            for start in range(0, queries.shape[0], step):
-                some = queries[start : start + step]
-                yield start, as_points(some.toarray() if self._is_dense else scipy.sparse.csr_array(some), normalises)
+            yield from ((start, as_points(some, self._normalises)) for start, some in in_form(queries, self._is_dense))
 
     def _nearest_to_one(self, query: Matrix, k: int) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
         """Setting up a search costs more than making it, so searches are kept. Each serves one caller at a time."""
@@ -171,7 +164,7 @@ class Searcher:
 
     def _search(self, queries: Points, k: int, radii: NDArray[np.float64] | None, n_threads: int) -> Search:
         index, n_queries, n_cells = self._index, queries.n_rows, max(self._X.size, self._X.shape[0])
-        n_parts = max(1, min(n_threads, n_queries, n_queries * n_cells // _CELLS_WORTH_A_THREAD))
+        n_parts = count_parts(n_threads, n_queries, n_queries * n_cells // _CELLS_WORTH_A_THREAD)
         n_slots = min(index.n_slots, max(_KEPT_PER_THREAD // max(k, 1), HEIGHT), n_queries)
         search = Search(k, n_parts, n_slots)
         search.begin(n_queries, radii, queries is self._points)

@@ -27,7 +27,7 @@ from fastml._core.simd import (
     store_packed,
     where,
 )
-from fastml._core.threads import run_parallel
+from fastml._core.threads import count_parts, run_parallel
 from fastml._core.words import word_of_single
 from fastml._engines.distances.points import Points, coordinate, coordinates
 
@@ -62,7 +62,7 @@ class _Placing(Struct):
 
 
 def parts_for(points: Points, n_threads: int) -> int:
-    return max(1, min(n_threads, points.n_rows * points.n_columns // _CELLS_WORTH_A_THREAD))
+    return count_parts(n_threads, points.n_rows * points.n_columns // _CELLS_WORTH_A_THREAD)
 
 
 def split(points: Points, leaf_size: int, grain: int, n_threads: int) -> Splits:

@@ -11,7 +11,7 @@ from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float32s, Float64s, Struct
 from fastml._core.rows import load_floats, narrow, store_some
 from fastml._core.simd import LANES, Vector, floats, lane_numbers, sum_of, where
-from fastml._core.threads import run_parallel
+from fastml._core.threads import part_bounds, run_parallel
 from fastml._core.vector_math import new_decay
 
 _MOST_STEPS, _TOLERANCE = 100, 1e-6
@@ -60,7 +60,7 @@ def _weights(gaps: Float64s, index: int, rate: float) -> tuple[Vector, Vector]:
 @kernel
 def _fit_widths(job: _Job, part: int) -> None:
     n_rows, width = len(job.distances) // job.width, job.width
-    for row in range(n_rows * part // job.n_parts, n_rows * (part + 1) // job.n_parts):
+    for row in range(*part_bounds(n_rows, part, job.n_parts)):
         gaps = job.distances[row * width : (row + 1) * width]
         _to_squared_gaps(gaps)
         rate, total = _rate_for(gaps, job.entropy)

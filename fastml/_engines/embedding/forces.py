@@ -14,7 +14,7 @@ from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.memory import Float32s, Float64s, Int32s, Int64s, Records, Routine, Struct, as_records, invoke
 from fastml._core.rows import filled_like, fused, gather_pairs, halves_of, total_of_16, widen
 from fastml._core.simd import LANES, floats, load_16, square_root, sum_of
-from fastml._core.threads import run_parallel
+from fastml._core.threads import count_parts, part_bounds, run_parallel
 from fastml._core.vector_math import log
 from fastml._engines.distances.matrix import all_distances
 from fastml._engines.distances.metrics import SQUARED
@@ -96,7 +96,7 @@ class TreeForces(Forces):
     def __init__(self, *arguments: Any, angle: float) -> None:
         super().__init__(*arguments)
         n_axes, affinities = self.freedom + 1, self.affinities
-        self._n_parts = max(min(self.n_threads, len(self.moving) // _ROWS_WORTH_A_THREAD), 1)
+        self._n_parts = count_parts(self.n_threads, len(self.moving) // _ROWS_WORTH_A_THREAD)
         self._n_calls, cells = 0, new_cells(self.fixed, n_axes, angle, self._n_parts)
         self._job = job = _Job(cells=cells, moving=self.moving, is_own=self.moving is self.fixed)
         job.lists = as_records([new_masses(cells) for _ in range(self._n_parts)])
@@ -127,7 +127,7 @@ def _measure(job: _Job, part: int) -> None:
 @kernel
 def _exert(job: _Job, part: int) -> None:
     n_rows, n_parts = len(job.sums), len(job.lists)
-    start, stop = n_rows * part // n_parts, n_rows * (part + 1) // n_parts
+    start, stop = part_bounds(n_rows, part, n_parts)
     invoke(job.pull, job, start, stop)
     if not job.is_own:
         invoke(job.push, job, job.lists[part], start, stop)

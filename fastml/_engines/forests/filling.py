@@ -58,7 +58,8 @@ class Grove:
 
     def count_votes(self, X: NDArray[np.float64], categories: NDArray[np.intp], n_threads: int) -> None:
         nodes = self._nodes_of(X, n_threads)
-        places = nodes.ravel().astype(np.int32), categories.astype(np.int32).repeat(nodes.shape[1])
+        index_type = scipy.sparse.get_index_dtype(maxval=self._node_starts[-1])
+        places = nodes.ravel().astype(index_type), categories.astype(index_type).repeat(nodes.shape[1])
         votes = scipy.sparse.csr_array(
             (np.ones(nodes.size, np.float32), places), (self._node_starts[-1], categories.max() + 1)
         )

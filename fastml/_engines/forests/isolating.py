@@ -32,9 +32,8 @@ from fastml._core.simd import (
 )
 from fastml._core.threads import map_tasks
 from fastml._engines.distances.points import Matrix, Points, as_points, cell_of, extent_of
-from fastml._engines.trees.category_sets import ALWAYS_BITS_UP_TO, box_small_set, write_large_set
+from fastml._engines.trees.category_sets import ALWAYS_BITS_UP_TO, write_set
 from fastml._engines.trees.store import (
-    BOX_BITS,
     IS_CATEGORICAL,
     MISSING_GOES_LEFT,
     NODE,
@@ -265,10 +264,7 @@ def _part_categories(job: _Isolation, node: StoredNode, values: Float64s, seed: 
         sorter.keys[n_members] = sorter.keys[i]
         n_members += sorter.keys[i] != sorter.keys[n_members - 1]
     node.test |= IS_CATEGORICAL
-    if sorter.keys[n_members - 1] < BOX_BITS:
-        box_small_set(node, sorter.keys[:n_members])
-    else:
-        job.n_words = write_large_set(node, sorter.keys[:n_members], job.categories, job.n_words, 0)
+    job.n_words = write_set(node, sorter.keys[:n_members], job.categories, job.n_words, 0)
 
 
 @helper

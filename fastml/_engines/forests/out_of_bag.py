@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 
 import numpy as np
-import scipy.sparse
 from numpy.typing import NDArray
 
 from fastml._engines.trees.predicting import Predictor
-from fastml._engines.trees.problem import Matrix
+from fastml._engines.trees.problem import Matrix, by_row
 from fastml._engines.trees.store import Tree
 
 _TREES_AT_ONCE = 32  # Each takes a byte per row.
@@ -17,7 +16,7 @@ def out_of_bag_means(
     trees: list[Tree], draws: Iterator[NDArray[np.int32]], X: Matrix, n_categories: NDArray[np.intp], n_threads: int
 ) -> NDArray[np.float64]:
     """`draws` yields each tree's count per row; later rows were not drawn. NaN where all drew a row."""
-    X, n_rows = X.tocsr() if scipy.sparse.issparse(X) else X, X.shape[0]
+    X, n_rows = by_row(X), X.shape[0]
     sums, n_votes = np.zeros((n_rows, trees[0].values.shape[1])), np.full(n_rows, len(trees))
     for start in range(0, len(trees), _TREES_AT_ONCE):
         some = trees[start : start + _TREES_AT_ONCE]

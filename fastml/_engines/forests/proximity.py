@@ -10,10 +10,10 @@ from fastml._core.bits import lowest_bit
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s, Int32s, Int64s, Struct
 from fastml._core.spans import prefetch
-from fastml._core.threads import batches, run_parallel
+from fastml._core.threads import batches, part_bounds, run_parallel
 
 MAX_ENTRIES = 1 << 30
-_AHEAD = 8
+_TREES_SAMPLED = 8
 
 
 class _Meeting(Struct):
@@ -68,7 +68,7 @@ def _refuse_over_limit(n_entries: int) -> None:
 
 @kernel
 def _list_by_leaf(job: _Meeting, part: int) -> None:
-    for tree in range(job.n_trees * part // job.n_parts, job.n_trees * (part + 1) // job.n_parts):
+    for tree in range(*part_bounds(job.n_trees, part, job.n_parts)):
         starts = job.starts[job.node_starts[tree] : job.node_starts[tree + 1]]
         others = job.others[tree * job.n_others :]
         for row in range(job.n_others):
@@ -92,7 +92,7 @@ def _least_entries(job: _Meeting) -> int:
     total = 0
     for row in range(len(job.leaves) // job.n_trees):
         most = 0
-        for tree in range(min(job.n_trees, _AHEAD)):
+        for tree in range(min(job.n_trees, _TREES_SAMPLED)):
             most = max(most, len(_others_with(job, row, tree)))
         total += most
     return total

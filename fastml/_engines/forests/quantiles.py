@@ -22,7 +22,7 @@ from fastml._core.quantiles import select_quantile
 from fastml._core.random import GOLDEN_SHARE, random_fraction
 from fastml._core.simd import where
 from fastml._core.spans import prefetch
-from fastml._core.threads import run_parallel
+from fastml._core.threads import part_bounds, run_parallel
 from fastml._engines.trees.problem import Problem
 from fastml._engines.trees.store import StoredNode, Tree
 
@@ -257,7 +257,7 @@ def _standardise(job: _Job) -> None:
 def _find_levels(job: _Job, part: int) -> None:
     """Find the share of each row's distribution that is below its target, with a random part of any that equals it."""
     values, weights = job.points[4 * part * job.pitch :], job.points[(4 * part + 1) * job.pitch :]
-    for row in range(len(job.y) * part // job.n_parts, len(job.y) * (part + 1) // job.n_parts):
+    for row in range(*part_bounds(len(job.y), part, job.n_parts)):
         below, total, tie = 0.0, 0.0, random_fraction(0, row)
         for i in range(_collect(job, part, row, values, weights)):
             below += weights[i] * where(values[i] == job.y[row], tie, 1.0 * (values[i] < job.y[row]))
@@ -274,7 +274,7 @@ def _find_quantiles(job: _Job, part: int) -> None:
     dealt = values[2 * pitch :]
     dealt_weights = values[3 * pitch :]
     totals = job.bucket_weights[part * (_BUCKETS + 32) :]
-    for row in range(n_rows * part // job.n_parts, n_rows * (part + 1) // job.n_parts):
+    for row in range(*part_bounds(n_rows, part, job.n_parts)):
         n_points, low, high = _collect(job, part, row, values, weights), math.inf, -math.inf
         for i in range(n_points):
             low, high = min(low, values[i]), max(high, values[i])

@@ -26,6 +26,7 @@ from fastml._core.simd import (
     to_singles,
     where,
 )
+from fastml._core.threads import part_bounds
 from fastml._core.words import as_singles
 from fastml._engines.distances.codes import FLOATS, MAX_KEY, SHORTS, WIDTH
 from fastml._engines.distances.metrics import EUCLIDEAN, UNDERFLOW, total_between
@@ -223,5 +224,5 @@ RANKERS = {(precision, height): _ranker(precision, height) for precision in (SHO
 @kernel
 def measure_own(job: Labelling, part: int) -> None:
     points = job.rows.points
-    for row in range(points.n_rows * part // job.n_parts, points.n_rows * (part + 1) // job.n_parts):
+    for row in range(*part_bounds(points.n_rows, part, job.n_parts)):
         job.distances[row] = total_between(points, row, job.centres, job.labels[row], EUCLIDEAN)

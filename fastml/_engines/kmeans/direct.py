@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float32s, Float64s, Int32s, Struct, invoke
 from fastml._core.simd import LANES, floats, ints, lane_numbers, mask_bits, minimum, store, where
-from fastml._core.threads import run_parallel
-from fastml._engines.distances.kdtree import gather_strip, strip_totals
-from fastml._engines.distances.metrics import EUCLIDEAN, SQUARED, WIDE, Metric, new_metric
+from fastml._core.threads import count_parts, part_bounds, run_parallel
+from fastml._engines.distances.metrics import EUCLIDEAN, SQUARED, WIDE, Metric, gather_strip, new_metric, strip_totals
 from fastml._engines.distances.points import Points, as_points
 from fastml._engines.kmeans.table import check_size
 from fastml._engines.kmeans.winners import clear_winner
@@ -48,7 +47,7 @@ def label_directly(
     X: NDArray[np.floating], centres: NDArray[np.float64], n_threads: int, squares: NDArray[np.float64] | None
 ) -> NDArray[np.int32]:
     """Return each row's nearest centre, and fill in any `squares` with the squared distances to those."""
-    n_parts = max(1, min(n_threads, int(_cycles(X, len(centres))) // _CYCLES_WORTH_A_THREAD))
+    n_parts = count_parts(n_threads, int(_cycles(X, len(centres))) // _CYCLES_WORTH_A_THREAD)
     job = _Direct(metric=_squared_metric(X.shape[1]), points=as_points(X), centres=as_points(centres), n_parts=n_parts)
     job.labels = np.empty(len(X), np.int32)
     if squares is not None:
@@ -65,7 +64,7 @@ def label_directly(
 @kernel
 def _label(job: _Direct, part: int) -> None:
     n_rows, n_centres, work = job.points.n_rows, job.centres.n_rows, job.work[part * len(job.work) // job.n_parts :]
-    start, stop = n_rows * part // job.n_parts, n_rows * (part + 1) // job.n_parts
+    start, stop = part_bounds(n_rows, part, job.n_parts)
     while job.points.n_columns < WIDE and start + LANES <= stop:
         _label_strip(job, start, work)
         start += LANES

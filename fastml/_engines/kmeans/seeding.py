@@ -29,6 +29,7 @@ from fastml._core.simd import (
     where,
 )
 from fastml._core.team import Team, new_team, run_team, share
+from fastml._core.threads import part_bounds
 from fastml._core.words import as_singles
 from fastml._engines.distances.codes import FLOATS, WIDTH
 from fastml._engines.distances.matrix import SparseRows
@@ -217,7 +218,7 @@ def _best_trial(job: _Seeding) -> int:
 
 @helper
 def _shards_of(job: _Seeding, task: int, n_tasks: int) -> tuple[int, int]:
-    return job.rows.n_shards * task // n_tasks, job.rows.n_shards * (task + 1) // n_tasks
+    return part_bounds(job.rows.n_shards, task, n_tasks)
 
 
 @kernel

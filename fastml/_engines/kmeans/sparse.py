@@ -7,6 +7,7 @@ from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s
 from fastml._core.rows import add_exactly, load_floats, round_up
 from fastml._core.simd import LANES, floats, lane_of, load, mask_bits, store, sum_of, where
+from fastml._core.threads import part_bounds
 from fastml._engines.distances.metrics import ROUNDING, UNDERFLOW
 from fastml._engines.distances.points import extent_of, value_at
 from fastml._engines.distances.sparse import MOST_CANCELLED
@@ -102,7 +103,7 @@ def _estimate_squares(job: Labelling, row: int, squares: Float64s) -> float:
 @kernel
 def measure_all(job: Labelling, part: int) -> None:
     n_rows, squares = job.rows.points.n_rows, job.desks[part].values
-    for row in range(n_rows * part // job.n_parts, n_rows * (part + 1) // job.n_parts):
+    for row in range(*part_bounds(n_rows, part, job.n_parts)):
         own = _estimate_squares(job, row, squares)
         for centre in range(job.n_centres):
             is_sound = squares[centre] >= (own + job.lengths[centre]) * MOST_CANCELLED
@@ -113,5 +114,5 @@ def measure_all(job: Labelling, part: int) -> None:
 @kernel
 def measure_own(job: Labelling, part: int) -> None:
     n_rows = job.rows.points.n_rows
-    for row in range(n_rows * part // job.n_parts, n_rows * (part + 1) // job.n_parts):
+    for row in range(*part_bounds(n_rows, part, job.n_parts)):
         job.distances[row] = _squared_distance(job, row, job.labels[row])

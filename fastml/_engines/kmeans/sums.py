@@ -14,7 +14,7 @@ from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s, Int32s, Records, Struct
 from fastml._core.rows import add_exactly, product_error, round_up, store_some
 from fastml._core.simd import LANES, Vector, absolute, floats, largest, load, maximum, padded, store
-from fastml._core.threads import run_parallel
+from fastml._core.threads import part_bounds, run_parallel
 from fastml._engines.distances.points import extent_of, prefetch_row, value_at, values_at
 from fastml._engines.kmeans.assigning import Assignment
 from fastml._engines.kmeans.state import Labelling
@@ -120,7 +120,7 @@ def _add_term(high: Vector, low: Vector, values: Vector, weight: float, is_weigh
 @kernel
 def _follow(sums: _Sums, part: int) -> None:
     job, rows = sums.job, sums.job.rows
-    first, stop = job.n_centres * part // sums.n_parts, job.n_centres * (part + 1) // sums.n_parts
+    first, stop = part_bounds(job.n_centres, part, sums.n_parts)
     own, is_dense = sums.own[part * rows.shard_size :], len(rows.points.row_starts) == 0
     for shard in range(rows.n_shards):
         moved, old_labels = job.moved_rows[shard * rows.shard_size :], job.old_labels[shard * rows.shard_size :]

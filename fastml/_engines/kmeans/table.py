@@ -10,7 +10,7 @@ from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float32s, Float64s, Int32s, Records, Routine, Struct, invoke
 from fastml._core.rows import round_up
 from fastml._core.simd import LANES, floats, lane_numbers, load, padded, store, sum_of
-from fastml._core.threads import run_parallel
+from fastml._core.threads import count_parts, part_bounds, run_parallel
 from fastml._engines.distances.codes import (
     FLOAT_LIMIT,
     FLOATS,
@@ -87,7 +87,7 @@ class Table:
             check_size(float(max(X.data.max(initial=0), -X.data.min(initial=0))) * math.sqrt(X.shape[1]))
 
     def parts_for(self, n_cells: int) -> int:
-        return min(self.n_threads, self.rows.n_shards, n_cells // _CELLS_WORTH_A_THREAD) or 1
+        return count_parts(self.n_threads, self.rows.n_shards, n_cells // _CELLS_WORTH_A_THREAD)
 
     def cover(self, squared_radius: float) -> None:
         """Code the rows, in a frame that reaches at least this far from its centre."""
@@ -156,7 +156,7 @@ def weight_of(rows: Rows, row: int) -> float:
 @kernel
 def _survey(rows: Rows, part: int) -> None:
     points, width = rows.points, rows.points.n_columns
-    for shard in range(rows.n_shards * part // rows.n_parts, rows.n_shards * (part + 1) // rows.n_parts):
+    for shard in range(*part_bounds(rows.n_shards, part, rows.n_parts)):
         (start, stop), sums, total, longest = shard_of(rows, shard), rows.sums[shard * round_up(width) :], 0.0, 0.0
         for column in range(0, width, LANES):
             store(sums, column, floats(0.0))
@@ -173,7 +173,7 @@ def _survey(rows: Rows, part: int) -> None:
 @kernel
 def _encode(rows: Rows, part: int) -> None:
     workshop, numbers = rows.workshops[part], rows.numbers[part * _SPACING :]
-    for shard in range(rows.n_shards * part // rows.n_parts, rows.n_shards * (part + 1) // rows.n_parts):
+    for shard in range(*part_bounds(rows.n_shards, part, rows.n_parts)):
         start, stop = shard_of(rows, shard)
         for first in range(start, stop, LANES):
             store(numbers, 0, lane_numbers() + first)

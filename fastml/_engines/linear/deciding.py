@@ -10,7 +10,7 @@ from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.memory import Float64s, Floats, Int64s, Struct
 from fastml._core.rows import load_floats, store_some
 from fastml._core.simd import LANES, Vector, absolute, floats, lane_of, maximum, where, with_lane, zip_lanes
-from fastml._core.threads import run_parallel
+from fastml._core.threads import count_parts, part_bounds, run_parallel
 from fastml._core.vector_math import exp, log
 
 _CELLS_WORTH_A_THREAD = 1 << 14
@@ -27,7 +27,7 @@ class _Job(Struct):
 
 
 def _run(work: Kernel, scores: Floats, n_threads: int, **fields: Any) -> None:
-    n_parts = max(min(n_threads, scores.size // _CELLS_WORTH_A_THREAD), 1)
+    n_parts = count_parts(n_threads, scores.size // _CELLS_WORTH_A_THREAD)
     run_parallel(work, _Job(scores=scores, n_scores=scores.shape[1], n_parts=n_parts, **fields), n_parts)
 
 
@@ -56,7 +56,7 @@ def logistic(scores: Floats, n_threads: int, *, takes_logs: bool = False) -> Flo
 @helper
 def _rows_of(job: _Job, part: int) -> tuple[int, int]:
     n_rows = len(job.scores) // job.n_scores
-    return n_rows * part // job.n_parts, n_rows * (part + 1) // job.n_parts
+    return part_bounds(n_rows, part, job.n_parts)
 
 
 @kernel

@@ -11,7 +11,7 @@ from fastml._core.memory import Float32s, Float64s, Floats, Struct
 from fastml._core.rows import fused, load_floats, round_up, store_some
 from fastml._core.simd import LANES, Vector, floats, padded, store, sum_of, unzip
 from fastml._core.spans import prefetch
-from fastml._core.threads import run_parallel
+from fastml._core.threads import count_parts, run_parallel
 from fastml._engines.linear.blocks import or_else
 from fastml._engines.linear.table import Table, check_finite, spanned_values
 from fastml._engines.linear.tile import BEST_HEIGHT, register_tile
@@ -57,7 +57,7 @@ def goes_by_column(X: NDArray[Any]) -> bool:
 def direct_product(X: NDArray[Any], coef: Floats, intercepts: Any, table: Table) -> Floats:
     """Return `(X - shifts) @ coef.T + intercepts`, with the table's shifts. Those of rows need X to go by column."""
     shift, n_threads = table.shift, table.n_threads
-    n_parts = max(min(n_threads, X.size * len(coef) // _PRODUCTS_WORTH_A_THREAD), 1)
+    n_parts = count_parts(n_threads, X.size * len(coef) // _PRODUCTS_WORTH_A_THREAD)
     scores, coef = np.empty((len(X), len(coef))), np.ascontiguousarray(coef, np.float64)
     job, work = _Job(width=X.shape[1], scores=scores, n_parts=n_parts), _add_up_rows
     job.shift = np.ascontiguousarray(() if shift is None else shift, np.float64)

@@ -10,7 +10,7 @@ import scipy.optimize
 from fastml._core.memory import Floats
 from fastml._engines.linear.design import Design, Solution
 from fastml._engines.linear.factoring import Factor, cholesky, factorise, find_dependence, noise_of, root_of
-from fastml._engines.linear.moments import MAX_SIDE
+from fastml._engines.linear.moments import MAX_SQUARE_SIDE
 from fastml._engines.linear.products import product
 from fastml._engines.linear.table import check_finite
 
@@ -31,7 +31,7 @@ def is_direct(design: Design) -> bool:
     if design.is_sharded:
         return True
     if table.is_dense:
-        return min(table.n_rows, table.n_columns) <= MAX_SIDE // 2
+        return min(table.n_rows, table.n_columns) <= MAX_SQUARE_SIDE // 2
     if table.n_rows < table.n_columns:
         return table.n_rows * table.n_columns <= 1 << 20
     return table.n_cells**2 / table.n_rows / 2 + table.n_columns**3 / 150 < 100 * table.n_cells + 1e7

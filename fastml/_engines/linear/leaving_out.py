@@ -9,7 +9,7 @@ from fastml._core.jit import kernel
 from fastml._core.memory import Float64s, Floats, Struct
 from fastml._core.rows import fused, load_floats, round_up
 from fastml._core.simd import LANES, floats, load, sum_of
-from fastml._core.threads import run_parallel
+from fastml._core.threads import part_bounds, run_parallel
 from fastml._engines.linear.design import Design
 from fastml._engines.linear.least_squares import solve_directly
 from fastml._engines.linear.products import product
@@ -77,7 +77,7 @@ def _for_tall(design: Design, targets: Floats, ridges: Floats) -> Floats:
 def _find_errors(job: _Job, part: int) -> None:
     width, pitch, n_rows = job.width, round_up(job.width), len(job.weights)
     count, n_targets = len(job.scores) // width, len(job.targets) // n_rows
-    for i in range(count * part // job.n_parts, count * (part + 1) // job.n_parts):
+    for i in range(*part_bounds(count, part, job.n_parts)):
         row, scores = job.first_row + i, job.scores[i * width :]
         for ridge in range(len(job.inverses) // pitch):
             for target in range(n_targets):

@@ -8,12 +8,12 @@ from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.memory import Float64s, Floats, Records, Routine, Struct, invoke
 from fastml._core.simd import LANES, padded
 from fastml._core.spans import prefetch
-from fastml._core.threads import batches, run_parallel
+from fastml._core.threads import batches, part_bounds, run_parallel
 from fastml._engines.linear.blocks import Block, Source, entries_of, entry_at, fetch, or_else, place_of
 from fastml._engines.linear.table import Table, Weights, check_finite
 from fastml._engines.linear.tile import HEIGHT, new_tile, widths_for
 
-MAX_SIDE = 1 << 15
+MAX_SQUARE_SIDE = 1 << 15
 _MOST_SHARD_CELLS = 1 << 21  # Of all shards' sums.
 _FIRST_CALL_COST = 1 << 32
 _WIDEST_PREFETCHED = 400  # A wider block would push the current one out of the cache.
@@ -67,8 +67,8 @@ def moments_of(
     """`is_single` multiplies a table of floats in float32, within blocks. That is twice as fast, and good to 1e-7."""
     table, n_targets = table.canonical(), 0 if targets is None else targets.shape[1]
     size, (narrow, wide) = table.n_columns + n_targets, widths_for(is_single)
-    if size > MAX_SIDE:
-        raise ValueError(f"This needs a square matrix of {size} rows, but at most {MAX_SIDE} are supported.")
+    if size > MAX_SQUARE_SIDE:
+        raise ValueError(f"This needs a square matrix of {size} rows, but at most {MAX_SQUARE_SIDE} are supported.")
     pitch, depth = size + 1 + -(size + 1) % narrow, (64 if size < 96 else 128 if size < 1024 else 256) << is_single
     cost = 1 + (size if table.is_dense else 16 * table.n_cells / table.n_rows) / 32
     n_shards = table.count_shards(cost, min(_MOST_SHARD_CELLS / pitch**2, table.n_rows / (2 * max(depth, size))))
@@ -96,7 +96,7 @@ def _add_shards(job: _Job, part: int) -> None:
     block, n_rows = job.blocks[part], job.source.n_rows
     for task in range(part, job.n_shards * job.n_stripes, len(job.blocks)):
         shard = task % job.n_shards
-        start, stop = n_rows * shard // job.n_shards, n_rows * (shard + 1) // job.n_shards
+        start, stop = part_bounds(n_rows, shard, job.n_shards)
         block.sums = job.sums[shard * job.pitch * job.pitch :]
         for first in range(
             start + job.first_block * job.depth, min(start + job.stop_block * job.depth, stop), job.depth

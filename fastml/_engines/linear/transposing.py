@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from fastml._core.jit import kernel
 from fastml._core.memory import Float64s, Floats, Int32s, Int64s, Struct
-from fastml._core.threads import run_parallel
+from fastml._core.threads import part_bounds, run_parallel
 from fastml._engines.linear.blocks import Source, entries_of, entry_at, fetch_sparse_row
 from fastml._engines.linear.table import Table
 
@@ -42,7 +42,7 @@ def by_columns(
 @kernel
 def _count(job: _Job, part: int) -> None:
     source, counts = job.source, job.cursors[part * len(job.cursors) // job.n_parts :]
-    for row in range(source.n_rows * part // job.n_parts, source.n_rows * (part + 1) // job.n_parts):
+    for row in range(*part_bounds(source.n_rows, part, job.n_parts)):
         fetch_sparse_row(source, row)
         start, stop = entries_of(source, row)
         for entry in range(start, stop):
@@ -53,7 +53,7 @@ def _count(job: _Job, part: int) -> None:
 @kernel
 def _scatter(job: _Job, part: int) -> None:
     source, cursors = job.source, job.cursors[part * len(job.cursors) // job.n_parts :]
-    for row in range(source.n_rows * part // job.n_parts, source.n_rows * (part + 1) // job.n_parts):
+    for row in range(*part_bounds(source.n_rows, part, job.n_parts)):
         fetch_sparse_row(source, row)
         start, stop = entries_of(source, row)
         for entry in range(start, stop):

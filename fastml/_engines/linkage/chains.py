@@ -1,21 +1,22 @@
-"""Linkages on a square matrix of distances, by chains of nearest neighbours. Ties and roundings are as SciPy's.
+"""Linkages on a square matrix of distances: by chains of nearest neighbours, or single linkage by Prim's method.
 
-A merge writes only the new cluster's row. Other rows fetch their entries from there when they are next read,
-by when most of the clusters in between are gone again.
+Ties and roundings are as SciPy's. A merge writes only the new cluster's row. Other rows fetch their entries
+from there when they are next read, by when most of the clusters in between are gone again.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastml._core.bits import lowest_bit
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s, Int64s, Struct
 from fastml._core.rows import load_floats, round_up, store_some
-from fastml._core.simd import LANES, Vector, floats, load, maximum, minimum, smallest, square_root, store
+from fastml._core.simd import LANES, Vector, floats, load, mask_bits, maximum, minimum, smallest, square_root, store
 from fastml._core.threads import batches
 from fastml._engines.linkage.dendrogram import Edges, new_edges
-from fastml._engines.linkage.spanning import first_equal
 
 LINKAGES = "ward", "complete", "average"
 WARD, COMPLETE, AVERAGE = range(3)
@@ -81,7 +82,7 @@ def _make_merges(state: _Chains, start: int, stop: int) -> None:
             state.barriers[top] = -math.inf
             if state.length > 1 and not smallest(least) < row[chain[state.length - 2]]:
                 break
-            chain[state.length] = first_equal(state.gaps, smallest(least))
+            chain[state.length] = _first_equal(state.gaps, smallest(least))
             state.length += 1
         state.length -= 2
         _merge(state, min(top, chain[state.length]), max(top, chain[state.length]), merge)
@@ -109,3 +110,50 @@ def _combined(linkage: int, left: Vector, right: Vector, height: float, sizes: t
     share = 1.0 / (others + (sizes[0] + sizes[1]))
     outer = (others + sizes[0]) * share * left * left + (others + sizes[1]) * share * right * right
     return square_root(maximum(outer - others * share * height * height, 0.0))
+
+
+class _Tree(Struct):
+    """Prim's method. Its order settles ties as SciPy's does."""
+
+    gaps: Float64s  # From the tree to each row.
+    barriers: Float64s  # Infinite for its own rows and past the last, and otherwise minus infinity.
+    last: int
+    firsts: Int64s
+    seconds: Int64s
+    heights: Float64s
+
+
+def edges_by_rows(distances: NDArray[np.float64] | Callable[[int], NDArray[np.float64]], n_rows: int) -> Edges:
+    """Take a matrix of finite distances, or a function that gives one row of it."""
+    edges, size = new_edges(n_rows - 1), round_up(n_rows)
+    tree = _Tree(gaps=np.full(size, math.inf), barriers=np.full(size, math.inf), **edges._asdict())
+    tree.barriers[1:n_rows] = -math.inf
+    if callable(distances):
+        for step in range(n_rows - 1):
+            _grow(tree, distances(tree.last), 0, step, step + 1)
+    else:
+        _grow(tree, distances, n_rows, 0, n_rows - 1)
+    return edges.by_height()
+
+
+@kernel
+def _grow(tree: _Tree, distances: Float64s, pitch: int, start: int, stop: int) -> None:
+    n_rows = len(tree.heights) + 1
+    for step in range(start, stop):
+        row, least = distances[tree.last * pitch :], floats(math.inf)
+        for i in range(0, n_rows, LANES):
+            gaps = maximum(minimum(load_floats(row, i, n_rows - i), load(tree.gaps, i)), load(tree.barriers, i))
+            store(tree.gaps, i, gaps)
+            least = minimum(gaps, least)
+        tree.firsts[step], tree.heights[step] = tree.last, smallest(least)
+        tree.seconds[step] = tree.last = _first_equal(tree.gaps, tree.heights[step])
+        tree.barriers[tree.last] = math.inf
+
+
+@helper
+def _first_equal(values: Float64s, value: float) -> int:
+    """There must be one, in whole vectors."""
+    i = 0
+    while not mask_bits(load(values, i) == value):
+        i += LANES
+    return i + lowest_bit(mask_bits(load(values, i) == value))

@@ -14,9 +14,22 @@ from fastml._core.bits import first_lanes, lowest_bit
 from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.memory import Float64s, Int64s, Records, Routine, Struct, as_records, invoke
 from fastml._core.rows import fused
-from fastml._core.simd import LANES, Vector, floats, load, mask_bits, maximum, minimum, padded, smallest, store, where
+from fastml._core.simd import (
+    LANES,
+    Vector,
+    absolute,
+    floats,
+    load,
+    mask_bits,
+    maximum,
+    minimum,
+    padded,
+    smallest,
+    store,
+    where,
+)
 from fastml._core.spans import copy
-from fastml._core.threads import batches, run_parallel
+from fastml._core.threads import batches, count_parts, run_parallel
 from fastml._engines.distances.metrics import CHEBYSHEV, EUCLIDEAN, MANHATTAN
 from fastml._engines.distances.points import Matrix, Points, as_points, coordinate
 from fastml._engines.distances.splitting import split
@@ -121,7 +134,7 @@ def _box(cloud: Cloud, number: int) -> Float64s:
 @kernel
 def draw_boxes(cloud: Cloud) -> None:
     cloud.n_blocks = -(-cloud.size // cloud.block)
-    for number in range(cloud.n_blocks - -cloud.n_blocks // _FAN):
+    for number in range(cloud.n_blocks + (cloud.n_blocks + _FAN - 1) // _FAN):
         box = _box(cloud, number)
         box[0], box[1] = 0.0, _UNSEEN
         for column in range(cloud.n_boxed):
@@ -159,7 +172,7 @@ class Finder:
         """For each place, in ascending order, set the cost and the place of the cheapest point under its cost."""
         job, n_cells = self._job, self._cloud.size * (self._cloud.width + 4)
         job.queries, job.costs, job.found = queries, costs, found
-        job.n_parts = n_parts = max(min(self._n_threads, len(queries) * n_cells // _CELLS_WORTH_A_THREAD), 1)
+        job.n_parts = n_parts = count_parts(self._n_threads, len(queries) * n_cells // _CELLS_WORTH_A_THREAD)
         for job.start, job.stop in batches(0, len(queries), n_parts * max(_CELLS_PER_CALL // n_cells, _BATCH)):
             run_parallel(self._kernel, job, n_parts)
 
@@ -171,12 +184,12 @@ def _add_square(gaps: Vector, totals: Vector) -> Vector:
 
 @helper
 def _add_size(gaps: Vector, totals: Vector) -> Vector:
-    return totals + maximum(gaps, 0.0 - gaps)
+    return totals + absolute(gaps)
 
 
 @helper
 def _keep_size(gaps: Vector, totals: Vector) -> Vector:
-    return maximum(totals, maximum(gaps, 0.0 - gaps))
+    return maximum(totals, absolute(gaps))
 
 
 @helper
@@ -220,7 +233,7 @@ def _searcher(norm: int, add: Any) -> tuple[Kernel, Kernel]:
 
     def search(job: _Search, part: int) -> None:
         cloud, desk = job.cloud, job.desks[part]
-        size = min(-((job.start - job.stop) // job.n_parts), _BATCH)
+        size = min((job.stop - job.start + job.n_parts - 1) // job.n_parts, _BATCH)
         for start in range(job.start + part * size, job.stop, job.n_parts * size):
             queries, i = job.queries[start : min(start + size, job.stop)], 0
             _take_queries(cloud, desk, queries, job.costs[start:])

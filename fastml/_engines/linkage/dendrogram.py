@@ -65,7 +65,7 @@ def top_nodes(children: NDArray[Any], n_clusters: int) -> NDArray[np.int64]:
     return -np.array(heap)
 
 
-def label_rows(children: NDArray[np.int64], nodes: NDArray[np.int64]) -> NDArray[np.int64]:
+def labels_under(children: NDArray[np.int64], nodes: NDArray[np.int64]) -> NDArray[np.int64]:
     """Return for each row the place of the one of these nodes that it lies under."""
     labels = np.full(2 * len(children) + 1, -1)
     labels[nodes] = np.arange(len(nodes))

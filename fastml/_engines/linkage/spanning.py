@@ -1,24 +1,19 @@
 """Single linkage, which is a minimum spanning tree, in linear memory."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import scipy.sparse
-from numpy.typing import NDArray
 from scipy.sparse.csgraph import connected_components
 
-from fastml._core.bits import lowest_bit
-from fastml._core.jit import helper, kernel
-from fastml._core.memory import Float64s, Int64s, Struct
+from fastml._core.jit import kernel
+from fastml._core.memory import Float64s, Int64s
 from fastml._core.random import GOLDEN_SHARE
-from fastml._core.rows import load_floats, round_up
-from fastml._core.simd import LANES, floats, load, mask_bits, maximum, minimum, smallest, store
 from fastml._engines.distances.metrics import CHEBYSHEV, COSINE, EUCLIDEAN, SQUARED
 from fastml._engines.distances.points import Matrix, as_points
 from fastml._engines.distances.searching import Searcher
 from fastml._engines.linkage.cloud import Finder, draw_boxes, new_cloud
-from fastml._engines.linkage.dendrogram import Edges, new_edges
+from fastml._engines.linkage.dendrogram import Edges
 
 _KNOWN_NEIGHBOURS = 8
 _WAVES = 1 / 256, 1 / 16, 1 / 4  # The likeliest rows search first, and the others need only beat what they found.
@@ -78,50 +73,3 @@ def _renew_partners(
                     break
         if partners[row] >= 0:
             shortest[labels[row]] = min(shortest[labels[row]], bounds[row])
-
-
-class _Tree(Struct):
-    """Prim's method. Its order settles ties as SciPy's does."""
-
-    gaps: Float64s  # From the tree to each row.
-    barriers: Float64s  # Infinite for its own rows and past the last, and otherwise minus infinity.
-    last: int
-    firsts: Int64s
-    seconds: Int64s
-    heights: Float64s
-
-
-def edges_by_rows(distances: NDArray[np.float64] | Callable[[int], NDArray[np.float64]], n_rows: int) -> Edges:
-    """Take a matrix of finite distances, or a function that gives one row of it."""
-    edges, size = new_edges(n_rows - 1), round_up(n_rows)
-    tree = _Tree(gaps=np.full(size, math.inf), barriers=np.full(size, math.inf), **edges._asdict())
-    tree.barriers[1:n_rows] = -math.inf
-    if callable(distances):
-        for step in range(n_rows - 1):
-            _grow(tree, distances(tree.last), 0, step, step + 1)
-    else:
-        _grow(tree, distances, n_rows, 0, n_rows - 1)
-    return edges.by_height()
-
-
-@kernel
-def _grow(tree: _Tree, distances: Float64s, pitch: int, start: int, stop: int) -> None:
-    n_rows = len(tree.heights) + 1
-    for step in range(start, stop):
-        row, least = distances[tree.last * pitch :], floats(math.inf)
-        for i in range(0, n_rows, LANES):
-            gaps = maximum(minimum(load_floats(row, i, n_rows - i), load(tree.gaps, i)), load(tree.barriers, i))
-            store(tree.gaps, i, gaps)
-            least = minimum(gaps, least)
-        tree.firsts[step], tree.heights[step] = tree.last, smallest(least)
-        tree.seconds[step] = tree.last = first_equal(tree.gaps, tree.heights[step])
-        tree.barriers[tree.last] = math.inf
-
-
-@helper
-def first_equal(values: Float64s, value: float) -> int:
-    """There must be one, in whole vectors."""
-    i = 0
-    while not mask_bits(load(values, i) == value):
-        i += LANES
-    return i + lowest_bit(mask_bits(load(values, i) == value))

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Bytes, Float64s, Int32s, Int64s, Records, Struct
 from fastml._engines.multiway.state import NO_FEATURE, Fork
-from fastml._engines.trees.category_sets import ALWAYS_BITS_UP_TO, box_small_set, write_large_set
+from fastml._engines.trees.category_sets import ALWAYS_BITS_UP_TO, write_set
 from fastml._engines.trees.problem import Problem
-from fastml._engines.trees.store import BOX_BITS, IS_CATEGORICAL, MISSING_GOES_LEFT, NODE, StoredNode, Tree, box_all
+from fastml._engines.trees.store import IS_CATEGORICAL, MISSING_GOES_LEFT, NODE, StoredNode, Tree, box_all
 from fastml._engines.trees.thresholds import midpoint
 
 
@@ -115,10 +115,7 @@ def _write_sets(layout: _Layout, indices: Int64s) -> int:
         fork, head = layout.forks[indices[i]], layout.nodes[layout.places[indices[i]]]
         members = layout.members[layout.first_branches[indices[i]] :][: fork.n_branches - fork.has_missing_branch]
         head.test |= IS_CATEGORICAL
-        if members[len(members) - 1] < BOX_BITS:
-            box_small_set(head, members)
-        else:
-            n_used = write_large_set(head, members, layout.categories, n_used, 0)
+        n_used = write_set(head, members, layout.categories, n_used, 0)
     return n_used
 
 

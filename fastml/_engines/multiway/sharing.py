@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from fastml._core.jit import kernel
 from fastml._core.memory import Float64s, Int32s, Int64s, Struct
 from fastml._core.simd import where
-from fastml._core.threads import batches, run_parallel
+from fastml._core.threads import batches, part_bounds, run_parallel
 from fastml._engines.trees.routing import TreeView, goes_left
 from fastml._engines.trees.statistics import family, node_depths, node_weights
 from fastml._engines.trees.store import FEATURE_MASK, Tree, unbox
@@ -65,7 +65,7 @@ class Sharer:
 def _share(job: _Sharing, part: int) -> None:
     tree, n_features, first = job.tree, len(job.X) // job.n_rows, part * len(job.waiting) // job.n_parts
     waiting, shares = job.waiting[first:], job.shares[first:]
-    for row in range(job.n_rows * part // job.n_parts, job.n_rows * (part + 1) // job.n_parts):
+    for row in range(*part_bounds(job.n_rows, part, job.n_parts)):
         waiting[0], shares[0], n_waiting = 0, 1.0, 1
         while n_waiting:
             n_waiting -= 1

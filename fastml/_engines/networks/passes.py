@@ -15,7 +15,7 @@ from fastml._core.precision import Values, span_of
 from fastml._core.random import below, random_bits
 from fastml._core.rows import filled_like, fused, load_floats, narrow, store_some, widen
 from fastml._core.simd import LANES, Vector, load, loader, maximum, store, where
-from fastml._core.threads import batches, run_parallel
+from fastml._core.threads import batches, count_parts, run_parallel
 from fastml._core.vector_math import new_decay, new_tanh
 from fastml._engines.distances.points import Matrix, as_points, extent_of, prefetch_row, value_at, values_at
 from fastml._engines.linear.tile import BEST_HEIGHT, register_tile, widths_for
@@ -198,7 +198,7 @@ def scores_of(
         return _scores_of_few(X.astype(np.float32 if is_single else np.float64), activation, parameters)
     n_rows, passes = X.shape[0], PASSES[is_single]
     n_products = X.size * sizes[1] // n_rows + sum(map(math.prod, itertools.pairwise(sizes[1:]))) + 100
-    n_parts = max(min(n_threads, n_rows // BLOCK, n_rows * n_products // _PRODUCTS_WORTH_A_THREAD), 1)
+    n_parts = count_parts(n_threads, n_rows // BLOCK, n_rows * n_products // _PRODUCTS_WORTH_A_THREAD)
     layout = Layout(sizes, is_single, (2 * n_parts - 1) * BLOCK, is_sparse=not isinstance(X, np.ndarray))
     network = layout.new_network(activation, parameters if isinstance(parameters, Values) else layout.pack(*parameters))
     network.points, network.rows = as_points(X), np.arange(n_rows, dtype=np.int32)

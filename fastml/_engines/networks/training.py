@@ -16,7 +16,7 @@ from fastml._core.random import random_bits
 from fastml._core.rows import filled_like, fused, load_floats, narrow, widen
 from fastml._core.simd import LANES, Vector, floats, load, loader, maximum, square_root, store, sum_of, where
 from fastml._core.team import Team, new_team, run_team, share
-from fastml._core.threads import batches
+from fastml._core.threads import batches, count_parts, part_bounds
 from fastml._engines.distances.points import Matrix, as_points, extent_of, value_at
 from fastml._engines.linear.tile import BEST_HEIGHT, widths_for
 from fastml._engines.networks.layers import BLOCK, Layer, Layout, Network
@@ -176,7 +176,7 @@ def _kernels(is_single: bool) -> tuple[Kernel, Kernel]:
             depth, n_panels = layer.n_inputs + 1, -(-layer.n_outputs // width)
             height = depth if is_sparse else _PIECE
             n_pieces = -(-depth // height) * n_panels
-            for piece in range(n_pieces * task // n_tasks, n_pieces * (task + 1) // n_tasks):
+            for piece in range(*part_bounds(n_pieces, task, n_tasks)):
                 first, column = piece // n_panels * height, piece % n_panels * width
                 stop, start = min(first + height, depth), layer.start + column * depth
                 deltas, slopes = span(job.deltas)[layer.outputs + column :], span(job.slopes)[start:]
@@ -222,7 +222,7 @@ class Trainer:
         job.squares = np.zeros(
             sum((each.n_inputs // _PIECE + 1) * (each.n_outputs // layout.width + 1) for each in layout.layers)
         )
-        job.team = new_team(max(min(n_threads, size * layout.n_parameters // _PRODUCTS_WORTH_A_THREAD), 1), job)
+        job.team = new_team(count_parts(n_threads, size * layout.n_parameters // _PRODUCTS_WORTH_A_THREAD), job)
         self.set_parameters(parameters)
 
     def set_parameters(self, parameters: Parameters) -> None:

@@ -5,7 +5,6 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.sparse
 from numpy.typing import NDArray
 
 from fastml._core.density import is_well_filled
@@ -14,7 +13,7 @@ from fastml._core.memory import Int64s, Routine, Struct, invoke
 from fastml._core.precision import Values, new_values, span_of
 from fastml._core.rows import filled_like, round_up
 from fastml._core.simd import LANES, Vector, load_16, store
-from fastml._core.threads import run_parallel
+from fastml._core.threads import count_parts, run_parallel
 from fastml._core.vector_math import new_decay, new_tanh
 from fastml._engines.distances.metrics import EUCLIDEAN, total_between
 from fastml._engines.distances.points import Matrix, Points, as_points
@@ -153,11 +152,6 @@ class Space:
             function.finish = _FINISHERS[is_single][self.formula.kind]
         return function
 
-    def in_own_form(self, X: Matrix) -> Matrix:
-        if isinstance(X, np.ndarray) == self.is_dense:
-            return X
-        return X.toarray() if self.is_dense else scipy.sparse.csr_array(X)
-
     def new_left(self, points: Points, capacity: int, is_single: bool) -> Side:
         side = Side(points=points, rows=np.zeros(capacity, np.int32), halves=new_values(capacity, is_single))
         if self.is_dense and not self.is_given:
@@ -177,6 +171,8 @@ class Space:
             lengths = np.diff(self.X.indptr)
             sizes = np.pad(lengths[rows], (0, -len(rows) % chunk)).reshape(-1, chunk).sum(axis=1)
             side.bases = np.append(0, np.cumsum([np.sort(lengths)[-chunk:].sum()] * n_chunks if may_change else sizes))
+            if np.diff(side.bases).max(initial=0) >= 2**31:  # `list_starts` count within a chunk.
+                raise ValueError("X has too many stored values for a kernel machine. Use LinearSVC.")
             side.values, side.places = new_values(side.bases[-1], is_single), np.empty(side.bases[-1], np.int32)
             side.list_starts = np.empty(n_chunks * (self.frame.n_numbers + 1), np.int32)
         elif not self.is_given:
@@ -185,7 +181,7 @@ class Space:
 
     def arranged(self, function: Function, rows: NDArray[np.int32], is_single: bool, n_threads: int) -> Side:
         job = _Arranging(function=function, side=self.new_right(rows, is_single))
-        job.n_parts = max(min(n_threads, int(32 * self.cost) * len(rows) // _CELLS_WORTH_A_THREAD), 1)
+        job.n_parts = count_parts(n_threads, int(32 * self.cost) * len(rows) // _CELLS_WORTH_A_THREAD)
         run_parallel(_arrange_chunks, job, job.n_parts)
         return job.side
 

@@ -13,6 +13,7 @@ from fastml._core.precision import Values, span_of
 from fastml._core.rows import fused, widen
 from fastml._core.simd import LANES, load, loader, mask_bits, store
 from fastml._core.spans import prefetch
+from fastml._core.threads import part_bounds
 from fastml._engines.svm.functions import Function, fill
 from fastml._engines.svm.sides import Side, extent_of_chunk
 from fastml._engines.svm.steps import Dual, Square, find_gap, refresh_rates, set_beta
@@ -175,7 +176,7 @@ def _kernels(is_single: bool) -> tuple[Kernel, Kernel]:
         starts = job.starts[2 * part * capacity :]
         fresh = job.starts[(2 * part + 1) * capacity :]
         values = span(job.store)
-        for chunk in range(n_chunks * part // job.n_parts, n_chunks * (part + 1) // job.n_parts):
+        for chunk in range(*part_bounds(n_chunks, part, job.n_parts)):
             (first, count), done, n_filled = extent_of_chunk(right, chunk), 0, 0
             while done < job.n_changed:
                 stop, n_fresh = done, 0

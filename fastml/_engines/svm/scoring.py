@@ -8,14 +8,13 @@ from fastml._core.memory import Float64s, Int64s, Records, Struct, as_records, i
 from fastml._core.precision import Values, new_values, span_of
 from fastml._core.rows import filled_like, fused, halves_of, load_floats, widen
 from fastml._core.simd import LANES, floats, load_16, sum_of
-from fastml._core.threads import batches, run_parallel
-from fastml._engines.distances.points import Matrix, as_points
+from fastml._core.threads import batches, count_parts, run_parallel
+from fastml._engines.distances.points import Matrix, as_points, in_form
 from fastml._engines.svm.functions import Function, Space, fill
 from fastml._engines.svm.sides import Side
 
 _GROUP = 48
 _CYCLES_WORTH_A_THREAD, _CYCLES_PER_CALL = 1 << 16, 1 << 28
-_CONVERTED_CELLS = 1 << 22
 
 
 class _Machines(Struct):
@@ -112,19 +111,15 @@ class Scorer:
 
     def scores(self, X: Matrix, n_threads: int) -> NDArray[np.float64]:
         """Return a column per pair of classes, without the intercepts."""
-        space, scores = self._space, np.zeros((X.shape[0], self._machines.n_scores))
-        if isinstance(X, np.ndarray) == space.is_dense:
-            self._add(X, scores, n_threads)
-        else:
-            step = max(_CONVERTED_CELLS // X.shape[1], 1)
-            for start in range(0, len(scores), step):
-                self._add(space.in_own_form(X[start : start + step]), scores[start : start + step], n_threads)
+        scores = np.zeros((X.shape[0], self._machines.n_scores))
+        for start, some in in_form(X, self._space.is_dense):
+            self._add(some, scores[start : start + some.shape[0]], n_threads)
         return scores
 
     def _add(self, X: Matrix, scores: NDArray[np.float64], n_threads: int) -> None:
         space, right, points, n_rows = self._space, self._machines.right, as_points(X), len(scores)
         cycles, group = int(right.size * space.cost) + 1, min(_GROUP if right.chunk <= 1024 else LANES, n_rows)
-        n_parts = max(min(n_threads, n_rows * cycles // _CYCLES_WORTH_A_THREAD, n_rows), 1)
+        n_parts = count_parts(n_threads, n_rows * cycles // _CYCLES_WORTH_A_THREAD, n_rows)
         desks = [
             _Desk(
                 left=space.new_left(points, group, self._is_single),

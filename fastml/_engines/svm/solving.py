@@ -10,7 +10,7 @@ from fastml._core.ordering import new_heap
 from fastml._core.precision import new_values
 from fastml._core.reports import Convergence, Report
 from fastml._core.simd import padded
-from fastml._core.threads import Cancellation, run_parallel
+from fastml._core.threads import Cancellation, count_parts, run_parallel
 from fastml._engines.svm import rounds
 from fastml._engines.svm.functions import GRAIN, LINEAR, Space
 from fastml._engines.svm.rounds import GROUP, Round, Spreading
@@ -196,7 +196,7 @@ class Solver:
 
     def _run(self, work: Any, job: Any, spreading: Spreading, n_values: float) -> None:
         n_worth = int(n_values * self._space.cost) // _CYCLES_WORTH_A_THREAD
-        spreading.n_parts = max(min(self._settings.n_threads, n_worth), 1)
+        spreading.n_parts = count_parts(self._settings.n_threads, n_worth)
         run_parallel(work, job, spreading.n_parts)
 
     def _fill_square(self, job: Round) -> None:

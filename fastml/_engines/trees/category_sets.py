@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Int32s, invoke
-from fastml._core.ordering import heap_pop, heap_push
+from fastml._core.ordering import heap_pop, heap_push, last_up_to
 from fastml._core.simd import where
 from fastml._engines.trees.state import Draft, Grower
 from fastml._engines.trees.store import (
@@ -51,7 +51,7 @@ def _write_sets(grower: Grower, draft: Draft, categories: Int32s) -> int:
             entries.feature = node.test & FEATURE_MASK
             invoke(grower.load_keys, grower)
             if entries.high < BOX_BITS:
-                box_small_set(node, entries.keys[: entries.size])
+                _box_small_set(node, entries.keys[: entries.size])
                 continue
             for i in range(entries.size):
                 category = entries.keys[i]
@@ -61,13 +61,13 @@ def _write_sets(grower: Grower, draft: Draft, categories: Int32s) -> int:
             members = entries.spare[: heap.size]
             for i in range(len(members)):
                 members[i] = heap_pop(heap)
-            used = write_large_set(node, members, categories, used, draft.category_starts[tree])
+            used = write_set(node, members, categories, used, draft.category_starts[tree])
         draft.category_starts[tree + 1] = used
     return used
 
 
 @helper
-def box_small_set(node: StoredNode, members: Int32s) -> None:
+def _box_small_set(node: StoredNode, members: Int32s) -> None:
     """Give the node a set of categories that are all below `BOX_BITS`."""
     bits = 0
     for i in range(len(members)):
@@ -76,8 +76,11 @@ def box_small_set(node: StoredNode, members: Int32s) -> None:
 
 
 @helper
-def write_large_set(node: StoredNode, members: Int32s, categories: Int32s, start: int, tree_start: int) -> int:
+def write_set(node: StoredNode, members: Int32s, categories: Int32s, start: int, tree_start: int) -> int:
     """Give the node a set of ascending categories, written at `start` if it fits. Return where it ends."""
+    if members[len(members) - 1] < BOX_BITS:
+        _box_small_set(node, members)
+        return start
     node.test |= HAS_LARGE_SET
     node.threshold = box(start - tree_start)
     n_words = (members[len(members) - 1] >> 5) + 1
@@ -111,9 +114,4 @@ def contains(categories: Int32s, start: int, category: int) -> bool:
         is_covered = (category >= 0) & (category >> 5 < length)
         word = categories[start + where(is_covered, 1 + (category >> 5), 0)]
         return is_covered & (word >> (category & 31) & 1 != 0)
-    index, remaining = start + 1, -length
-    while remaining > 1:
-        half = remaining >> 1
-        index = where(categories[index + half] <= category, index + half, index)
-        remaining -= half
-    return categories[index] == category
+    return categories[last_up_to(categories, start + 1, -length, category)] == category

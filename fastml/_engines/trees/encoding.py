@@ -101,6 +101,8 @@ def encode_sparse(X: scipy.sparse.csc_array, by_row: scipy.sparse.csr_array, by_
     with_zeros = np.flatnonzero(n_stored < n_rows)
     # All columns are ranked at once, as there may be millions: by value, then by (column, value).
     (value_ranks,), values, _ = rank_values(np.concatenate([X.data, np.zeros(len(with_zeros))]))
+    if len(values) > 2**31:
+        raise ValueError("A sparse X may hold at most 2**31 distinct values.")
     features = np.concatenate([np.arange(n_features).repeat(n_stored), with_zeros])
     pairs, keys = np.unique(features * len(values) + value_ranks, return_inverse=True)
     starts = pairs.searchsorted(np.arange(n_features + 1) * len(values))

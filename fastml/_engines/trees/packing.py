@@ -120,7 +120,7 @@ def _pack(array: NDArray[Any]) -> Packed:
                 break
     if array.itemsize > 1 and array.size > 64:
         values, codes = np.ascontiguousarray(array, np.float64), np.empty(array.shape, np.int32)
-        firsts = np.empty(min(array.size * 3 // 4, _MOST_DISTINCT), np.int32)
+        firsts = np.empty(min(array.size * 3 // 4, _MOST_DISTINCT), np.int64)
         slots = np.full(2 << len(firsts).bit_length(), -1, np.int32)
         if count := _number_distinct(values.view(np.int64), slots, firsts, codes):
             code_type = np.min_scalar_type(count)
@@ -130,7 +130,7 @@ def _pack(array: NDArray[Any]) -> Packed:
 
 
 @kernel
-def _number_distinct(bits: Int64s, slots: Int32s, firsts: Int32s, codes: Int32s) -> int:
+def _number_distinct(bits: Int64s, slots: Int32s, firsts: Int64s, codes: Int32s) -> int:
     """Number the values as they first appear. Return their count, or 0 if `firsts` has no room for all."""
     count, mask = 0, len(slots) - 1
     for index in range(len(bits)):

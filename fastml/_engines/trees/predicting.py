@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fastml._core.density import is_well_filled
 from fastml._core.jit import Kernel
 from fastml._core.memory import marshal
-from fastml._core.threads import run_parallel
+from fastml._core.threads import count_parts, run_parallel
 from fastml._engines.trees import sifting, walking
 from fastml._engines.trees.problem import Matrix
 from fastml._engines.trees.routing import TreeView, Walk
@@ -97,7 +97,7 @@ class Predictor:
         repays_dense_rows = self._bytes_per_tree > _DEEP_BYTES and X.shape[1] <= _CELLS_PER_WALK * len(trees)
         for start, block in _readable_blocks(X, repays_dense_rows and is_well_filled(X)):
             n_rows, is_dense = block.shape[0], isinstance(block, np.ndarray)
-            walk = self._new_walk(max(1, min(n_threads, n_rows, n_rows * len(trees) // _PAIRS_WORTH_A_THREAD)))
+            walk = self._new_walk(count_parts(n_threads, n_rows, n_rows * len(trees) // _PAIRS_WORTH_A_THREAD))
             for name, array in per_row.items():
                 setattr(walk, name, array[start : start + n_rows])
             is_plain_sum = per_row.keys() == {"sums"} and len(trees) == len(self.trees)

@@ -51,7 +51,7 @@ class Problem:
         self.n_rows, self.n_outputs = y.shape
         self.width = sum(n_classes) or self.n_outputs
         self.is_sparse = scipy.sparse.issparse(X)
-        self.X_by_row = X.tocsr() if self.is_sparse else X
+        self.X_by_row = by_row(X)
         self.is_categorical = n_categories >= 0
         self.n_categories = int(n_categories.max()) + 1  # The most in any column, counting missing.
         self.is_monotonic = bool(directions.any())
@@ -73,3 +73,8 @@ class Problem:
 def unit_of(values: NDArray[Any]) -> float:
     """Return the power of two just below the largest size."""
     return math.ldexp(0.5, math.frexp(max(float(values.max()), -float(values.min())))[1])
+
+
+def by_row(X: Matrix) -> Matrix:
+    """Return a table for training as prediction takes it."""
+    return X.tocsr() if scipy.sparse.issparse(X) else X

@@ -36,7 +36,7 @@ class Bootstrap(NamedTuple):
     def counts(self, seed: int) -> NDArray[np.int32]:
         """Return how often the tree with this seed draws each row."""
         counts = np.empty(self.n_rows, np.int32)
-        count_draws(seed, self.n_draws, self.cumulative, self.guide, counts)
+        _fill_counts(seed, self.n_draws, self.cumulative, self.guide, counts)
         return counts
 
 
@@ -62,7 +62,7 @@ class Source(Struct):
 
 
 @kernel
-def count_draws(seed: int, n_draws: int, cumulative: Float64s, guide: Int32s, counts: Int32s) -> None:
+def _fill_counts(seed: int, n_draws: int, cumulative: Float64s, guide: Int32s, counts: Int32s) -> None:
     _draw_rows(seed, n_draws, cumulative, guide, counts)
 
 

@@ -2,6 +2,7 @@
 
 from fastml._core.bits import bit_length
 from fastml._core.jit import helper, kernel
+from fastml._core.ordering import last_up_to
 from fastml._core.simd import LANES, ints, largest, load, maximum, minimum, smallest, store, where
 from fastml._engines.trees.state import PAST_ALL_KEYS, PLANE, Entries, Grower
 
@@ -64,11 +65,7 @@ def _find_stored(grower: Grower) -> int:
             n_found += position >= 0
         return n_found
     for position in range(node.size):
-        i, remaining = 0, n_stored
-        while remaining > 1:
-            half = remaining >> 1
-            i = where(stored_rows[i + half] <= rows[position], i + half, i)
-            remaining -= half
+        i = last_up_to(stored_rows, 0, n_stored, rows[position])
         entries.keys[n_found], entries.positions[n_found] = stored_keys[i], position
         n_found += stored_rows[i] == rows[position]
     return n_found

@@ -1,0 +1,47 @@
+"""Labelling and measuring new rows."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastml._core.threads import run_parallel
+from fastml._engines.distances.points import Matrix
+from fastml._engines.kmeans import direct, sparse
+from fastml._engines.kmeans.assigning import Assignment, add_up
+from fastml._engines.kmeans.table import Table
+
+_BATCH_CELLS, _BATCH_ROWS = 1 << 21, 1 << 16  # New rows are coded this much at a time.
+
+
+def label_rows(
+    X: Matrix, centres: NDArray[Any], n_threads: int, *, measures: bool = False, weights: Any = None
+) -> tuple[NDArray[np.int32], float]:
+    """Return each row's nearest centre and, if `measures`, the inertia."""
+    n_rows, is_dense, centres = X.shape[0], isinstance(X, np.ndarray), np.ascontiguousarray(centres, np.float64)
+    if is_dense and direct.is_faster(X, len(centres)):
+        squares = np.empty(n_rows) if measures else None
+        labels = direct.label_directly(X, centres, n_threads, squares)
+        return labels, 0.0 if squares is None else add_up(squares, weights)
+    step = min(max(_BATCH_CELLS // X.shape[1], 4 * len(centres), 1024), _BATCH_ROWS) if is_dense else n_rows
+    table, labels, inertia = Table(X[:step] if is_dense else X, None, n_threads), np.empty(n_rows, np.int32), 0.0
+    assignment = Assignment(table, len(centres))
+    for start in range(0, n_rows, step):
+        if start:
+            table.load(X[start : start + step])
+            assignment.restart()
+        assignment.move_to(centres)
+        assignment.update()
+        labels[start : start + step] = assignment.labels
+        if measures:
+            inertia += assignment.inertia(None if weights is None else weights[start : start + step])
+    return labels, inertia
+
+
+def sparse_distances(X: Matrix, centres: NDArray[np.float64], n_threads: int) -> NDArray[np.float64]:
+    """Return each sparse row's distance to each centre."""
+    assignment = Assignment(Table(X, None, n_threads), len(centres))
+    assignment.move_to(centres)
+    assignment.job.distances = distances = np.empty((X.shape[0], len(centres)))
+    run_parallel(sparse.measure_all, assignment.job, assignment.job.n_parts)
+    return distances

@@ -1,0 +1,51 @@
+"""Sizes past a stated limit are refused before anything of that size is made."""
+
+import numpy as np
+import pytest
+from sklearn.linear_model import Ridge
+
+from fastml.ensemble import BaggingRegressor, HistGradientBoostingRegressor, RandomForestRegressor
+from fastml.metrics import pairwise_distances
+from fastml.neighbors import NearestNeighbors
+from fastml.tree import DecisionTreeRegressor
+from tests.support import EVERY_KIND, table
+
+X, Y = table(40)
+TALL, TALL_Y = np.broadcast_to(X[0], (2**28 + 1, X.shape[1])), np.broadcast_to(1, 2**28 + 1)
+refused = pytest.raises(ValueError, match="at most 268435456 rows and columns")
+
+
+@pytest.mark.parametrize("kind", EVERY_KIND)
+def test_too_many_rows_or_columns(kind):
+    with refused:
+        kind().fit(TALL, TALL_Y)
+    with refused:
+        kind().fit(TALL.T, np.arange(X.shape[1]) % 2)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: BaggingRegressor(Ridge()).fit(TALL, TALL_Y),
+        lambda: HistGradientBoostingRegressor(early_stopping=True).fit(X, Y, X_val=TALL, y_val=TALL_Y),
+        lambda: DecisionTreeRegressor().fit(X, Y).prune(TALL, TALL_Y),
+        lambda: RandomForestRegressor(2).fit(X, Y).proximity(X, TALL),
+    ],
+    ids=["other members", "X_val", "prune", "proximity"],
+)
+def test_too_many_other_rows(call):
+    with refused:
+        call()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda rows: pairwise_distances(rows),
+        lambda rows: NearestNeighbors().fit(rows).kneighbors(rows, len(rows)),
+    ],
+    ids=["distances", "neighbours"],
+)
+def test_results_that_no_memory_holds(call):
+    with pytest.raises(MemoryError, match="GB are free"):
+        call(np.arange(1e6)[:, None])
