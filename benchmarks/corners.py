@@ -91,7 +91,7 @@ _NUMBERS = {  # Words and flags come from each estimator's own constraints.
     "l1_ratio": [0.9],
     "batch_size": [32],
 }
-_UNTRIED = "verbose", "warm_start", "copy", "copy_X", "copy_x", "metric"
+_UNTRIED = "verbose", "warm_start", "copy", "copy_X", "copy_x", "metric", "scoring", "algorithm"
 Finding = tuple[float, str]
 
 
