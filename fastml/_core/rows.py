@@ -19,6 +19,7 @@ from fastml._core.simd import (
     load,
     store,
     sum_of,
+    zip_lanes,
 )
 
 _INT32 = ir.IntType(32)
@@ -172,6 +173,23 @@ def shift_in(typing: Any, before: Any, vector: Any) -> Any:
         return builder.shuffle_vector(*values, constant_lanes(range(LANES - 1, 2 * LANES - 1)))
 
     return vector(vector, vector), emit
+
+
+@helper
+def transposed(span: Any, pitch: int) -> Any:
+    """Return the first eight columns of eight rows, as vectors."""
+    block = (
+        load(span, 0), load(span, pitch), load(span, 2 * pitch), load(span, 3 * pitch),
+        load(span, 4 * pitch), load(span, 5 * pitch), load(span, 6 * pitch), load(span, 7 * pitch),
+    )  # fmt: skip
+    return _interleave(_interleave(_interleave(block)))
+
+
+@helper
+def _interleave(block: Any) -> Any:
+    """Three rounds of this transpose eight vectors."""
+    halves = zip_lanes(block[0], block[4]) + zip_lanes(block[1], block[5])
+    return halves + zip_lanes(block[2], block[6]) + zip_lanes(block[3], block[7])
 
 
 @helper

@@ -15,7 +15,7 @@ from fastml._base.passes import linear_scores, solving
 from fastml._base.tables import float_type, read_matrix, read_new_rows
 from fastml._core.blas import one_blas_thread
 from fastml._core.memory import Floats
-from fastml._engines.linear.design import Design, split_rows
+from fastml._engines.linear.design import Design, scaled_squares
 from fastml._engines.linear.spectra import principal_axes
 from fastml._sklearn_bridge import Interval, RealNotInt, StrOptions, validates_parameters
 from fastml.decomposition._dimension import likeliest_dimension
@@ -206,8 +206,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         rows, (axes, variances, noise) = read_new_rows(self, X, "components_"), self._model()
         inverses, rest = _inverses(axes, variances, noise)
         with solving(self, rows) as table:
-            parts = [np.square(along) @ inverses + rest * off for along, off in split_rows(table, self._mean(), axes)]
-        squares = np.concatenate(parts)
+            squares = scaled_squares(table, self._mean(), axes, inverses, rest)
         logs = np.log(inverses[inverses > 0] / (2 * np.pi)).sum()
         logs += (rows.shape[1] - len(axes)) * np.log(rest / (2 * np.pi)) if rest else 0.0
         return ((logs - squares) / 2).astype(np.result_type(float_type(X, rows), self.components_))

@@ -12,6 +12,8 @@ from fastml._engines.distances.matrix import all_distances
 from fastml._engines.distances.metrics import SQUARED
 from fastml._engines.kmeans.assigning import Assignment
 from fastml._engines.kmeans.lloyd import Clusters, run_lloyd
+from fastml._engines.kmeans.predicting import label_rows
+from fastml._engines.kmeans.screening import UNCLEAR, screen_rows
 from fastml._engines.kmeans.seeding import kmeans_plus_plus
 from fastml._engines.kmeans.sums import Sums
 from fastml._engines.kmeans.table import Table
@@ -43,6 +45,19 @@ def test_labels_follow_any_moves_of_the_centres(form, seed, name, width, dtype, 
         assert_allclose(assignment.squared_distances(), every.min(axis=1), rtol=1e-12)
         if form != "sparse" or width < 16:  # Wide dense rows add their terms in another order.
             assert_array_equal(assignment.labels, every.argmin(axis=1))
+
+
+@given(seed=seeds, name=st.sampled_from(naive.TABLES), width=widths, dtype=dtypes, k=st.integers(2, 140))
+def test_screening_leaves_unclear_what_it_could_get_wrong(seed, name, width, dtype, k):
+    X, random = naive.hard_table(name, 301, width, seed, dtype), np.random.default_rng(seed)
+    centres, pairs = X[:k].astype(float), random.integers(k, size=(2, 200))
+    near_halves = 0.5 + random.normal(size=(200, 1)) * 10.0 ** random.integers(-12, -2, (200, 1))
+    X = np.vstack([X, centres[pairs[0]] + near_halves * (centres[pairs[1]] - centres[pairs[0]])], dtype=dtype)
+    nearest, labels = all_distances(X, centres, SQUARED, 2.0, np.float64, 1).argmin(axis=1), screen_rows(X, centres, 3)
+    assume(labels is not None)
+    assert_array_equal(labels[labels != UNCLEAR], nearest[labels != UNCLEAR])
+    assert name != "normal" or width < 3 or np.mean(labels[:301] == UNCLEAR) < 0.05
+    assert_array_equal(label_rows(np.tile(X, (9, 1)), centres, 2)[0], np.tile(nearest, 9))
 
 
 @every_form

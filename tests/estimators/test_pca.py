@@ -152,3 +152,11 @@ def test_dependent_columns_cost_nearly_dependent_ones_no_digits(gaps, seed):
     assert_allclose(model.singular_values_, lengths, rtol=1e-10, atol=1e-12)
     assert_allclose(np.linalg.norm(model.transform(X), axis=0), lengths, rtol=1e-10, atol=1e-11)
     assert_allclose(model.components_ @ model.components_.T, np.eye(len(lengths)), atol=1e-13)
+
+
+@pytest.mark.parametrize(("width", "wanted"), [(9, 9), (9, 2), (150, 4), (150, 150)])
+def test_likelihoods_of_many_rows_are_the_normal_densities(width, wanted):
+    X = np.random.default_rng(0).normal(5, np.linspace(1, 3, width), (300_000 // width, width))
+    model = PCA(wanted).fit(X)
+    normal = scipy.stats.multivariate_normal(model.mean_, model.get_covariance())
+    assert_allclose(model.score_samples(X), normal.logpdf(X), rtol=1e-10)

@@ -42,8 +42,8 @@ from numpy.typing import NDArray
 from fastml._core import cpu
 from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.memory import Float64s, Int32s, Records, Routine, Struct, as_records, invoke
-from fastml._core.rows import round_up
-from fastml._core.simd import LANES, floats, load, maximum, minimum, padded, store, sum_of, zip_lanes
+from fastml._core.rows import round_up, transposed
+from fastml._core.simd import LANES, floats, load, maximum, minimum, padded, store, sum_of
 from fastml._core.vector_math import ROUNDER
 from fastml._core.words import BYTE_LIMIT, as_singles, pack_bytes, pack_shorts, pack_singles, word_of_single
 from fastml._engines.distances.metrics import CHEBYSHEV, EUCLIDEAN, MANHATTAN, ROUNDING, add_gaps, total_of
@@ -169,22 +169,10 @@ def code_lanes(workshop: Workshop, frame: Frame, points: Points, rows: Int32s, p
         invoke(workshop.encode, form, frame, points, rows[i], words[i * pitch :], workshop.notes[i])
         panel[i] = int(workshop.notes[i].square) >> 1
     for word in range(0, form.n_words, LANES):
-        some = words[word:]
-        block = (
-            load(some, 0), load(some, pitch), load(some, 2 * pitch), load(some, 3 * pitch),
-            load(some, 4 * pitch), load(some, 5 * pitch), load(some, 6 * pitch), load(some, 7 * pitch),
-        )  # fmt: skip
-        block = _interleave(_interleave(_interleave(block)))
+        block = transposed(words[word:], pitch)
         for i in range(LANES):
             if word + i < form.n_words:
                 store(panel, (word + i + 1) * WIDTH, block[i])
-
-
-@helper
-def _interleave(block: Any) -> Any:
-    """Three rounds of this transpose eight vectors."""
-    halves = zip_lanes(block[0], block[4]) + zip_lanes(block[1], block[5])
-    return halves + zip_lanes(block[2], block[6]) + zip_lanes(block[3], block[7])
 
 
 @helper

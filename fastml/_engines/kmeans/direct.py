@@ -7,13 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastml._core.jit import helper, kernel
-from fastml._core.memory import Float32s, Float64s, Int32s, Struct, invoke
+from fastml._core.memory import Float64s, Int32s, Struct, invoke
 from fastml._core.simd import LANES, floats, ints, lane_numbers, mask_bits, minimum, store, where
 from fastml._core.threads import count_parts, part_bounds, run_parallel
 from fastml._engines.distances.metrics import EUCLIDEAN, SQUARED, WIDE, Metric, gather_strip, new_metric, strip_totals
 from fastml._engines.distances.points import Points, as_points
 from fastml._engines.kmeans.table import check_size
-from fastml._engines.kmeans.winners import clear_winner
 
 _CYCLES_WORTH_A_THREAD = 1 << 16
 _SET_UP_CYCLES = 1 << 20
@@ -25,7 +24,6 @@ class _Direct(Struct):
     metric: Metric
     points: Points
     centres: Points
-    singles: Float32s  # The centres again, if they and wide rows are all float32.
     numbers: Int32s
     n_parts: int
     work: Float64s
@@ -36,6 +34,11 @@ class _Direct(Struct):
 
 def _cycles(X: NDArray[np.floating], n_centres: int) -> float:
     return len(X) * n_centres * (X.shape[1] / 7 + (0.3 if X.shape[1] < WIDE else 6))
+
+
+def is_quick(X: NDArray[np.floating], n_centres: int) -> bool:
+    """Whether this takes less than setting up or reading the rows for any other way."""
+    return _cycles(X, n_centres) < _SET_UP_CYCLES // 2 + 20 * len(X)
 
 
 def is_faster(X: NDArray[np.floating], n_centres: int) -> bool:
@@ -52,9 +55,6 @@ def label_directly(
     job.labels = np.empty(len(X), np.int32)
     if squares is not None:
         job.squares = squares
-    elif X.itemsize == 4 and X.shape[1] >= WIDE and np.abs(centres).max() < 1e38:
-        singles = centres.astype(np.float32)
-        job.singles = singles if (singles == centres).all() else singles[:0]
     job.numbers, job.work = np.arange(len(centres), dtype=np.int32), np.empty(n_parts * (len(centres) + WIDE * LANES))
     run_parallel(_label, job, n_parts)
     check_size(math.inf if job.has_overflowed else 0.0)
@@ -68,12 +68,7 @@ def _label(job: _Direct, part: int) -> None:
     while job.points.n_columns < WIDE and start + LANES <= stop:
         _label_strip(job, start, work)
         start += LANES
-    width = job.points.n_columns
     for row in range(start, stop):
-        if len(job.singles):
-            job.labels[row] = clear_winner(job.points.float32s[row * width : (row + 1) * width], job.singles)
-            if job.labels[row] >= 0:
-                continue
         invoke(job.metric.measure, job.metric, job.points, row, job.centres, job.numbers, work)
         best, nearest = 0, math.inf
         for centre in range(n_centres):

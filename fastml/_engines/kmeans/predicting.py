@@ -9,6 +9,7 @@ from fastml._core.threads import run_parallel
 from fastml._engines.distances.points import Matrix
 from fastml._engines.kmeans import direct, sparse
 from fastml._engines.kmeans.assigning import Assignment, add_up
+from fastml._engines.kmeans.screening import UNCLEAR, screen_rows
 from fastml._engines.kmeans.table import Table
 
 _BATCH_CELLS, _BATCH_ROWS = 1 << 21, 1 << 16  # New rows are coded this much at a time.
@@ -18,7 +19,22 @@ def label_rows(
     X: Matrix, centres: NDArray[Any], n_threads: int, *, measures: bool = False, weights: Any = None
 ) -> tuple[NDArray[np.int32], float]:
     """Return each row's nearest centre and, if `measures`, the inertia."""
-    n_rows, is_dense, centres = X.shape[0], isinstance(X, np.ndarray), np.ascontiguousarray(centres, np.float64)
+    centres = np.ascontiguousarray(centres, np.float64)
+    is_worth_screening = isinstance(X, np.ndarray) and not measures and not direct.is_quick(X, len(centres))
+    if not is_worth_screening or (labels := screen_rows(X, centres, n_threads)) is None:
+        return _label_exactly(X, centres, n_threads, measures, weights)
+    unclear = np.flatnonzero(labels == UNCLEAR)
+    if len(unclear) > len(X) // 2:
+        return _label_exactly(X, centres, n_threads, False, None)
+    if len(unclear):
+        labels[unclear] = _label_exactly(X[unclear], centres, n_threads, False, None)[0]
+    return labels, 0.0
+
+
+def _label_exactly(
+    X: Matrix, centres: NDArray[np.float64], n_threads: int, measures: bool, weights: Any
+) -> tuple[NDArray[np.int32], float]:
+    n_rows, is_dense = X.shape[0], isinstance(X, np.ndarray)
     if is_dense and direct.is_faster(X, len(centres)):
         squares = np.empty(n_rows) if measures else None
         labels = direct.label_directly(X, centres, n_threads, squares)

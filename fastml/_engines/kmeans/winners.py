@@ -12,7 +12,7 @@ from fastml._core.simd import LANES, floats, load_16, sum_of, where
 
 
 @helper
-def clear_winner(row: Any, centres: Any) -> int:
+def _clear_winner(row: Any, centres: Any) -> int:
     """Return the nearest centre, or -1 if another is about as near or any value is not finite."""
     width, best, nearest, second, total = len(row), 0, math.inf, math.inf, 0.0
     last = len(centres) // width - 1
@@ -65,7 +65,7 @@ def _rest(row: Any, centre: Any) -> float:
 
 
 def winner_for(row: NDArray[Any], centres: Any) -> int:
-    """Do as `clear_winner` for a checked row. Centres of another shape or type, as users may set, also give -1."""
+    """Do as `_clear_winner` for a checked row. Centres of another shape or type, as users may set, also give -1."""
     if getattr(centres, "dtype", None) != row.dtype or centres.shape[1:] != row.shape[1:] or not centres.flags.carray:
         return -1
     return (_winner_of_singles if row.itemsize == 4 else _winner_of_doubles)(row, centres) if len(centres) else -1
@@ -73,9 +73,9 @@ def winner_for(row: NDArray[Any], centres: Any) -> int:
 
 @kernel
 def _winner_of_singles(row: Float32s, centres: Float32s) -> int:
-    return clear_winner(row, centres)
+    return _clear_winner(row, centres)
 
 
 @kernel
 def _winner_of_doubles(row: Float64s, centres: Float64s) -> int:
-    return clear_winner(row, centres)
+    return _clear_winner(row, centres)

@@ -1,7 +1,6 @@
 """The weighted, centred matrix that a model is fitted to. It is never formed."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +22,8 @@ from fastml._engines.linear.tallying import Tally, tally
 
 DOUBLE_ERROR, _SINGLE_ERROR = 4e-16, 1e-7
 _MOST_CANCELLED = 1e-3  # If centring leaves less of a sum of squares, the origin was badly chosen.
-_CELLS_AT_ONCE = 1 << 20
+_CELLS_AT_ONCE = 1 << 18
+_WIDEST_COMPLETED = 100  # Up to here, a product with all directions costs less than subtracting those of the axes.
 _SINGLES_FROM = 96  # Columns. With fewer, float32 products save less than mending their errors costs.
 
 
@@ -133,7 +133,7 @@ class Design:
 
     def distances_off(self, axes: Floats) -> float:
         """Return the sum of the rows' squared distances from the span of orthonormal axes."""
-        return sum(off.sum() for _, off in split_rows(self.table, self.means, axes))
+        return scaled_squares(self.table, self.means, axes, np.zeros(len(axes)), 1.0).sum()
 
     def add_rows(self, factors: Floats) -> Floats:
         """Return the transposed design times each column of factors, as rows."""
@@ -153,15 +153,26 @@ class Design:
         return matrix
 
 
-def split_rows(table: Table, mean: Floats, axes: Floats) -> Iterator[tuple[Floats, Floats]]:
-    """Yield some rows' coordinates along the axes, and their squared distances from those."""
-    step = max(_CELLS_AT_ONCE // table.n_columns, 1)
-    for start in range(0, table.n_rows, step):
-        some = table.with_rows(np.arange(start, min(start + step, table.n_rows))).dense_copy() - mean
-        check_finite(some)
+def scaled_squares(table: Table, mean: Floats, axes: Floats, factors: Floats, rest: float) -> Floats:
+    """Return each row's squared coordinates along orthonormal axes times their factors, added up.
+
+    All other directions count by `rest`.
+    """
+    if rest and table.is_dense and table.n_columns <= _WIDEST_COMPLETED:
+        axes = np.vstack([axes, np.linalg.qr(axes.T, "complete")[0].T[len(axes) :]])
+        factors, rest = np.append(factors, np.full(len(axes) - len(factors), rest)), 0.0
+    totals, step = np.empty(table.n_rows), max(_CELLS_AT_ONCE // table.n_columns, 1)
+    for rows in (slice(start, start + step) for start in range(0, table.n_rows, step)):
+        piece = table.piece(rows)
+        if table.is_dense and len(axes) and not rest:
+            along = product(piece.shifted(mean), axes * np.sqrt(factors)[:, None], 0.0)
+            np.einsum("ij,ij->i", along, along, out=totals[rows])
+            continue
+        check_finite(some := piece.dense_copy() - mean)
         along = some @ axes.T
         some -= along @ axes
-        yield along, np.vecdot(some, some)
+        totals[rows] = np.square(along) @ factors + rest * np.vecdot(some, some)
+    return totals
 
 
 def fastest_moments(

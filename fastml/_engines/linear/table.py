@@ -67,6 +67,10 @@ class Table:
     def with_rows(self, rows: Any) -> Self:
         return self._with(rows=np.asarray(rows, np.int64) if self.rows is None else self.rows[rows])
 
+    def piece(self, rows: slice) -> Self:
+        """Unlike chosen rows, these can be read straight from X."""
+        return self._with(X=self.X[rows]) if self.rows is None else self._with(rows=self.rows[rows])
+
     def with_columns(self, columns: NDArray[np.int64]) -> Self:
         if len(columns) == self.n_columns:
             return self

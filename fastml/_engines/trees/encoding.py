@@ -69,7 +69,7 @@ def _keys_of(block: NDArray[Any], columns: NDArray[Any], by_value: bool) -> NDAr
     top_keys, has_missing = np.diff(starts) - 1, np.isnan(distinct[starts[1:] - 1])
     if by_value:
         spread = spread_by_value(distinct, starts)
-        keys, top_keys = spread.take(keys + starts[:-1, None]), spread[starts[1:] - 1]
+        keys, top_keys = spread.take(keys + starts[:-1, None] if len(keys) > 1 else keys), spread[starts[1:] - 1]
     for index in np.flatnonzero(columns["is_categorical"]):  # Category numbers are keys as they are.
         top_keys[index] = np.fmax.reduce(block[index], initial=-1) + has_missing[index]
         keys[index] = np.nan_to_num(block[index], nan=top_keys[index])

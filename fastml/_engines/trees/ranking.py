@@ -1,5 +1,6 @@
 """From values to keys: integers in the same order, whatever the values' unit or origin."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,14 +60,21 @@ def spread_by_value(distinct: NDArray[np.float64], starts: NDArray[Any]) -> NDAr
     Each key is its rank plus a multiple of its value. The rank keeps values apart even beside a huge
     outlier. Column `j` is `distinct[starts[j]:starts[j + 1]]`, and its NaN gets the top key.
     """
-    sizes = np.diff(starts)
-    ranks = np.arange(len(distinct)) - starts[:-1].repeat(sizes)
-    low, high = distinct[starts[:-1]] / 2, np.fmax.reduceat(distinct, starts[:-1]) / 2
-    with np.errstate(all="ignore"):
-        shares = np.nan_to_num((distinct / 2 - low.repeat(sizes)) / (high - low).repeat(sizes), nan=1.0)
-    extra = np.minimum(250 * (sizes - 1), MAX_KEY - sizes).repeat(sizes)
-    # The odd offset keeps evenly spaced values off the rounding edges, where their unit would matter.
-    return (ranks + shares * extra + 0.31831).astype(np.int32)
+    keys = np.empty(len(distinct), np.int32)
+    _spread(distinct, np.ascontiguousarray(starts, np.int64), keys)
+    return keys
+
+
+@kernel
+def _spread(distinct: Float64s, starts: Int64s, keys: Int32s) -> None:
+    for column in range(len(starts) - 1):
+        values = distinct[starts[column] : starts[column + 1]]
+        last, extra = len(values) - 1, min(250 * (len(values) - 1), MAX_KEY - len(values))
+        low, high = values[0] / 2, values[last - (last > 0 and math.isnan(values[last]))] / 2
+        for rank in range(len(values)):
+            share = (values[rank] / 2 - low) / (high - low)
+            # The odd offset keeps evenly spaced values off the rounding edges, where their unit would matter.
+            keys[starts[column] + rank] = int(rank + where(share == share, share, 1.0) * extra + 0.31831)
 
 
 @helper

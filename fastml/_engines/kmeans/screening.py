@@ -1,0 +1,122 @@
+"""Labelling new dense rows in one pass of float32 products, but for those where rounding could decide.
+
+Rows x and centres c are taken about the centres' mean. The nearest has the lowest *key* |c|² / 2 - x·c. With n columns
+and R the largest |c|, a key is off by at most (n + 4) 2⁻²⁴ (|x| R + R² / 2), to first order. Two keys together are thus
+off by under half of (n + 8) 2⁻²² (|x|² + R²), and the rest of that margin covers the rounding of measured distances.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastml._core.jit import helper, kernel
+from fastml._core.memory import Float32s, Float64s, Floats, Int32s, Struct
+from fastml._core.rows import filled_like, fused, narrow, round_up, store_some, transposed
+from fastml._core.simd import LANES, Vector, load, loader, maximum, minimum, padded, store, to_ints, where
+from fastml._core.threads import batches, count_parts, part_bounds, run_parallel
+from fastml._engines.distances.points import Points, as_points, prefetch_row, values_at
+from fastml._engines.linear.tile import BEST_HEIGHT, register_tile, widths_for
+
+UNCLEAR = -1
+_WIDTH = widths_for(True)[1]  # Rows in a strip, a lane each.
+_MOST_CENTRES, _MOST_COLUMNS = 256, 4096  # With more centres, coding the rows pays.
+_PRODUCTS_WORTH_A_THREAD, _PRODUCTS_PER_CALL = 1 << 18, 1 << 31
+_load_lanes = loader(_WIDTH)
+
+
+class _Screen(Struct):
+    points: Points
+    origin: Float64s
+    single_origin: Float32s  # The same, for float32 rows.
+    scale: float  # A power of two that makes R at most 1.
+    centres: Float32s  # Negated, with rows of zeros up to a whole tile,
+    halves: Float32s  # whose halves of squares are infinite.
+    start: int
+    stop: int
+    n_parts: int
+    work: Float32s
+    labels: Int32s
+
+
+def screen_rows(X: NDArray[np.floating], centres: Floats, n_threads: int) -> NDArray[np.int32] | None:
+    """Return each row's nearest centre or `UNCLEAR`; or None if these centres don't suit."""
+    if len(centres) > _MOST_CENTRES or X.shape[1] > _MOST_COLUMNS:
+        return None
+    with np.errstate(all="ignore"):
+        origin = centres.mean(axis=0).astype(X.dtype)
+        radius = math.sqrt(np.square(centres - origin).sum(axis=1).max())
+    if not 1e-30 < radius < 1e30:
+        return None
+    job = _Screen(points=as_points(X), origin=np.append(origin, np.zeros(LANES)), scale=2.0 ** -math.frexp(radius)[1])
+    if X.itemsize == 4:
+        job.single_origin = origin
+    scaled, n_extra = (origin - centres) * job.scale, -len(centres) % BEST_HEIGHT
+    job.centres = np.concatenate([scaled, np.zeros((n_extra, X.shape[1]))], dtype=np.float32)
+    job.halves = np.concatenate([np.vecdot(scaled, scaled) / 2, np.full(n_extra, np.inf)], dtype=np.float32)
+    row_cost = (X.shape[1] + 6) * (len(centres) + 40)
+    job.labels, job.n_parts = (
+        np.empty(len(X), np.int32),
+        count_parts(n_threads, len(X) * row_cost // _PRODUCTS_WORTH_A_THREAD),
+    )
+    job.work = padded(job.n_parts * (_WIDTH + LANES) * (round_up(X.shape[1]) + 2 * LANES), np.float32)[:-LANES]
+    for job.start, job.stop in batches(0, len(X), _PRODUCTS_PER_CALL // row_cost):
+        run_parallel(_screen, job, job.n_parts)
+    return job.labels
+
+
+@helper
+def _keep_two(out: tuple[Float32s, Float32s, int], row: int, products: Vector) -> None:
+    """The state is each lane's lowest key, its second lowest, and the centre of the lowest."""
+    state, halves, first = out
+    keys, best = products + halves[first + row], _load_lanes(state, 0)
+    store(state, 0, minimum(best, keys))
+    store(state, _WIDTH, minimum(_load_lanes(state, _WIDTH), maximum(best, keys)))
+    store(state, 2 * _WIDTH, where(keys >= best, _load_lanes(state, 2 * _WIDTH), first + row))
+
+
+_tile = register_tile(_WIDTH, fused, _keep_two, BEST_HEIGHT)
+
+
+@kernel
+def _screen(job: _Screen, part: int) -> None:
+    width, (start, stop) = job.points.n_columns, part_bounds(job.stop - job.start, part, job.n_parts)
+    state = job.work[len(job.work) // job.n_parts * part :]
+    margins, strip = state[3 * _WIDTH :], state[4 * _WIDTH :]
+    for first in range(job.start + start, job.start + stop, _WIDTH):
+        count = min(_WIDTH, job.start + stop - first)
+        for lane in range(0, _WIDTH, LANES):
+            squares = _read_rows(job, first + lane, strip[lane:], strip[_WIDTH * round_up(width) :])
+            store(margins, lane, (squares + 1.0) * ((width + 8) * 2.0**-22))
+        for place in range(0, 2 * _WIDTH, _WIDTH):
+            store(state, place, filled_like(_load_lanes(state, 0), math.inf))
+        for centre in range(0, len(job.halves), BEST_HEIGHT):
+            _tile((state, job.halves, centre), (job.centres[centre * width :], 1, width), (strip, _WIDTH), width)
+        for lane in range(0, count, LANES):
+            is_clear = load(state, _WIDTH + lane) - load(state, lane) > load(margins, lane)
+            labels = where(is_clear, to_ints(load(state, 2 * _WIDTH + lane)), UNCLEAR)
+            store_some(job.labels, first + lane, labels, count - lane)
+
+
+@helper
+def _read_rows(job: _Screen, first: int, strip: Float32s, rows: Float32s) -> Any:
+    """Give eight rows a lane each, and return their squared lengths. The table's last row repeats."""
+    points, width, pitch = job.points, job.points.n_columns, round_up(job.points.n_columns)
+    for i in range(LANES):
+        row = min(first + i, points.n_rows - 1)
+        prefetch_row(points, min(row + 2 * _WIDTH, points.n_rows - 1))
+        n_single = width & -LANES if len(points.float32s) else 0  # These need not be widened first.
+        for column in range(0, n_single, LANES):
+            singles = load(points.float32s, row * width + column) - load(job.single_origin, column)
+            store(rows, i * pitch + column, singles * job.scale)
+        for column in range(n_single, width, LANES):
+            gaps = values_at(points, row * width + column, width - column) - load(job.origin, column)
+            store(rows, i * pitch + column, narrow(gaps * job.scale))
+    squares = filled_like(load(rows, 0), 0.0)
+    for column in range(0, width, LANES):
+        block = transposed(rows[column:], pitch)
+        for i in range(LANES):
+            store(strip, (column + i) * _WIDTH, block[i])
+            squares = fused(block[i], block[i], squares)
+    return squares
