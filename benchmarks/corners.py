@@ -128,7 +128,7 @@ def _times(
     model, compiles = _new(library, name).set_params(**setting or {}), library == "fastml"
     times = {"fit": _best(lambda: model.fit(X, y, **options), compiles=compiles)}
     for method in (each for each in _METHODS if hasattr(model, each)):
-        times[method] = _best(lambda method=method: getattr(model, method)(X[:20_000]), compiles=compiles)
+        times[method] = _best(functools.partial(getattr(model, method), X[:20_000]), compiles=compiles)
     return times
 
 

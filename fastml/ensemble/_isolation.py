@@ -22,6 +22,7 @@ from fastml._engines.trees.store import Tree
 from fastml._sklearn_bridge import Interval, StrOptions, validates_parameters
 from fastml.ensemble._members import COUNT_OR_SHARE, GrowingEnsemble
 from fastml.ensemble._meta import member_on_columns, tree_over_all_columns
+from fastml.ensemble._sampling import row_chooser
 from fastml.tree import ExtraTreeRegressor
 
 _USUAL_ROWS = 256
@@ -158,11 +159,8 @@ class IsolationForest(OutlierMixin, Reporting, GrowingEnsemble, MetaEstimatorMix
             model._set_offset(X, weights)
 
         report = progress.start(len(seeds), "tree", keep)
-        randoms, odds = list(map(np.random.default_rng, seeds)), None if weights is None else weights / weights.sum()
-        samples = [
-            np.sort(each.choice(X.shape[0], self.max_samples_, bool(self.bootstrap), odds, shuffle=False))
-            for each in randoms
-        ]
+        randoms, draw = list(map(np.random.default_rng, seeds)), row_chooser(X.shape[0], weights, bool(self.bootstrap))
+        samples = [np.sort(draw(each, self.max_samples_)) for each in randoms]
         subsets = [None if n_features == n_all else np.sort(each.choice(n_all, n_features, False)) for each in randoms]
         rows, places = X, samples
         is_readable = isinstance(X, np.ndarray) and X.dtype.kind == "f" and X.flags.c_contiguous

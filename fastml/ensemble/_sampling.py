@@ -58,6 +58,26 @@ def row_drawer(sampling: Sampling) -> Callable[[int], NDArray[np.int32]]:
     return draw
 
 
+def row_chooser(n_rows: int, weights: Weights, replaces: bool) -> Callable[[np.random.Generator, int], NDArray[Any]]:
+    """Return what draws a few rows with odds by weight. NumPy's `choice` would read all weights each time."""
+    if weights is None:
+        return lambda random, size: random.choice(n_rows, size, replaces, shuffle=False)
+    ends = weights.cumsum()
+    ends /= ends[-1]
+
+    def choose(random: np.random.Generator, size: int) -> NDArray[Any]:
+        rows = ends.searchsorted(random.random(size if replaces else 2 * size), "right")
+        if not replaces:  # Skipping repeats is the same as never offering a row again.
+            rows = rows[np.sort(np.unique(rows, return_index=True)[1])][:size]
+        if len(rows) == size:
+            return rows
+        odds = weights.copy()
+        odds[rows] = 0
+        return np.append(rows, random.choice(n_rows, size - len(rows), False, odds / odds.sum()))
+
+    return choose
+
+
 def draw_counts(draws: Iterable[tuple[Sampling, int]]) -> Iterator[NDArray[np.int32]]:
     """Yield the counts for each sampling and seed."""
     current = None

@@ -259,3 +259,14 @@ def test_many_categories_that_matter_are_still_used(kind):
     codes = np.random.default_rng(0).integers(300, size=(3000, 1))
     model = kind(30, categorical_features=[0], random_state=0).fit(codes[:2000], codes[:2000, 0] % 40)
     assert model.score(codes[2000:], codes[2000:, 0] % 40) > 0.98
+
+
+@pytest.mark.parametrize(("size", "bootstrap"), [(2, False), (5, False), (4, True)])
+def test_isolation_trees_draw_rows_as_numpy_would(size, bootstrap):
+    weights, random = np.array([30, 0, 1, 2, 0.5, 8, 1, 0]), np.random.default_rng(0)
+    model = IsolationForest(n_estimators=3000, max_samples=size, bootstrap=bootstrap, random_state=0)
+    samples = np.array(model.fit(table(8)[0], sample_weight=weights).estimators_samples_)
+    wanted = np.array([random.choice(8, size, bootstrap, weights / weights.sum()) for _ in range(10_000)])
+    assert_allclose(np.bincount(samples.ravel()) / 3000, np.bincount(wanted.ravel()) / 10_000, atol=0.05)
+    assert weights[samples].all()
+    assert bootstrap or np.diff(samples).all()
