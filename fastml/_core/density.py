@@ -16,3 +16,8 @@ def is_well_filled(X: Any, least: float | None = None) -> bool:
 def is_small(X: Any) -> bool:
     """Whether a dense float64 copy costs less than setting up the ways around one."""
     return X.shape[0] * X.shape[1] <= _FEW_CELLS
+
+
+def dense_if_small(X: Any) -> Any:
+    """Return a small, well filled sparse table as an array, and any other table as it is."""
+    return X.toarray() if is_small(X) and is_well_filled(X) else X

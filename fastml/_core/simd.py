@@ -162,7 +162,7 @@ def loader(n_lanes: int) -> Any:
     return load
 
 
-load, load_pair, load_16, load_256 = map(loader, (LANES, 2, 16, 256))
+load, load_pair, load_16 = map(loader, (LANES, 2, 16))
 
 
 @intrinsic

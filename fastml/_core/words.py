@@ -15,10 +15,10 @@ from fastml._core import cpu
 from fastml._core.simd import LANES, VectorType, broadcast, call_llvm, constant_lanes
 
 _INT32, _FLOAT = ir.IntType(32), ir.FloatType()
-_HAS_DOT_PRODUCTS = cpu.has("avx512vnni") or cpu.has("avxvnni")
+HAS_DOT_PRODUCTS = cpu.has("avx512vnni") or cpu.has("avxvnni")
 HAS_BYTE_PRODUCTS = cpu.has("avx2")
 # The largest signed byte in a product, whose unsigned one may be twice that. AVX2 adds two products in int16.
-BYTE_LIMIT = 127 if _HAS_DOT_PRODUCTS else 90
+BYTE_LIMIT = 127 if HAS_DOT_PRODUCTS else 90
 
 
 def _split(builder: Any, words: Any, bits: int) -> Any:
@@ -41,7 +41,7 @@ def _portable_products(builder: Any, sums: Any, word: Any, lanes: Any, bits: int
 
 
 def _byte_products(builder: Any, sums: Any, word: Any, lanes: Any) -> Any:
-    if _HAS_DOT_PRODUCTS:
+    if HAS_DOT_PRODUCTS:
         return call_llvm(builder, f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}", sums.type, sums, word, lanes)
     if HAS_BYTE_PRODUCTS:
         name = "llvm.x86.avx2.pmadd.ub.sw" if sums.type.count == 8 else "llvm.x86.avx512.pmaddubs.w.512"
@@ -52,7 +52,7 @@ def _byte_products(builder: Any, sums: Any, word: Any, lanes: Any) -> Any:
 
 
 def _short_products(builder: Any, sums: Any, word: Any, lanes: Any) -> Any:
-    if _HAS_DOT_PRODUCTS:
+    if HAS_DOT_PRODUCTS:
         # The saturating form, which LLVM doesn't split in two for Intel's CPUs. Callers' sums never overflow.
         return call_llvm(builder, f"llvm.x86.avx512.vpdpwssds.{32 * sums.type.count}", sums.type, sums, word, lanes)
     if cpu.has("avx2"):

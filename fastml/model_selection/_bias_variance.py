@@ -86,7 +86,7 @@ def _predict_once(estimator: Any, X: Any, y: Any, X_test: Any, n_wanted: int, se
         name for name, value in model.get_params().items() if name.split("__")[-1] == "random_state" and value is None
     ]
     rows = random.integers(len(y), size=len(y))
-    model.set_params(**{name: int(random.integers(2**31 - 1)) for name in unset})
+    model.set_params(**{name: int(random.integers(MAX_SEED)) for name in unset})
     X, y = take_rows(X, rows), take_rows(y, rows)
     if get_tags(model).input_tags.pairwise:  # The columns stand for the training rows too.
         X, X_test = take_rows(X, rows, axis=1), take_rows(X_test, rows, axis=1)

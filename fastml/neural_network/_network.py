@@ -15,9 +15,9 @@ from fastml._base.memory import require_memory
 from fastml._base.progress import Reporting
 from fastml._base.tables import float_type, read_points
 from fastml._core.threads import thread_count
+from fastml._core.tile import widths_for
 from fastml._engines.distances.points import is_finite
 from fastml._engines.linear import deciding
-from fastml._engines.linear.tile import widths_for
 from fastml._engines.networks.layers import ACTIVATIONS
 from fastml._engines.networks.passes import scores_of
 from fastml._engines.networks.training import Parameters

@@ -13,7 +13,7 @@ from fastml._base.progress import Progress, Reporting
 from fastml._base.tables import read_matrix
 from fastml._base.targets import class_weights, read_labels, read_usable_weights, rows_with_weight
 from fastml._base.warning import warn_unless
-from fastml._core.density import is_small, is_well_filled
+from fastml._core.density import dense_if_small
 from fastml._core.memory import Floats
 from fastml._core.reports import Report, map_parts
 from fastml._core.threads import Cancellation
@@ -121,7 +121,7 @@ class LinearSVC(Reporting, LinearClassifier):
                     f"This solver needs samples of at least 2 classes, but got one class: {draft.classes_[0]}"
                 )
             # On a small table, SciPy's calls would take most of the time.
-            with solving(draft, rows.toarray() if is_small(rows) and is_well_filled(rows) else rows) as table:
+            with solving(draft, dense_if_small(rows)) as table:
                 draft._fit(table.canonical(), labels, weights, progress)
         return self
 

@@ -164,11 +164,12 @@ def test_centres_alone_make_a_model():
 
 
 @every_form
-@pytest.mark.parametrize(("n_rows", "k"), [(1, 3), (40, 3), (3000, 900)])
+@pytest.mark.parametrize(("n_rows", "k"), [(1, 3), (40, 3), (3000, 200), (3000, 900)])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
 @pytest.mark.parametrize(("value", "message"), [(np.nan, "NaN"), (-np.inf, "infinity")])
-def test_predict_names_what_is_not_finite(convert, n_rows, k, value, message):
-    model, rows = KMeans(), X[:n_rows].copy()
-    model.cluster_centers_, rows[n_rows // 3, 2] = X[:k], value
+def test_predict_names_what_is_not_finite(convert, n_rows, k, dtype, value, message):
+    model, rows = KMeans(), np.tile(X[:n_rows], 3).astype(dtype)
+    model.cluster_centers_, rows[n_rows // 3, 2] = np.tile(X[:k], 3), value
     for method in (model.predict, model.score):
         with pytest.raises(ValueError, match=message):
             method(convert(rows))

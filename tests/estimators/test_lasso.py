@@ -119,3 +119,12 @@ def test_float32_gives_the_coefficients_of_its_values_in_float64(shared):
     assert_allclose(single.coef_, double.coef_, atol=2e-7 * np.abs(double.coef_).max(), rtol=0)
     assert_array_equal(single.coef_ == 0, double.coef_ == 0)
     assert_allclose(single.predict(X), double.predict(X), atol=1e-4 * (1 + shared))
+
+
+@pytest.mark.parametrize("shared", [100, 300])
+def test_nearly_parallel_columns_reach_the_minimum(shared):
+    X, y, _ = problem((3000, 120))
+    X = X + shared * X[:, :1]
+    model = ElasticNet(0.002).fit(X, y)
+    gradient = (model.predict(X) - y) @ X / len(y) + 0.001 * model.coef_
+    assert naive.violation(gradient, model.coef_, 0.001).max() < 1e-6

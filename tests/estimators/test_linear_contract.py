@@ -79,6 +79,7 @@ def test_parameters_are_scikit_learns_and_documented(kind):
         scipy.sparse.csr_array,
     ],
 )
+@pytest.mark.usefixtures("_stays_sparse")
 def test_any_form_of_input(kind, convert):
     X, y = counts(2000, kind())
     if scipy.sparse.issparse(convert(X)) and not get_tags(kind()).input_tags.sparse:
@@ -95,6 +96,7 @@ def test_any_form_of_input(kind, convert):
 @every_kind
 @pytest.mark.parametrize("n_rows", [50, 5000])
 @pytest.mark.parametrize(("value", "message"), [(np.nan, "NaN"), (np.inf, "infinity")])
+@pytest.mark.usefixtures("_stays_sparse")
 def test_refused_input_leaves_the_model_as_it_was(kind, n_rows, value, message):
     X, y = counts(n_rows, kind())
     model, spoilt = new(kind).fit(X, y), X.copy()
@@ -112,6 +114,7 @@ def test_refused_input_leaves_the_model_as_it_was(kind, n_rows, value, message):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in BY_PASSES if get_tags(kind()).input_tags.sparse])
+@pytest.mark.usefixtures("_stays_sparse")
 def test_unsorted_and_repeated_sparse_entries_add_up_and_are_not_changed(kind):
     X, y = counts(300, kind())
     parts = (

@@ -160,3 +160,9 @@ def test_likelihoods_of_many_rows_are_the_normal_densities(width, wanted):
     model = PCA(wanted).fit(X)
     normal = scipy.stats.multivariate_normal(model.mean_, model.get_covariance())
     assert_allclose(model.score_samples(X), normal.logpdf(X), rtol=1e-10)
+
+
+def test_faint_noise_far_from_the_origin_keeps_its_digits():
+    random = np.random.default_rng(0)
+    X = random.normal(size=(500, 2)) @ random.normal(size=(2, 6)) + random.normal(0, 1e-5, (500, 6)) + 1e9
+    assert PCA(2).fit(X).noise_variance_ == pytest.approx(PCA().fit(X - 1e9).explained_variance_[2:].mean(), 1e-7, 0)

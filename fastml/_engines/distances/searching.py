@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fastml._core.memory import as_records
 from fastml._core.threads import batches, count_parts, run_parallel
+from fastml._core.words import HAS_DOT_PRODUCTS
 from fastml._engines.distances.blocks import BLOCK_ROWS
 from fastml._engines.distances.codes import BYTES, FLOATS, WIDTH
 from fastml._engines.distances.collecting import NO_ROW, Request, new_collector
@@ -28,7 +29,8 @@ _CELLS_WORTH_A_THREAD = 1 << 17
 _KEPT_PER_THREAD = 1 << 15  # The neighbours of all open queries should stay in the cache.
 _ALWAYS_A_TREE, _A_TREE_IF_SMALL = 4, 8  # Columns. On a small table, a trial costs more than a wrong choice.
 _TRIED_ROWS, _TRIED_QUERIES, _TRIED_K = 2048, 32, 5
-_MOST_WALKED = (0.28, 0.45)  # The share of a sample at which blocks win, in bytes and (estimated) otherwise.
+# The share of a sample at which blocks win, in bytes and (estimated) otherwise.
+_MOST_WALKED = 0.28 if HAS_DOT_PRODUCTS else 0.36, 0.45
 _PILOT = 8 * HEIGHT
 _MOST_MEASURED = 1 / 32  # Measuring a larger share of all pairs costs more than float32 codes would.
 

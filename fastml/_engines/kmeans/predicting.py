@@ -23,10 +23,7 @@ def label_rows(
     is_worth_screening = isinstance(X, np.ndarray) and not measures and not direct.is_quick(X, len(centres))
     if not is_worth_screening or (labels := screen_rows(X, centres, n_threads)) is None:
         return _label_exactly(X, centres, n_threads, measures, weights)
-    unclear = np.flatnonzero(labels == UNCLEAR)
-    if len(unclear) > len(X) // 2:
-        return _label_exactly(X, centres, n_threads, False, None)
-    if len(unclear):
+    if len(unclear := np.flatnonzero(labels == UNCLEAR)):
         labels[unclear] = _label_exactly(X[unclear], centres, n_threads, False, None)[0]
     return labels, 0.0
 

@@ -5,6 +5,7 @@ and R the largest |c|, a key is off by at most (n + 4) 2⁻²⁴ (|x| R + R² / 
 off by under half of (n + 8) 2⁻²² (|x|² + R²), and the rest of that margin covers the rounding of measured distances.
 """
 
+import itertools
 import math
 from typing import Any
 
@@ -16,10 +17,11 @@ from fastml._core.memory import Float32s, Float64s, Floats, Int32s, Struct
 from fastml._core.rows import filled_like, fused, narrow, round_up, store_some, transposed
 from fastml._core.simd import LANES, Vector, load, loader, maximum, minimum, padded, store, to_ints, where
 from fastml._core.threads import batches, count_parts, part_bounds, run_parallel
+from fastml._core.tile import BEST_HEIGHT, register_tile, widths_for
 from fastml._engines.distances.points import Points, as_points, prefetch_row, values_at
-from fastml._engines.linear.tile import BEST_HEIGHT, register_tile, widths_for
 
 UNCLEAR = -1
+_PILOT = 256  # So many rows go first, and show whether float32 is fine enough.
 _WIDTH = widths_for(True)[1]  # Rows in a strip, a lane each.
 _MOST_CENTRES, _MOST_COLUMNS = 256, 4096  # With more centres, coding the rows pays.
 _PRODUCTS_WORTH_A_THREAD, _PRODUCTS_PER_CALL = 1 << 18, 1 << 31
@@ -41,7 +43,7 @@ class _Screen(Struct):
 
 
 def screen_rows(X: NDArray[np.floating], centres: Floats, n_threads: int) -> NDArray[np.int32] | None:
-    """Return each row's nearest centre or `UNCLEAR`; or None if these centres don't suit."""
+    """Return each row's nearest centre or `UNCLEAR`; or None if these rows and centres don't suit."""
     if len(centres) > _MOST_CENTRES or X.shape[1] > _MOST_COLUMNS:
         return None
     with np.errstate(all="ignore"):
@@ -61,8 +63,13 @@ def screen_rows(X: NDArray[np.floating], centres: Floats, n_threads: int) -> NDA
         count_parts(n_threads, len(X) * row_cost // _PRODUCTS_WORTH_A_THREAD),
     )
     job.work = padded(job.n_parts * (_WIDTH + LANES) * (round_up(X.shape[1]) + 2 * LANES), np.float32)[:-LANES]
-    for job.start, job.stop in batches(0, len(X), _PRODUCTS_PER_CALL // row_cost):
+    n_tried = _PILOT * (len(X) > 16 * _PILOT)
+    for job.start, job.stop in itertools.chain(
+        [(0, n_tried)], batches(n_tried, len(X), _PRODUCTS_PER_CALL // row_cost)
+    ):
         run_parallel(_screen, job, job.n_parts)
+        if 2 * np.count_nonzero(job.labels[job.start : job.stop] == UNCLEAR) > job.stop - job.start:
+            return None
     return job.labels
 
 

@@ -216,15 +216,10 @@ def _best_trial(job: _Seeding) -> int:
     return winner
 
 
-@helper
-def _shards_of(job: _Seeding, task: int, n_tasks: int) -> tuple[int, int]:
-    return part_bounds(job.rows.n_shards, task, n_tasks)
-
-
 @kernel
 def _bound(job: _Seeding, task: int, n_tasks: int) -> None:
     rows, desk, n_trials = job.rows, job.desks[task], len(job.trials)
-    (first_shard, stop_shard), n_panels = _shards_of(job, task, n_tasks), len(job.masks) // n_trials
+    (first_shard, stop_shard), n_panels = part_bounds(job.rows.n_shards, task, n_tasks), len(job.masks) // n_trials
     for turn in range(first_shard, stop_shard):
         shard = first_shard + stop_shard - 1 - turn if job.n_seeds & 1 else turn  # Start with what is still cached.
         for i in range(2 * n_trials):
@@ -277,7 +272,7 @@ def _bound_gains(job: _Seeding, desk: _Desk, first: int, lane: int) -> None:
 @kernel
 def _settle(job: _Seeding, task: int, n_tasks: int) -> None:
     """Measure the current trial's gain, and if it `commits`, hand it the rows that it is nearer to."""
-    rows, desk, (first_shard, stop_shard) = job.rows, job.desks[task], _shards_of(job, task, n_tasks)
+    rows, desk, (first_shard, stop_shard) = job.rows, job.desks[task], part_bounds(job.rows.n_shards, task, n_tasks)
     for shard in range(first_shard, stop_shard):
         (start, stop), gain = shard_of(rows, shard), 0.0
         count = _measure_near_rows(job, desk, start, stop)

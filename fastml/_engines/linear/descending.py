@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastml._core.density import is_small, is_well_filled
+from fastml._core.density import dense_if_small, is_small
 from fastml._core.memory import Floats, as_records
 from fastml._core.rows import round_up
 from fastml._core.simd import padded
@@ -85,10 +85,10 @@ class Stochastic:
 
 def _quickest_form(table: Table, settings: Settings) -> Table:
     """Return the table, or a copy that is quicker to read in any order, epoch after epoch."""
-    X = table.X
     # Short sparse rows end at places that the CPU can't foresee. But they pay an L1 penalty at other times.
-    if is_small(X) and (table.is_dense or (is_well_filled(X) and not settings.l1)):
-        return Table(np.ascontiguousarray(X if table.is_dense else X.toarray(), np.float64), table.n_threads)
+    X = table.X if settings.l1 else dense_if_small(table.X)
+    if isinstance(X, np.ndarray) and is_small(X):
+        return Table(np.ascontiguousarray(X, np.float64), table.n_threads)
     if table.is_dense and X.strides[1] != X.itemsize:  # Each row would take a cache miss per value.
         return Table(np.ascontiguousarray(X), table.n_threads)
     return table.canonical() if settings.schedule in ("pa1", "pa2") else table

@@ -161,17 +161,22 @@ def scaled_squares(table: Table, mean: Floats, axes: Floats, factors: Floats, re
     if rest and table.is_dense and table.n_columns <= _WIDEST_COMPLETED:
         axes = np.vstack([axes, np.linalg.qr(axes.T, "complete")[0].T[len(axes) :]])
         factors, rest = np.append(factors, np.full(len(axes) - len(factors), rest)), 0.0
-    totals, step = np.empty(table.n_rows), max(_CELLS_AT_ONCE // table.n_columns, 1)
+    totals, is_direct = np.empty(table.n_rows), table.is_dense and len(axes) > 0 and not rest
+    step, scaled = (
+        max(_CELLS_AT_ONCE // (len(axes) if is_direct else table.n_columns), 1),
+        axes * np.sqrt(factors)[:, None],
+    )
+    # What is left of a mean beside a shift is small, and adding the two would round it.
+    shifted, offsets = (table.shifted(mean), 0.0) if is_direct and table.shift is None else (table, -(scaled @ mean))
     for rows in (slice(start, start + step) for start in range(0, table.n_rows, step)):
-        piece = table.piece(rows)
-        if table.is_dense and len(axes) and not rest:
-            along = product(piece.shifted(mean), axes * np.sqrt(factors)[:, None], 0.0)
+        if is_direct:
+            along = product(shifted.piece(rows), scaled, offsets)
             np.einsum("ij,ij->i", along, along, out=totals[rows])
-            continue
-        check_finite(some := piece.dense_copy() - mean)
-        along = some @ axes.T
-        some -= along @ axes
-        totals[rows] = np.square(along) @ factors + rest * np.vecdot(some, some)
+        else:
+            check_finite(some := table.piece(rows).dense_copy() - mean)
+            along = some @ axes.T
+            some -= along @ axes
+            totals[rows] = np.square(along) @ factors + rest * np.vecdot(some, some)
     return totals
 
 

@@ -11,10 +11,10 @@ from fastml._core.memory import Float32s, Float64s, Floats, Struct
 from fastml._core.rows import fused, load_floats, round_up, store_some
 from fastml._core.simd import LANES, Vector, floats, padded, store, sum_of, unzip
 from fastml._core.spans import prefetch
-from fastml._core.threads import count_parts, run_parallel
+from fastml._core.threads import count_parts, part_bounds, run_parallel
+from fastml._core.tile import BEST_HEIGHT, register_tile
 from fastml._engines.linear.blocks import or_else
 from fastml._engines.linear.table import Table, check_finite, spanned_values
-from fastml._engines.linear.tile import BEST_HEIGHT, register_tile
 
 _PRODUCTS_WORTH_A_THREAD, _FEW_PRODUCTS = 1 << 16, 1 << 21
 _MOST_CACHED = 1 << 14  # Coefficients, which every few rows meet anew. Wider tables are taken in bands.
@@ -89,7 +89,7 @@ def _add_up_rows(job: _Job, part: int) -> None:
 
 @helper
 def _add_up_part(job: _Job, values: Any, ahead: int, part: int) -> None:
-    start, stop, totals = job.n_rows * part // job.n_parts, job.n_rows * (part + 1) // job.n_parts, floats(0.0)
+    (start, stop), totals = part_bounds(job.n_rows, part, job.n_parts), floats(0.0)
     ahead = ahead + 3 * job.width * (job.width < ahead)
     for row in range(start, stop, LANES):
         for index in range(job.n_scores):
@@ -142,8 +142,8 @@ def _streamed(values: Any, place: int, count: int, ahead: int) -> Vector:
 @kernel
 def _add_up_columns(job: _Job, part: int) -> None:
     """Write the one score of each row of a matrix that lies by column, as a frame's does."""
-    stop, totals = job.n_rows * (part + 1) // job.n_parts, floats(0.0)
-    for start in range(job.n_rows * part // job.n_parts, stop, _CACHED_SCORES):
+    (first, stop), totals = part_bounds(job.n_rows, part, job.n_parts), floats(0.0)
+    for start in range(first, stop, _CACHED_SCORES):
         scores = job.scores[start : min(start + _CACHED_SCORES, stop)]
         for column in range(0, job.width, 4):
             if len(job.float32s):
@@ -187,13 +187,13 @@ def _tile_rows(job: _Job, part: int) -> None:
     """Write a line of scores for each row. Each part lays out the coefficients for itself, in panels."""
     n_scores, totals = job.n_scores, floats(0.0)
     rows = job.scratch[len(job.scratch) // job.n_parts * part :]
-    panels, stop = rows[BEST_HEIGHT * job.band :], job.n_rows * (part + 1) // job.n_parts
+    panels, (start, stop) = rows[BEST_HEIGHT * job.band :], part_bounds(job.n_rows, part, job.n_parts)
     for left in range(0, job.width, job.band):
         depth = min(job.band, job.width - left)
         for index in range(n_scores):
             for at in range(depth):
                 panels[(index & -LANES) * depth + at * LANES + index % LANES] = job.coef[index * job.width + left + at]
-        for first in range(job.n_rows * part // job.n_parts, stop, BEST_HEIGHT):
+        for first in range(start, stop, BEST_HEIGHT):
             if len(job.float32s):
                 _read_rows(job, job.float32s, rows, (first, stop), left)
             else:

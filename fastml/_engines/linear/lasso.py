@@ -60,11 +60,14 @@ def solve_by_coordinates(
         return coef, paths
 
     coef, paths = solve(rules, starts)
-    if moments and are_rough:  # One pass makes the slopes exact at this point, which leaves the square of the error.
+    if moments and are_rough and all(path.has_converged for path in paths):
+        # One pass makes the slopes exact at this point, which leaves the square of the error.
         slopes = design.error_gradient(coef, targets, np.ones(len(coef), bool), levels + moments.means[width:])
         moments.products[width:, :width] = coef @ moments.products[:width, :width] - slopes
         coef, mended = solve(rules._replace(tol=_MENDED_TOL), coef)
-        paths = [old._replace(coef=new.coef, levels=new.levels) for old, new in zip(paths, mended, strict=True)]
+        paths = [
+            new._replace(n_rounds=old.n_rounds, has_converged=True) for old, new in zip(paths, mended, strict=True)
+        ]
     levels = levels + [path.levels[0] for path in paths]
     n_iter = max(int(path.n_rounds[0]) for path in paths)
     return Solution(coef, levels, design.origin, n_iter, all(path.has_converged for path in paths)), paths

@@ -9,9 +9,9 @@ from fastml._core.memory import Float64s, Floats, Records, Routine, Struct, invo
 from fastml._core.simd import LANES, padded
 from fastml._core.spans import prefetch
 from fastml._core.threads import batches, part_bounds, run_parallel
+from fastml._core.tile import HEIGHT, new_tile, widths_for
 from fastml._engines.linear.blocks import Block, Source, entries_of, entry_at, fetch, or_else, place_of
 from fastml._engines.linear.table import Table, Weights, check_finite
-from fastml._engines.linear.tile import HEIGHT, new_tile, widths_for
 
 MAX_SQUARE_SIDE = 1 << 15
 _MOST_SHARD_CELLS = 1 << 21  # Of all shards' sums.

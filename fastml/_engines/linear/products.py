@@ -13,11 +13,11 @@ from fastml._core.rows import fused, narrow, round_up, store_some
 from fastml._core.simd import LANES, floats, load, padded, store, sum_of
 from fastml._core.spans import prefetch
 from fastml._core.threads import map_tasks
+from fastml._core.tile import HEIGHT, new_tile, widths_for
 from fastml._engines.linear import direct
 from fastml._engines.linear.blocks import Block, entries_of, entry_at, fetch, sparse_dot, sparse_value
 from fastml._engines.linear.sweeping import LOSS, Sweep, add_shards, new_sweep, run_sweep
 from fastml._engines.linear.table import Table, check_finite
-from fastml._engines.linear.tile import HEIGHT, new_tile, widths_for
 
 _MANY, _CACHED_CELLS = 128, 1 << 18
 

@@ -30,10 +30,10 @@ from fastml._core.simd import (
 )
 from fastml._core.spans import copy
 from fastml._core.threads import batches, count_parts, run_parallel
+from fastml._core.tile import HEIGHT, register_tile, widths_for
 from fastml._engines.distances.metrics import CHEBYSHEV, EUCLIDEAN, MANHATTAN
 from fastml._engines.distances.points import Matrix, Points, as_points, coordinate
 from fastml._engines.distances.splitting import split
-from fastml._engines.linear.tile import HEIGHT, register_tile, widths_for
 
 PANEL = widths_for(False)[1]
 _BATCH = 64  # So many queries meet a block while it is in the cache.

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from fastml._core.memory import Float64s, Int32s, Records, Struct, as_records
 from fastml._core.precision import Values, new_values
+from fastml._core.tile import widths_for
 from fastml._engines.distances.points import Points
-from fastml._engines.linear.tile import widths_for
 
 ACTIVATIONS = "identity", "logistic", "tanh", "relu"
 IDENTITY, LOGISTIC, TANH, RELU = range(4)

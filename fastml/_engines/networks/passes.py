@@ -16,9 +16,9 @@ from fastml._core.random import below, random_bits
 from fastml._core.rows import filled_like, fused, load_floats, narrow, store_some, widen
 from fastml._core.simd import LANES, Vector, load, loader, maximum, store, where
 from fastml._core.threads import batches, count_parts, run_parallel
+from fastml._core.tile import BEST_HEIGHT, register_tile, widths_for
 from fastml._core.vector_math import new_decay, new_tanh
 from fastml._engines.distances.points import Matrix, as_points, extent_of, prefetch_row, value_at, values_at
-from fastml._engines.linear.tile import BEST_HEIGHT, register_tile, widths_for
 from fastml._engines.networks.layers import BLOCK, IDENTITY, LOGISTIC, RELU, TANH, Layer, Layout, Network
 
 _PRODUCTS_WORTH_A_THREAD, _PRODUCTS_PER_CALL = 1 << 18, 1 << 31

@@ -17,8 +17,8 @@ from fastml._core.rows import filled_like, fused, load_floats, narrow, widen
 from fastml._core.simd import LANES, Vector, floats, load, loader, maximum, square_root, store, sum_of, where
 from fastml._core.team import Team, new_team, run_team, share
 from fastml._core.threads import batches, count_parts, part_bounds
+from fastml._core.tile import BEST_HEIGHT, widths_for
 from fastml._engines.distances.points import Matrix, as_points, extent_of, value_at
-from fastml._engines.linear.tile import BEST_HEIGHT, widths_for
 from fastml._engines.networks.layers import BLOCK, Layer, Layout, Network
 from fastml._engines.networks.outputs import DERIVERS, Targets
 from fastml._engines.networks.passes import PASSES, new_product, scores_of

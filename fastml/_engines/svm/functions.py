@@ -14,12 +14,12 @@ from fastml._core.precision import Values, new_values, span_of
 from fastml._core.rows import filled_like, round_up
 from fastml._core.simd import LANES, Vector, load_16, store
 from fastml._core.threads import count_parts, run_parallel
+from fastml._core.tile import BEST_HEIGHT
 from fastml._core.vector_math import new_decay, new_tanh
 from fastml._engines.distances.metrics import EUCLIDEAN, total_between
 from fastml._engines.distances.points import Matrix, Points, as_points
 from fastml._engines.distances.sparse import merged_total
 from fastml._engines.linear.table import Table
-from fastml._engines.linear.tile import BEST_HEIGHT
 from fastml._engines.svm.sides import DENSE, GIVEN, SPARSE, Frame, Side, extent_of_chunk
 
 KINDS = "linear", "poly", "rbf", "sigmoid", "precomputed"

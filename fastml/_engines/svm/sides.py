@@ -13,8 +13,8 @@ from fastml._core.memory import Float64s, Int32s, Int64s, Struct
 from fastml._core.precision import Values, span_of
 from fastml._core.rows import fused, load_floats, narrow, round_up, widen
 from fastml._core.simd import LANES, Vector, floats, store, sum_of
+from fastml._core.tile import BEST_HEIGHT, register_tile, widths_for
 from fastml._engines.distances.points import Points, extent_of, value_at, values_at
-from fastml._engines.linear.tile import BEST_HEIGHT, register_tile, widths_for
 
 
 class Frame(Struct):

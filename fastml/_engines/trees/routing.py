@@ -3,6 +3,7 @@
 from fastml._core.jit import helper
 from fastml._core.memory import Bytes, Float32s, Float64s, Int32s, Int64s, Records, Struct
 from fastml._core.simd import add_pair, where
+from fastml._core.threads import part_bounds
 from fastml._engines.trees.category_sets import contains
 from fastml._engines.trees.store import BOX_BITS, HAS_LARGE_SET, IS_CATEGORICAL, MISSING_GOES_LEFT, StoredNode, unbox
 
@@ -49,8 +50,8 @@ class Walk(Struct):
 
 @helper
 def rows_of_part(walk: Walk, part: int) -> tuple[int, int]:
-    n_rows = walk.stop_row - walk.first_row
-    return walk.first_row + n_rows * part // walk.n_parts, walk.first_row + n_rows * (part + 1) // walk.n_parts
+    start, stop = part_bounds(walk.stop_row - walk.first_row, part, walk.n_parts)
+    return walk.first_row + start, walk.first_row + stop
 
 
 @helper

@@ -28,7 +28,7 @@ from fastml._core.memory import (
     Struct,
     invoke,
 )
-from fastml._core.simd import LANES, Vector, gather, load, load_256, padded, permute, store, to_longs, where
+from fastml._core.simd import LANES, Vector, gather, load, loader, padded, permute, store, to_longs, where
 from fastml._core.spans import prefetch
 from fastml._engines.trees.routing import Cells, TreeView, Walk, goes_left, rows_of_part
 from fastml._engines.trees.store import FEATURE_MASK, IS_CATEGORICAL, MISSING_GOES_LEFT, NODE, Tree, unbox_all
@@ -42,6 +42,9 @@ _PLANES_PER_TREE = 8  # With more, filling them costs more than walking would.
 _MIN_TREES = 4
 _LEAVES_IN_REGISTERS = 4 * LANES
 _MAX_SET_BYTES = 1 << 24
+# Rows go in two halves: enough work to hide each step's latency, and few enough leaves and masks for the registers.
+_HALF = 4 * REGISTER_BYTES
+_load_half = loader(_HALF)
 
 
 class Test(Struct):
@@ -194,12 +197,13 @@ def sift(job: Sifting, part: int) -> None:
 
 @helper
 def _find_leaves(tests: Records[Test], planes: Int8s, leaves: Bytes, is_masked: bool) -> None:
-    # Two halves: enough work to hide each step's latency, and few enough masks at once for the registers.
-    low = high = load_256(leaves, 0) & 0
-    for index in range(len(tests)):
-        low, high = _move(low, tests[index], planes, is_masked), _move(high, tests[index], planes[256:], is_masked)
-    store(leaves, 0, low)
-    store(leaves, 256, high)
+    for first in range(0, BLOCK, 2 * _HALF):
+        low = high = _load_half(leaves, 0) & 0
+        for index in range(len(tests)):
+            low = _move(low, tests[index], planes[first:], is_masked)
+            high = _move(high, tests[index], planes[first + _HALF :], is_masked)
+        store(leaves, first, low)
+        store(leaves, first + _HALF, high)
 
 
 @helper
@@ -219,7 +223,7 @@ def _add_values(values: Float64s, n_leaves: int, leaves: Bytes, totals: Float64s
 
 @helper
 def _move(reached: Vector, test: Test, planes: Int8s, is_masked: bool) -> Vector:
-    keys = load_256(planes, test.plane_start) + test.shift
+    keys = _load_half(planes, test.plane_start) + test.shift
     goes_right = (keys & test.mask if is_masked else keys) > test.cut
     return where(goes_right & (reached == test.first_leaf), (reached & 0) + test.right_leaf, reached)
 

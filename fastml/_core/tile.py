@@ -1,4 +1,4 @@
-"""The register tile of all matrix products here.
+"""The register tile of all products of floats.
 
 They work on blocks that are already shifted and in the cache, where BLAS would copy its operands once more.
 """
