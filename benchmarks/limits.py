@@ -24,7 +24,7 @@ _FACTORISATIONS: dict[str, Callable[[Any], Any]] = {
     "linear-pca50-images": lambda gram: scipy.linalg.eigh(gram, subset_by_index=(len(gram) - 50, len(gram) - 1)),
 }
 _PREDICTIONS = (
-    "linear-ols-tall linear-ols-onehot linear-ridge-single linear-pca10-wide linear-pca10-square "
+    "linear-ols-tall linear-ols-onehot linear-ridge-single "
     "linear-pca-wide linear-pca-single linear-pca50-images svc-784d-20k svc-single-100d-20k svr-300d-10k "
     "mlp-784d-20k mlp-single-784d-20k mlp-deep-10k"
 )
