@@ -14,7 +14,7 @@ from fastml._core.ordering import last_up_to
 from fastml._core.rows import load_floats
 from fastml._core.simd import LANES, Vector, absolute, floats, largest, maximum, sum_of
 from fastml._core.spans import prefetch
-from fastml._core.threads import run_parallel, thread_count
+from fastml._core.threads import part_bounds, run_parallel, thread_count
 
 Matrix = Any  # A C-contiguous array of finite float32 or float64, or a canonical CSR array of those.
 _CONVERTED_CELLS = 1 << 22
@@ -67,8 +67,8 @@ def is_finite(values: NDArray[Any], n_jobs: int | None = None) -> bool:
 @kernel
 def _add_up(job: _Check, part: int) -> None:
     size, totals = job.points.n_columns, floats(0.0)
-    stop = size * (part + 1) // len(job.totals)
-    for index in range(size * part // len(job.totals), stop, LANES):
+    start, stop = part_bounds(size, part, len(job.totals))
+    for index in range(start, stop, LANES):
         totals += values_at(job.points, index, stop - index)
     job.totals[part] = sum_of(totals)
 

@@ -27,7 +27,7 @@ from fastml._core.simd import (
     store_packed,
     where,
 )
-from fastml._core.threads import count_parts, run_parallel
+from fastml._core.threads import count_parts, part_bounds, run_parallel
 from fastml._core.words import word_of_single
 from fastml._engines.distances.points import Points, coordinate, coordinates
 
@@ -107,8 +107,8 @@ def locate(splits: Splits, queries: Points, entry: int) -> tuple[int, int]:
 @kernel
 def _place(job: _Placing, part: int) -> None:
     splits, n_queries = job.splits, job.queries.n_rows
-    stop = n_queries * (part + 1) // job.n_parts
-    for start in range(n_queries * part // job.n_parts, stop, 64):  # Level by level, so that the loads overlap.
+    own_start, stop = part_bounds(n_queries, part, job.n_parts)
+    for start in range(own_start, stop, 64):  # Level by level, so that the loads overlap.
         nodes = job.places[start : min(start + 64, stop)]
         for i in range(len(nodes)):
             nodes[i] = 1

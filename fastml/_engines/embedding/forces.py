@@ -121,7 +121,7 @@ class TreeForces(Forces):
 @kernel
 def _measure(job: _Job, part: int) -> None:
     n_leaves, n_parts = job.cells.n_leaves, len(job.lists)
-    measure_leaves(job.cells, n_leaves * part // n_parts, n_leaves * (part + 1) // n_parts)
+    measure_leaves(job.cells, *part_bounds(n_leaves, part, n_parts))
 
 
 @kernel

@@ -1,7 +1,6 @@
 """Finding dense rows' nearest centres with the tile. Only rivals that it cannot tell apart are measured."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,6 @@ from fastml._core.simd import (
     load,
     mask_bits,
     maximum,
-    minimum,
     square_root,
     store,
     store_packed,
@@ -33,7 +31,7 @@ from fastml._engines.distances.metrics import EUCLIDEAN, UNDERFLOW, total_betwee
 from fastml._engines.distances.points import coordinates, prefetch_row
 from fastml._engines.distances.tile import load_lanes
 from fastml._engines.kmeans.probes import HEIGHTS, code_probe, key_within, new_meeting
-from fastml._engines.kmeans.state import Desk, Labelling, Tray, give_label
+from fastml._engines.kmeans.state import Desk, Labelling, Tray, give_label, keep_two
 from fastml._engines.kmeans.table import panel_of, shard_of
 
 TRAY_PITCH = 2 * WIDTH + 16
@@ -204,18 +202,12 @@ def _ranker(precision: int, height: int) -> Kernel:
             state = load_lanes(desk.best_keys, 0), load_lanes(desk.second_keys, 0), load_lanes(desk.labels, 0)
             for i in range(height):
                 if first + i < job.n_centres:
-                    state = _keep_two(state, keys[i] + job.probes.halves[first + i], first + i)
+                    state = keep_two(state, keys[i] + job.probes.halves[first + i], first + i)
             store(desk.best_keys, 0, state[0])
             store(desk.second_keys, 0, state[1])
             store(desk.labels, 0, state[2])
 
     return Kernel(rank, variant=f"{precision}_{height}")
-
-
-@helper
-def _keep_two(state: Any, keys: Vector, centre: int) -> Any:
-    best, second, labels = state
-    return minimum(best, keys), minimum(second, maximum(best, keys)), where(keys >= best, labels, centre)
 
 
 RANKERS = {(precision, height): _ranker(precision, height) for precision in (SHORTS, FLOATS) for height in HEIGHTS}

@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float32s, Float64s, Floats, Int32s, Struct
 from fastml._core.rows import filled_like, fused, narrow, round_up, store_some, transposed
-from fastml._core.simd import LANES, Vector, load, loader, maximum, minimum, padded, store, to_ints, where
+from fastml._core.simd import LANES, Vector, load, loader, padded, store, to_ints, where
 from fastml._core.threads import batches, count_parts, part_bounds, run_parallel
 from fastml._core.tile import BEST_HEIGHT, register_tile, widths_for
 from fastml._engines.distances.points import Points, as_points, prefetch_row, values_at
+from fastml._engines.kmeans.state import keep_two
 
 UNCLEAR = -1
 _PILOT = 256  # So many rows go first, and show whether float32 is fine enough.
@@ -58,15 +59,12 @@ def screen_rows(X: NDArray[np.floating], centres: Floats, n_threads: int) -> NDA
     job.centres = np.concatenate([scaled, np.zeros((n_extra, X.shape[1]))], dtype=np.float32)
     job.halves = np.concatenate([np.vecdot(scaled, scaled) / 2, np.full(n_extra, np.inf)], dtype=np.float32)
     row_cost = (X.shape[1] + 6) * (len(centres) + 40)
-    job.labels, job.n_parts = (
-        np.empty(len(X), np.int32),
-        count_parts(n_threads, len(X) * row_cost // _PRODUCTS_WORTH_A_THREAD),
-    )
+    job.labels = np.empty(len(X), np.int32)
+    job.n_parts = count_parts(n_threads, len(X) * row_cost // _PRODUCTS_WORTH_A_THREAD)
     job.work = padded(job.n_parts * (_WIDTH + LANES) * (round_up(X.shape[1]) + 2 * LANES), np.float32)[:-LANES]
-    n_tried = _PILOT * (len(X) > 16 * _PILOT)
-    for job.start, job.stop in itertools.chain(
-        [(0, n_tried)], batches(n_tried, len(X), _PRODUCTS_PER_CALL // row_cost)
-    ):
+    n_tried = _PILOT if len(X) > 16 * _PILOT else 0
+    pilot = [(0, n_tried)] if n_tried else []
+    for job.start, job.stop in itertools.chain(pilot, batches(n_tried, len(X), _PRODUCTS_PER_CALL // row_cost)):
         run_parallel(_screen, job, job.n_parts)
         if 2 * np.count_nonzero(job.labels[job.start : job.stop] == UNCLEAR) > job.stop - job.start:
             return None
@@ -74,16 +72,16 @@ def screen_rows(X: NDArray[np.floating], centres: Floats, n_threads: int) -> NDA
 
 
 @helper
-def _keep_two(out: tuple[Float32s, Float32s, int], row: int, products: Vector) -> None:
-    """The state is each lane's lowest key, its second lowest, and the centre of the lowest."""
+def _meet_centre(out: tuple[Float32s, Float32s, int], row: int, products: Vector) -> None:
+    """The state of `keep_two` waits in memory, as the tile needs the registers."""
     state, halves, first = out
-    keys, best = products + halves[first + row], _load_lanes(state, 0)
-    store(state, 0, minimum(best, keys))
-    store(state, _WIDTH, minimum(_load_lanes(state, _WIDTH), maximum(best, keys)))
-    store(state, 2 * _WIDTH, where(keys >= best, _load_lanes(state, 2 * _WIDTH), first + row))
+    before = _load_lanes(state, 0), _load_lanes(state, _WIDTH), _load_lanes(state, 2 * _WIDTH)
+    after = keep_two(before, products + halves[first + row], first + row)
+    for i in range(3):
+        store(state, i * _WIDTH, after[i])
 
 
-_tile = register_tile(_WIDTH, fused, _keep_two, BEST_HEIGHT)
+_tile = register_tile(_WIDTH, fused, _meet_centre, BEST_HEIGHT)
 
 
 @kernel

@@ -1,7 +1,10 @@
 """The records that the kernels of an assignment share."""
 
+from typing import Any
+
 from fastml._core.jit import helper
 from fastml._core.memory import Float32s, Float64s, Int32s, Int64s, Records, Routine, Struct
+from fastml._core.simd import Vector, maximum, minimum, where
 from fastml._engines.distances.points import Points
 from fastml._engines.kmeans.probes import Probes
 from fastml._engines.kmeans.table import Rows
@@ -81,3 +84,10 @@ def give_label(job: Labelling, desk: Desk, row: int, label: int, margin: float) 
     job.moved_rows[desk.next_move], job.old_labels[desk.next_move] = row, job.labels[row]
     desk.next_move += label != job.labels[row]
     job.labels[row] = label
+
+
+@helper
+def keep_two(state: Any, keys: Vector, centre: int) -> Any:
+    """The state is each lane's lowest key, its second lowest, and the centre of the lowest."""
+    best, second, labels = state
+    return minimum(best, keys), minimum(second, maximum(best, keys)), where(keys >= best, labels, centre)

@@ -1,6 +1,7 @@
 """The weighted, centred matrix that a model is fitted to. It is never formed."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -161,23 +162,30 @@ def scaled_squares(table: Table, mean: Floats, axes: Floats, factors: Floats, re
     if rest and table.is_dense and table.n_columns <= _WIDEST_COMPLETED:
         axes = np.vstack([axes, np.linalg.qr(axes.T, "complete")[0].T[len(axes) :]])
         factors, rest = np.append(factors, np.full(len(axes) - len(factors), rest)), 0.0
-    totals, is_direct = np.empty(table.n_rows), table.is_dense and len(axes) > 0 and not rest
-    step, scaled = (
-        max(_CELLS_AT_ONCE // (len(axes) if is_direct else table.n_columns), 1),
-        axes * np.sqrt(factors)[:, None],
-    )
-    # What is left of a mean beside a shift is small, and adding the two would round it.
-    shifted, offsets = (table.shifted(mean), 0.0) if is_direct and table.shift is None else (table, -(scaled @ mean))
-    for rows in (slice(start, start + step) for start in range(0, table.n_rows, step)):
-        if is_direct:
-            along = product(shifted.piece(rows), scaled, offsets)
-            np.einsum("ij,ij->i", along, along, out=totals[rows])
-        else:
-            check_finite(some := table.piece(rows).dense_copy() - mean)
-            along = some @ axes.T
-            some -= along @ axes
-            totals[rows] = np.square(along) @ factors + rest * np.vecdot(some, some)
+    if table.is_dense and len(axes) and not rest:
+        return _squares_along(table, mean, axes * np.sqrt(factors)[:, None])
+    totals = np.empty(table.n_rows)
+    for rows in _pieces(table.n_rows, table.n_columns):
+        check_finite(some := table.piece(rows).dense_copy() - mean)
+        along = some @ axes.T
+        some -= along @ axes
+        totals[rows] = np.square(along) @ factors + rest * np.vecdot(some, some)
     return totals
+
+
+def _squares_along(table: Table, mean: Floats, axes: Floats) -> Floats:
+    # What is left of a mean beside a shift is small, and adding the two would round it.
+    table, offsets = (table.shifted(mean), 0.0) if table.shift is None else (table, -(axes @ mean))
+    totals = np.empty(table.n_rows)
+    for rows in _pieces(table.n_rows, len(axes)):
+        along = product(table.piece(rows), axes, offsets)
+        np.einsum("ij,ij->i", along, along, out=totals[rows])
+    return totals
+
+
+def _pieces(n_rows: int, width: int) -> Iterator[slice]:
+    step = max(_CELLS_AT_ONCE // width, 1)
+    return (slice(start, start + step) for start in range(0, n_rows, step))
 
 
 def fastest_moments(
