@@ -43,8 +43,18 @@ def test_labels_follow_any_moves_of_the_centres(form, seed, name, width, dtype, 
         n_moved, every = assignment.update(), all_distances(X, centres, SQUARED, 2.0, np.float64, 1)
         assert n_moved == np.count_nonzero(assignment.labels != before)
         assert_allclose(assignment.squared_distances(), every.min(axis=1), rtol=1e-12)
-        if form != "sparse" or width < 16:  # Wide dense rows add their terms in another order.
+        assert_allclose(every[np.arange(500), assignment.labels], every.min(axis=1), rtol=1e-14)
+        if form != "sparse":  # Sparse rows add their terms in another order, which can turn a tie in the last digit.
             assert_array_equal(assignment.labels, every.argmin(axis=1))
+
+
+@given(seed=seeds, width=widths, k=st.integers(2, 140))
+def test_exact_ties_of_sparse_rows_go_to_the_lower_centre(seed, width, k):
+    X = naive.hard_table("grid", 500, width, seed, "f8")
+    assignment = Assignment(table_of(X, None, "sparse"), k)
+    assignment.move_to(X[:k] / 4)
+    assignment.update()
+    assert_array_equal(assignment.labels, np.square(X[:, None] - X[:k] / 4).sum(axis=2).argmin(axis=1))
 
 
 @given(seed=seeds, name=st.sampled_from(naive.TABLES), width=widths, dtype=dtypes, k=st.integers(2, 140))
