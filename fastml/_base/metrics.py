@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -12,6 +12,7 @@ import sklearn.metrics
 from numpy.typing import NDArray
 from sklearn.neighbors import VALID_METRICS
 
+from fastml._core.slicing import slices
 from fastml._engines.distances.metrics import CHEBYSHEV, COSINE, EUCLIDEAN, MANHATTAN, MINKOWSKI, SQUARED
 from fastml._engines.distances.points import Matrix, dense_rows
 
@@ -23,7 +24,6 @@ _KINDS = {
     "sqeuclidean": SQUARED,
     "cosine": COSINE,
 }
-_BLOCK_CELLS = 1 << 21
 
 Block = Callable[[Matrix, Matrix], NDArray[Any]]
 
@@ -104,12 +104,6 @@ def haversine(left: NDArray[Any], right: NDArray[Any]) -> NDArray[np.float64]:
     squares = np.square(np.sin((left - right) / 2))
     cosines = np.cos(left[..., 0], dtype=np.float64) * np.cos(right[..., 0], dtype=np.float64)
     return 2 * np.arcsin(np.sqrt(np.clip(squares[..., 0] + cosines * squares[..., 1], 0, 1)))
-
-
-def slices(n_rows: int, cells_per_row: int) -> Iterator[slice]:
-    """Cut rows into blocks of bounded size."""
-    step = max(_BLOCK_CELLS // cells_per_row, 1)
-    return (slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step))
 
 
 def _listed(X: Matrix, form: str) -> list[Any]:

@@ -93,7 +93,11 @@ def _is_sound_csr(X: Any) -> bool:
 
 
 def _canonical(X: Matrix) -> Matrix:
-    if not X.has_canonical_format:
+    """SciPy's own test mispredicts the end of each short row."""
+    rises = np.ones(len(X.indices) + 1, bool)
+    np.less(X.indices[:-1], X.indices[1:], out=rises[1:-1])
+    rises[X.indptr] = True
+    if not rises.all():
         X = X.copy()
         X.sum_duplicates()
     return X
@@ -150,8 +154,12 @@ def result_type(X: Any) -> type:
 
 def check_size(X: Any) -> None:
     refuse_lazy(X)
-    if max((0, *getattr(X, "shape", ()))) > MAX_SIDE:
-        raise ValueError(f"X has shape {X.shape}, but at most {MAX_SIDE} rows and columns are supported.")
+    check_sides(*getattr(X, "shape", ()))
+
+
+def check_sides(*sides: int) -> None:
+    if max((0, *sides)) > MAX_SIDE:
+        raise ValueError(f"X has a side of {max(sides)}, but at most {MAX_SIDE} rows and columns are supported.")
 
 
 def _is_plain_array(X: Any) -> bool:

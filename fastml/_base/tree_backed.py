@@ -133,6 +133,13 @@ def count_rows(amount: float, n_rows: int) -> int:
     return min(int(amount) if isinstance(amount, Integral) else math.ceil(amount * n_rows), n_rows + 1)
 
 
+def count_drawn_features(wanted: float, n_features: int) -> int:
+    """Resolve an ensemble's `max_features`, which unlike a tree's may not exceed them."""
+    if (count := count_features(wanted, n_features)) > n_features:
+        raise ValueError("max_features must be <= n_features")
+    return count
+
+
 def count_features(wanted: float | str | None, n_features: int) -> int:
     """Resolve `max_features`."""
     if isinstance(wanted, str):

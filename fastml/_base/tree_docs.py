@@ -90,7 +90,7 @@ n_classes_ : int, or one per output
     The number of classes."""
 
 
-def documented[Class: type](
+def with_tree_docs[Class: type](
     own_attributes: str, own_parameters: dict[str, tuple[str, str]] | None = None
 ) -> Callable[[Class], Class]:
     """Put Parameters and Attributes sections in front of a class docstring's Examples."""

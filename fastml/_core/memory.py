@@ -29,7 +29,7 @@ from numba.extending import (
 )
 from numpy.typing import NDArray
 
-BYTE, INT64 = ir.IntType(8), ir.IntType(64)
+BYTE, INT32, INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 ADDRESS = BYTE.as_pointer()
 
 

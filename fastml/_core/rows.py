@@ -6,8 +6,9 @@ from llvmlite import ir
 from numba.core import types
 from numba.extending import intrinsic
 
+from fastml._core import cpu
 from fastml._core.jit import helper
-from fastml._core.memory import INT64, SpanType, element_address
+from fastml._core.memory import INT32, INT64, SpanType, element_address
 from fastml._core.simd import (
     LANES,
     Vector,
@@ -22,7 +23,6 @@ from fastml._core.simd import (
     zip_lanes,
 )
 
-_INT32 = ir.IntType(32)
 _SPLITTER = 2.0**27 + 1  # Cuts a float into halves whose products are exact.
 
 
@@ -34,7 +34,7 @@ def _masked_access(context: Any, builder: Any, span: SpanType, values: Any, coun
     address = builder.bitcast(element_address(context, builder, span, data, index), vector.as_pointer())
     counts = broadcast(context, builder, count, types.int64, VectorType(types.int32))
     mask = builder.icmp_signed("<", constant_lanes(range(LANES)), counts)
-    return f"v{LANES}{'f' if span.dtype.kind == 'f' else 'i'}{span.element.bitwidth}.p0", [address, _INT32(1), mask]
+    return f"v{LANES}{'f' if span.dtype.kind == 'f' else 'i'}{span.element.bitwidth}.p0", [address, INT32(1), mask]
 
 
 @intrinsic
@@ -72,10 +72,21 @@ def widen(typing: Any, vector: Any) -> Any:
     """Return lanes of any type as float64."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if vector.element == types.int64 and not cpu.has("avx512dq"):
+            return _longs_as_floats(builder, values[0])
         convert = builder.fpext if vector.is_float else builder.sitofp if vector.element.signed else builder.uitofp
         return convert(values[0], context.get_value_type(signature.return_type))
 
     return VectorType(types.float64, vector.n_lanes)(vector), emit
+
+
+def _longs_as_floats(builder: Any, longs: Any) -> Any:
+    """LLVM would convert them one by one. Each half goes into a float's last digits, and only their sum rounds."""
+    doubles = ir.VectorType(ir.DoubleType(), longs.type.count)
+    high = builder.xor(builder.lshr(longs, longs.type(32)), longs.type(0x453 << 52 | 1 << 31))
+    low = builder.or_(builder.and_(longs, longs.type(2**32 - 1)), longs.type(0x433 << 52))
+    offset = doubles(2.0**84 + 2.0**63 + 2.0**52)
+    return builder.fadd(builder.fsub(builder.bitcast(high, doubles), offset), builder.bitcast(low, doubles))
 
 
 @intrinsic
@@ -107,10 +118,10 @@ def gather_pairs(typing: Any, span: Any, indices: Any, stride: Any) -> Any:
         halves = [ir.VectorType(ir.DoubleType(), LANES)(None)] * 2
         for lane in range(2 * LANES):
             index = element_address(context, builder, indices, values[1], INT64(lane))
-            index = builder.zext(builder.load(builder.bitcast(index, _INT32.as_pointer())), INT64)
+            index = builder.zext(builder.load(builder.bitcast(index, INT32.as_pointer())), INT64)
             pair = element_address(context, builder, span, values[0], builder.mul(index, values[2]), 2)
             pair = builder.load(builder.bitcast(pair, ir.DoubleType().as_pointer()), align=4)
-            halves[lane // LANES] = builder.insert_element(halves[lane // LANES], pair, _INT32(lane % LANES))
+            halves[lane // LANES] = builder.insert_element(halves[lane // LANES], pair, INT32(lane % LANES))
         halves = [builder.bitcast(half, context.get_value_type(kind)) for half in halves]
         parts = [builder.shuffle_vector(*halves, constant_lanes(range(odd, 4 * LANES, 2))) for odd in (0, 1)]
         return context.make_tuple(builder, signature.return_type, parts)

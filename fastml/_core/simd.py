@@ -17,14 +17,12 @@ from numba.extending import intrinsic, lower_builtin, models, register_model
 from numpy.typing import DTypeLike, NDArray
 
 from fastml._core.jit import helper
-from fastml._core.memory import BYTE, INT64, SpanType, address_of_array, element_address, in_region, typing_of
+from fastml._core.memory import BYTE, INT32, INT64, SpanType, address_of_array, element_address, in_region, typing_of
 
 LANE_BITS = 3
 LANES = 1 << LANE_BITS
 _CACHE_LINE = 64
 Vector = Any  # The annotation for vectors and masks; they exist only in compiled code.
-
-_INT32 = ir.IntType(32)
 
 
 def padded(length: int, dtype: DTypeLike) -> NDArray[Any]:
@@ -52,7 +50,7 @@ class _VectorModel(models.PrimitiveModel):
 
 def constant_lanes(values: Iterable[int]) -> Any:
     lanes = list(values)
-    return ir.VectorType(_INT32, len(lanes))(lanes)
+    return ir.VectorType(INT32, len(lanes))(lanes)
 
 
 def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
@@ -64,7 +62,7 @@ def broadcast(context: Any, builder: Any, value: Any, kind: types.Type, to: Vect
     if kind == to:
         return value
     empty = context.get_value_type(to)(None)
-    first = builder.insert_element(empty, context.cast(builder, value, kind, to.element), _INT32(0))
+    first = builder.insert_element(empty, context.cast(builder, value, kind, to.element), INT32(0))
     return builder.shuffle_vector(first, empty, constant_lanes([0] * to.n_lanes))
 
 
@@ -126,7 +124,7 @@ def pair_of(typing: Any, first: Any, second: Any) -> Any:
     kind = VectorType(types.unliteral(first), 2)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.insert_element(broadcast(context, builder, values[0], kind.element, kind), values[1], _INT32(1))
+        return builder.insert_element(broadcast(context, builder, values[0], kind.element, kind), values[1], INT32(1))
 
     return kind(kind.element, kind.element), emit
 
@@ -201,7 +199,7 @@ def gather(typing: Any, span: Any, indices: Any, stride: Any) -> Any:
         vector = context.get_value_type(VectorType(span.element))(None)
         for lane in range(LANES):
             index = context.cast(builder, read(indices, values[1], INT64(lane)), indices.element, types.int64)
-            vector = builder.insert_element(vector, read(span, values[0], builder.mul(index, values[2])), _INT32(lane))
+            vector = builder.insert_element(vector, read(span, values[0], builder.mul(index, values[2])), INT32(lane))
         return builder.fpext(vector, context.get_value_type(kind))
 
     return kind(span, indices, types.int64), emit
@@ -213,7 +211,7 @@ def permute(typing: Any, vector: Any, lanes: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         result = values[0].type(None)
-        for lane in map(_INT32, range(LANES)):
+        for lane in map(INT32, range(LANES)):
             source = builder.extract_element(values[1], lane)
             result = builder.insert_element(result, builder.extract_element(values[0], source), lane)
         return result
@@ -317,7 +315,7 @@ def _reduction(combine: Callable[[Any, bool, Any, Any], Any]) -> Any:
                 halves = (constant_lanes(range(start, start + width)) for start in (0, width))
                 low, high = (builder.shuffle_vector(partial, partial, half) for half in halves)
                 partial = combine(builder, vector.is_float, low, high)
-            result = builder.extract_element(partial, _INT32(0))
+            result = builder.extract_element(partial, INT32(0))
             return context.cast(builder, result, vector.element, signature.return_type)
 
         return (types.float64 if vector.is_float else types.int64)(vector), emit
@@ -384,7 +382,7 @@ def _packing_orders(module: Any, words_per_lane: int) -> Any:
 def store_packed(typing: Any, span: Any, index: Any, vector: Any, bits: Any) -> Any:
     """Store the lanes whose bits are set from `span[index]` on. The rest of `LANES` cells is spoilt."""
     words_per_lane = span.dtype.itemsize // 4
-    n_lanes, words_type = LANES // words_per_lane, ir.VectorType(_INT32, LANES)
+    n_lanes, words_type = LANES // words_per_lane, ir.VectorType(INT32, LANES)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         data, index, vector, bits = values
@@ -394,7 +392,7 @@ def store_packed(typing: Any, span: Any, index: Any, vector: Any, bits: Any) -> 
             order = builder.load(builder.gep(_packing_orders(builder.module, words_per_lane), [INT64(0), mask]))
             order = builder.zext(order, words_type)
             words, packed = builder.bitcast(lanes, words_type), words_type(None)
-            for word in map(_INT32, range(LANES)):  # LLVM turns this into one variable shuffle.
+            for word in map(INT32, range(LANES)):  # LLVM turns this into one variable shuffle.
                 packed = builder.insert_element(
                     packed, builder.extract_element(words, builder.extract_element(order, word)), word
                 )
@@ -407,10 +405,33 @@ def store_packed(typing: Any, span: Any, index: Any, vector: Any, bits: Any) -> 
     return types.none(span, types.int64, VectorType(span.element), types.int64), emit
 
 
-def _reinterpreter(element: types.Type) -> Any:
+@intrinsic
+def count_where(typing: Any, counts: Any, mask: Any) -> Any:
+    """Add 1 in the mask's lanes. It is one instruction if what was compared is as wide as the counts."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.sub(values[0], builder.sext(values[1], values[0].type))
+
+    return counts(counts, mask), emit
+
+
+@intrinsic
+def truncated_for(typing: Any, span: Any, vector: Any) -> Any:
+    """Return integer lanes as the span's narrower type."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.trunc(values[1], context.get_value_type(signature.return_type))
+
+    return VectorType(span.element, vector.n_lanes)(span, vector), emit
+
+
+def _reinterpreter(family: str) -> Any:
     @intrinsic
     def reinterpret(typing: Any, value: Any) -> Any:
-        kind = VectorType(element, value.n_lanes) if isinstance(value, VectorType) else element
+        """Takes a scalar or a vector, and keeps its width."""
+        is_vector = isinstance(value, VectorType)
+        element = getattr(types, f"{family}{(value.element if is_vector else value).bitwidth}")
+        kind = VectorType(element, value.n_lanes) if is_vector else element
 
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             return builder.bitcast(values[0], context.get_value_type(kind))
@@ -420,5 +441,4 @@ def _reinterpreter(element: types.Type) -> Any:
     return reinterpret
 
 
-float_to_bits, bits_to_float = _reinterpreter(types.int64), _reinterpreter(types.float64)
-single_to_bits, bits_to_single = _reinterpreter(types.int32), _reinterpreter(types.float32)
+float_to_bits, bits_to_float = _reinterpreter("int"), _reinterpreter("float")

@@ -6,13 +6,11 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from fastml._core.memory import INT64, SpanType, element_address, in_region
-
-_INT32 = ir.IntType(32)
+from fastml._core.memory import INT32, INT64, SpanType, element_address, in_region
 
 
 def _word_address(context: Any, builder: Any, span: SpanType, data: Any, offset: Any) -> Any:
-    return builder.bitcast(element_address(context, builder, span, data, offset, 4), _INT32.as_pointer())
+    return builder.bitcast(element_address(context, builder, span, data, offset, 4), INT32.as_pointer())
 
 
 @intrinsic
@@ -44,9 +42,9 @@ def prefetch(typing: Any, span: Any, index: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         offset = builder.mul(values[1], INT64(span.dtype.itemsize))
         address = builder.gep(builder.extract_value(values[0], 0), [offset])
-        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
+        kind = ir.FunctionType(ir.VoidType(), [address.type, INT32, INT32, INT32])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])
+        builder.call(function, [address, INT32(0), INT32(3), INT32(1)])
 
     return types.none(span, types.int64), emit
 

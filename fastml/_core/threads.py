@@ -94,6 +94,13 @@ def part_bounds(size: int, part: int, n_parts: int) -> tuple[int, int]:
     return size * part // n_parts, size * (part + 1) // n_parts
 
 
+@helper
+def part_between(start: int, stop: int, part: int, n_parts: int) -> tuple[int, int]:
+    """Do as `part_bounds` for a range that doesn't start at 0."""
+    first, last = part_bounds(stop - start, part, n_parts)
+    return start + first, start + last
+
+
 def run_parallel(part: Kernel, job: Struct, n_parts: int) -> None:
     """Call `part(job, index)` for each index below `n_parts`, on a thread each where that is safe."""
     if n_parts > 1 and _gate.acquire(blocking=False):

@@ -10,12 +10,10 @@ from fastml._core.rows import filled_like, fused
 from fastml._core.simd import (
     Vector,
     bits_to_float,
-    bits_to_single,
     float_to_bits,
     floats,
     maximum,
     minimum,
-    single_to_bits,
     where,
 )
 
@@ -53,7 +51,6 @@ def exp(values: Vector) -> Vector:
 def new_decay(is_single: bool) -> Any:
     """Return a helper for 2 to the power of any number of lanes, clipped to between -100 and 0. NaN counts as -100."""
     degree, n_bits = (6, 23) if is_single else (11, 52)
-    to_bits, from_bits = (single_to_bits, bits_to_single) if is_single else (float_to_bits, bits_to_float)
     # Dropping Chebyshev's terms from a longer Taylor series spreads the error evenly. The constant stays 1.
     series = np.polynomial.Polynomial([math.log(2) ** power / math.factorial(power) for power in range(1, 18)])
     short = series.convert(domain=[-0.5, 0.5], kind=np.polynomial.Chebyshev).truncate(degree)
@@ -66,7 +63,7 @@ def new_decay(is_single: bool) -> Any:
         rest, power = values - (rounded - rounder), filled_like(values, terms[degree])
         for term in range(degree - 1, -1, -1):
             power = fused(power, rest, filled_like(values, terms[term]))
-        return from_bits(to_bits(power) + (to_bits(rounded) << n_bits))
+        return bits_to_float(float_to_bits(power) + (float_to_bits(rounded) << n_bits))
 
     return decay
 

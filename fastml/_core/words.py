@@ -7,14 +7,17 @@ the outcome to that lane's sum. Float sums are never negative, so their bits ord
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba.core import types
 from numba.extending import intrinsic
 
 from fastml._core import cpu
-from fastml._core.simd import LANES, VectorType, broadcast, call_llvm, constant_lanes
+from fastml._core.jit import helper
+from fastml._core.memory import INT32
+from fastml._core.simd import LANES, VectorType, bits_to_float, broadcast, call_llvm, constant_lanes
 
-_INT32, _FLOAT = ir.IntType(32), ir.FloatType()
+_FLOAT = ir.FloatType()
 HAS_DOT_PRODUCTS = cpu.has("avx512vnni") or cpu.has("avxvnni")
 HAS_BYTE_PRODUCTS = cpu.has("avx2")
 # The largest signed byte in a product, whose unsigned one may be twice that. AVX2 adds two products in int16.
@@ -27,7 +30,7 @@ def _split(builder: Any, words: Any, bits: int) -> Any:
 
 def _portable_products(builder: Any, sums: Any, word: Any, lanes: Any, bits: int) -> Any:
     n_parts = 32 // bits
-    wide = ir.VectorType(_INT32, sums.type.count * n_parts)
+    wide = ir.VectorType(INT32, sums.type.count * n_parts)
     extend = builder.zext if bits == 8 else builder.sext
     products = builder.mul(extend(_split(builder, word, bits), wide), builder.sext(_split(builder, lanes, bits), wide))
     parts = [
@@ -144,7 +147,7 @@ def _packer(bits: int) -> Any:
             if bits == 32:
                 narrow = builder.fptrunc(values[0], ir.VectorType(_FLOAT, LANES))
             else:
-                whole = builder.fptosi(values[0], ir.VectorType(_INT32, LANES))
+                whole = builder.fptosi(values[0], ir.VectorType(INT32, LANES))
                 narrow = builder.trunc(whole, ir.VectorType(ir.IntType(bits), LANES))
             return builder.bitcast(narrow, context.get_value_type(kind))
 
@@ -161,18 +164,11 @@ def word_of_single(typing: Any, value: Any) -> Any:
     """Return the bits of the nearest float32."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.sext(builder.bitcast(builder.fptrunc(values[0], _FLOAT), _INT32), ir.IntType(64))
+        return builder.sext(builder.bitcast(builder.fptrunc(values[0], _FLOAT), INT32), ir.IntType(64))
 
     return types.int64(types.float64), emit
 
 
-@intrinsic
-def as_singles(typing: Any, words: Any) -> Any:
-    """Return the float32 in a word, or in each of a vector of them."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.bitcast(values[0], context.get_value_type(signature.return_type))
-
-    return VectorType(types.float32, words.n_lanes)(words) if isinstance(words, VectorType) else types.float32(
-        types.int32
-    ), emit
+@helper
+def single_of_word(word: int) -> float:
+    return np.float64(bits_to_float(np.int32(word)))

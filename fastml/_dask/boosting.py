@@ -7,7 +7,7 @@ import scipy.sparse
 from sklearn.base import is_classifier
 
 from fastml._base.progress import Progress
-from fastml._base.tables import read_table
+from fastml._base.tables import check_sides, read_table
 from fastml._base.targets import class_weights, rows_with_weight
 from fastml._core.sharded_quantiles import sharded_quantiles
 from fastml._core.shards import Partition, Shards, fair_shares
@@ -15,7 +15,6 @@ from fastml._dask import reading
 from fastml._engines.boosting import sharded
 from fastml._engines.boosting.state import Rules
 from fastml._engines.boosting.summaries import SharedColumns, merge_summaries, summarise
-from fastml._engines.trees.problem import MAX_SIDE
 from fastml.ensemble._boosting_rows import Labelled, Split, count_held_out, hold_out
 
 
@@ -29,8 +28,7 @@ def fit(model: Any, shards: Shards, _dtype: type) -> None:
     model._decide_on_early_stopping(n_given, has_more=False)
     if model.do_early_stopping_ and model.scoring != "loss":
         raise ValueError('On Dask, early stopping needs scoring="loss".')
-    if n_given > MAX_SIDE:
-        raise ValueError(f"X has {n_given} rows, but at most {MAX_SIDE} are supported.")
+    check_sides(n_given)
     amount = model.validation_fraction if model.do_early_stopping_ else None
     n_held = fair_shares(0 if amount is None else count_held_out(amount, n_given, n_given), sizes)
     n_rows, totals, y, weights = _split(shards, model, n_held)

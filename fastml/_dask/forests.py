@@ -13,7 +13,7 @@ from sklearn.utils import check_random_state
 
 from fastml._base.estimator import MAX_SEED, shallow_copy
 from fastml._base.progress import UNWATCHED
-from fastml._base.tables import read_table
+from fastml._base.tables import check_sides, read_table
 from fastml._base.targets import Weights, encode_labels
 from fastml._base.tree_backed import count_rows
 from fastml._core.density import is_well_filled
@@ -44,8 +44,7 @@ class _Sampler:
         self._shards, self._reader, found = shards, reading.blank(model), shards.collect(_describe)
         lengths, counts, weights, sizes = zip(*found.values(), strict=True)
         self.n_given, self.n_rows, self.weight = sum(lengths), sum(counts), sum(weights)
-        if self.n_given > MAX_SIDE:
-            raise ValueError(f"X has {self.n_given} rows, but at most {MAX_SIDE} are supported.")
+        check_sides(self.n_given)
         self._starts = dict(zip(found, np.cumsum([0, *lengths]).tolist(), strict=False))
         self._counts, self._row_bytes = dict(zip(found, counts, strict=True)), sum(sizes) / self.n_given
         self._memory = shards.on_hosts(_usable_bytes, merge=min)

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from fastml._engines.multiway.sharing import Sharer
+from fastml._engines.multiway.sharing import DECIMALS, Sharer
 from fastml._engines.trees.statistics import family
 from fastml._engines.trees.store import FEATURE_MASK, unbox_all
 from fastml._onnx.graph import Graph
 from fastml._onnx.splits import decide_splits
 
-_ROUNDING = 1e13  # As in `Sharer.mean_values`.
+_ROUNDING = 10.0**DECIMALS
 
 
 def share_gaps(graph: Graph, X: str, sharer: Sharer, means: str) -> str:

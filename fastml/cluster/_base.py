@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import issparse
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, ClusterMixin, TransformerMixin
 from sklearn.utils import check_array
 
@@ -110,12 +111,12 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
             )
         return centres
 
-    def _centres(self) -> NDArray[np.float64]:
+    def _centres(self, *, finite: bool = True) -> NDArray[np.float64]:
         """Return `cluster_centers_`, which users may have changed, as kernels can trust them."""
         require_fitted(self, "cluster_centers_")
         centres = np.asarray(self.cluster_centers_, np.float64, order="C")
         self.__dict__.setdefault("n_features_in_", centres.shape[-1])  # Centres may be all that a user has set.
-        if not is_finite(centres):
+        if finite and not is_finite(centres):
             raise ValueError("cluster_centers_ contains NaN or infinity.")
         return self._checked_centres(centres, "cluster_centers_", len(centres))
 
@@ -139,11 +140,12 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         return self._label(X, measures=False)[0]
 
     def _label(self, X: Any, *, measures: bool, sample_weight: Any = None) -> tuple[NDArray[np.int32], float]:
-        centres, rows = self._centres(), read_points(self, X, reset=False, finite=False)
+        centres, rows = self._centres(finite=not issparse(X)), read_points(self, X, reset=False, finite=False)
         weights = None if sample_weight is None else read_weights(sample_weight, rows)
         try:
             return label_rows(rows, centres, thread_count(None), measures=measures, weights=weights)
         except ValueError:  # The engine notices NaN and infinities in passing, but cannot name them.
+            self._centres()
             read_points(self, X, reset=False)
             raise
 

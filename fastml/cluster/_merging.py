@@ -9,18 +9,19 @@ from scipy.sparse.csgraph import connected_components
 from sklearn.utils import check_array
 
 from fastml._base.memory import require_memory
-from fastml._base.metrics import block_function, complete_parameters, native_metric, slices
+from fastml._base.metrics import block_function, complete_parameters, native_metric
 from fastml._base.warning import warn
 from fastml._core.memory import Floats
+from fastml._core.slicing import slices
 from fastml._core.threads import thread_count
 from fastml._engines.distances.matrix import all_distances
 from fastml._engines.distances.metrics import COSINE, SQUARED
 from fastml._engines.distances.points import Matrix, is_finite
 from fastml._engines.distances.searching import Searcher
 from fastml._engines.linkage.chains import LINKAGES, edges_by_rows, edges_of_matrix
-from fastml._engines.linkage.cloud import in_safe_range
 from fastml._engines.linkage.dendrogram import Edges, linkage_matrix
 from fastml._engines.linkage.graph import edge_lengths, edges_in_graph
+from fastml._engines.linkage.scaling import in_safe_range
 from fastml._engines.linkage.spanning import edges_between_points
 from fastml._engines.linkage.ward import ward_edges
 

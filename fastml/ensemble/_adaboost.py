@@ -20,7 +20,7 @@ from fastml._base.estimator import MAX_SEED
 from fastml._base.progress import Progress
 from fastml._base.targets import encode_labels, number_labels, read_single_target, read_weights, rows_with_weight
 from fastml._base.tree_backed import trees_of
-from fastml._base.tree_docs import documented
+from fastml._base.tree_docs import with_tree_docs
 from fastml._core.quantiles import row_medians
 from fastml._engines.trees.predicting import Predictor
 from fastml._engines.trees.problem import Matrix, by_row
@@ -168,7 +168,7 @@ class BaseAdaBoost(WithoutRouting, MetaEnsemble):
         return (metric(y, predicted, sample_weight=sample_weight) for predicted in self.staged_predict(X))
 
 
-@documented(_ATTRIBUTES, _PARAMETERS)
+@with_tree_docs(_ATTRIBUTES, _PARAMETERS)
 class AdaBoostClassifier(ClassifierMixin, BaseAdaBoost):
     """A weighted vote of classifiers, each fitted with more weight on the rows that the last one got wrong.
 
@@ -276,7 +276,7 @@ class AdaBoostClassifier(ClassifierMixin, BaseAdaBoost):
         return map(self._probabilities_of, self.staged_decision_function(X))
 
 
-@documented(_ATTRIBUTES, _PARAMETERS)
+@with_tree_docs(_ATTRIBUTES, _PARAMETERS)
 class AdaBoostRegressor(RegressorMixin, BaseAdaBoost):
     """The weighted median of regressors, each fitted on a draw that favours the rows that the last one missed.
 

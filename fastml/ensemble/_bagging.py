@@ -11,7 +11,7 @@ from sklearn.utils import column_or_1d
 from sklearn.utils.metaestimators import available_if
 
 from fastml._base.targets import encode_labels, number_labels, read_single_target, read_targets
-from fastml._base.tree_docs import documented
+from fastml._base.tree_docs import with_tree_docs
 from fastml._engines.trees.problem import Matrix
 from fastml.ensemble._bagging_base import BaseBagging
 from fastml.tree import DecisionTreeClassifier, DecisionTreeRegressor
@@ -50,7 +50,7 @@ oob_score_ : float
     With `oob_score`: out-of-bag {}; NaN for a row that every member drew."""
 
 
-@documented(_ATTRIBUTES.format("oob_decision_function_", "probabilities"), _PARAMETERS)
+@with_tree_docs(_ATTRIBUTES.format("oob_decision_function_", "probabilities"), _PARAMETERS)
 class BaggingClassifier(ClassifierMixin, BaseBagging):
     """The mean of classifiers, each fitted on a random draw of rows and features.
 
@@ -117,7 +117,7 @@ class BaggingClassifier(ClassifierMixin, BaseBagging):
         return functools.reduce(np.add, decisions) / len(self.estimators_)
 
 
-@documented(_ATTRIBUTES.format("oob_prediction_", "predictions"), _PARAMETERS)
+@with_tree_docs(_ATTRIBUTES.format("oob_prediction_", "predictions"), _PARAMETERS)
 class BaggingRegressor(RegressorMixin, BaseBagging):
     """The mean of regressors, each fitted on a random draw of rows and features.
 

@@ -17,7 +17,7 @@ from sklearn.utils.validation import has_fit_parameter
 
 from fastml._base.progress import Progress
 from fastml._base.targets import read_weights, rows_with_weight
-from fastml._base.tree_backed import count_features
+from fastml._base.tree_backed import count_drawn_features
 from fastml._base.warning import warn
 from fastml._core.reports import Report, collect
 from fastml._engines.forests.out_of_bag import out_of_bag_means
@@ -155,9 +155,7 @@ class BaseBagging(GrowingEnsemble, MetaEnsemble):
     def _add_members(
         self, n_kept: int, X: Matrix, y: NDArray[Any], sampling: Sampling, routed: dict[str, Any], progress: Progress
     ) -> None:
-        n_features = count_features(self.max_features, self.n_features_in_)
-        if n_features > self.n_features_in_:
-            raise ValueError("max_features must be <= n_features")
+        n_features = count_drawn_features(self.max_features, self.n_features_in_)
         if not (seeds := self._new_seeds(n_kept)):
             return
         draw, uses_all = row_drawer(sampling), n_features == self.n_features_in_ and not self.bootstrap_features

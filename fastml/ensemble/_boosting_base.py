@@ -46,7 +46,7 @@ BOOSTING_CONSTRAINTS: dict[str, list[Any]] = {
     "verbose": ["verbose"],
     "random_state": ["random_state"],
 }
-MAX_BINS = 255
+MAX_VALUE_BINS = 255
 _PATH_FEATURES = {"no_interactions": 1, "pairwise": 2}
 _NEEDS_COUNTS = "loss='poisson' requires non-negative y and sum(y) > 0."
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from fastml._base.tree_docs import documented
+from fastml._base.tree_docs import with_tree_docs
 from fastml.ensemble._forest_classifier import ForestClassifier
 from fastml.ensemble._forest_regressor import ForestRegressor
 from fastml.tree import DecisionTreeClassifier, DecisionTreeRegressor, ExtraTreeClassifier, ExtraTreeRegressor
@@ -27,7 +27,7 @@ oob_prediction_ : ndarray of shape (n_samples,) or (n_samples, n_outputs)
     With `oob_score`: out-of-bag predictions; NaN for a row that every tree drew."""
 
 
-@documented(_CLASSIFIER_ATTRIBUTES)
+@with_tree_docs(_CLASSIFIER_ATTRIBUTES)
 class RandomForestClassifier(ForestClassifier):
     """Random forest: the mean of classification trees, each grown on a bootstrap sample.
 
@@ -69,7 +69,7 @@ class RandomForestClassifier(ForestClassifier):
         self._keep_parameters(locals())
 
 
-@documented(_REGRESSOR_ATTRIBUTES)
+@with_tree_docs(_REGRESSOR_ATTRIBUTES)
 class RandomForestRegressor(ForestRegressor):
     """Random forest: the mean of regression trees, each grown on a bootstrap sample.
 
@@ -109,7 +109,7 @@ class RandomForestRegressor(ForestRegressor):
         self._keep_parameters(locals())
 
 
-@documented(_CLASSIFIER_ATTRIBUTES)
+@with_tree_docs(_CLASSIFIER_ATTRIBUTES)
 class ExtraTreesClassifier(ForestClassifier):
     """Extremely randomised trees: the mean of classification trees whose thresholds are drawn at random.
 
@@ -151,7 +151,7 @@ class ExtraTreesClassifier(ForestClassifier):
         self._keep_parameters(locals())
 
 
-@documented(_REGRESSOR_ATTRIBUTES)
+@with_tree_docs(_REGRESSOR_ATTRIBUTES)
 class ExtraTreesRegressor(ForestRegressor):
     """Extremely randomised trees: the mean of regression trees whose thresholds are drawn at random.
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastml._base.targets import Weights
-from fastml._base.tree_docs import documented
+from fastml._base.tree_docs import with_tree_docs
 from fastml._core.losses import probabilities_to_scores
 from fastml._sklearn_bridge import HasMethods, Interval, StrOptions
 from fastml._sklearn_trees import constant_classifier, constant_regressor
@@ -26,7 +26,7 @@ _CLASSIFICATION_LOSS = (
 )
 
 
-@documented(CLASSIC_ATTRIBUTES, CLASSIC_PARAMETERS | {"loss": _REGRESSION_LOSS})
+@with_tree_docs(CLASSIC_ATTRIBUTES, CLASSIC_PARAMETERS | {"loss": _REGRESSION_LOSS})
 class GradientBoostingRegressor(BoostedRegressor, BaseClassicBoosting):
     """Friedman's gradient boosting: each CART tree is fitted to the negative gradients of the loss so far.
 
@@ -92,7 +92,7 @@ class GradientBoostingRegressor(BoostedRegressor, BaseClassicBoosting):
         return self._find_leaves(X)
 
 
-@documented(CLASSIC_ATTRIBUTES, CLASSIC_PARAMETERS | {"loss": _CLASSIFICATION_LOSS})
+@with_tree_docs(CLASSIC_ATTRIBUTES, CLASSIC_PARAMETERS | {"loss": _CLASSIFICATION_LOSS})
 class GradientBoostingClassifier(BoostedClassifier, BaseClassicBoosting):
     """Friedman's gradient boosting: CART trees fitted to the negative gradients, with a Newton step in each leaf.
 

@@ -20,7 +20,7 @@ from fastml._engines.boosting.state import Rules
 from fastml._engines.trees.predicting import Predictor
 from fastml._engines.trees.store import Tree
 from fastml._sklearn_bridge import Interval, StrOptions, take_rows, validates_own_parameters
-from fastml.ensemble._boosting_base import BOOSTING_CONSTRAINTS, MAX_BINS, BaseBoosting
+from fastml.ensemble._boosting_base import BOOSTING_CONSTRAINTS, MAX_VALUE_BINS, BaseBoosting
 from fastml.ensemble._boosting_rows import Split
 from fastml.ensemble._members import MemberSequence
 from fastml.tree import DecisionTreeRegressor
@@ -119,7 +119,7 @@ class BaseClassicBoosting(MemberSequence, MetaEstimatorMixin, BaseBoosting):
 
         report = progress.start(self.n_estimators - len(self.estimators_), "round", keep)
         rules = self._rules(split.n_training)
-        boosting = self._start(split, rules, MAX_BINS, True, continues)
+        boosting = self._start(split, rules, MAX_VALUE_BINS, True, continues)
         template, n_kept = self._member_template(), len(self.estimators_)
         members, losses = list(self.estimators_.flat), self.train_score_[:n_kept].tolist()
         # scikit-learn reports these two losses whole, and the others halved.

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastml._base.targets import Weights, listed_class_weights
-from fastml._base.tree_docs import documented
+from fastml._base.tree_docs import with_tree_docs
 from fastml._engines.trees.sampling import balancing_weights
 from fastml._sklearn_bridge import Interval, StrOptions
 from fastml.ensemble._boosting_base import BoostedClassifier, BoostedRegressor
@@ -21,7 +21,7 @@ _REGRESSION_LOSS = (
 )
 
 
-@documented(HIST_ATTRIBUTES, HIST_PARAMETERS | {"loss": _REGRESSION_LOSS})
+@with_tree_docs(HIST_ATTRIBUTES, HIST_PARAMETERS | {"loss": _REGRESSION_LOSS})
 class HistGradientBoostingRegressor(BoostedRegressor, BaseHistBoosting):
     """Gradient-boosted regression trees on binned features, with Newton steps.
 
@@ -75,7 +75,7 @@ class HistGradientBoostingRegressor(BoostedRegressor, BaseHistBoosting):
         return self.quantile
 
 
-@documented(HIST_ATTRIBUTES, HIST_PARAMETERS | {"loss": ('{"log_loss"}', "What to minimise.")})
+@with_tree_docs(HIST_ATTRIBUTES, HIST_PARAMETERS | {"loss": ('{"log_loss"}', "What to minimise.")})
 class HistGradientBoostingClassifier(BoostedClassifier, BaseHistBoosting):
     """Gradient-boosted classification trees on binned features, with Newton steps.
 

@@ -20,7 +20,7 @@ from fastml._engines.trees.predicting import Predictor
 from fastml._engines.trees.store import Tree
 from fastml._sklearn_bridge import Interval, RealNotInt, StrOptions, take_rows, validates_parameters
 from fastml._sklearn_trees import to_histogram_predictor
-from fastml.ensemble._boosting_base import BOOSTING_CONSTRAINTS, MAX_BINS, BaseBoosting
+from fastml.ensemble._boosting_base import BOOSTING_CONSTRAINTS, MAX_VALUE_BINS, BaseBoosting
 from fastml.ensemble._boosting_rows import Labelled, Split
 
 HIST_CONSTRAINTS = BOOSTING_CONSTRAINTS | {
@@ -28,7 +28,7 @@ HIST_CONSTRAINTS = BOOSTING_CONSTRAINTS | {
     "max_iter": [Interval(Integral, 1, None, closed="left")],
     "min_samples_leaf": [Interval(Integral, 1, None, closed="left")],
     "max_features": [Interval(RealNotInt, 0, 1, closed="right")],
-    "max_bins": [Interval(Integral, 2, MAX_BINS, closed="both")],
+    "max_bins": [Interval(Integral, 2, MAX_VALUE_BINS, closed="both")],
     "early_stopping": [StrOptions({"auto"}), "boolean"],
     "scoring": [str, callable, None],
     "n_iter_no_change": [Interval(Integral, 1, None, closed="left")],

@@ -11,8 +11,8 @@ from sklearn.base import MetaEstimatorMixin, OutlierMixin
 from fastml._base.progress import Progress, Reporting
 from fastml._base.tables import as_float_rows, read_table
 from fastml._base.targets import Weights, read_weights, rows_with_weight
-from fastml._base.tree_backed import TreeBacked, count_features
-from fastml._base.tree_docs import documented
+from fastml._base.tree_backed import TreeBacked, count_drawn_features
+from fastml._base.tree_docs import with_tree_docs
 from fastml._base.tree_models import TREE_CONSTRAINTS
 from fastml._base.warning import warn
 from fastml._engines.forests.isolating import anomaly_scores, grow_isolation_trees
@@ -52,7 +52,7 @@ is_categorical_ : ndarray of shape (n_features,) or None
     Which features are categorical; None if none is."""
 
 
-@documented(_ATTRIBUTES, _PARAMETERS)
+@with_tree_docs(_ATTRIBUTES, _PARAMETERS)
 class IsolationForest(OutlierMixin, Reporting, GrowingEnsemble, MetaEstimatorMixin, TreeBacked):
     """Isolation forest: anomalies are the rows that few random cuts set apart.
 
@@ -147,9 +147,7 @@ class IsolationForest(OutlierMixin, Reporting, GrowingEnsemble, MetaEstimatorMix
         return min(int(self.max_samples), n_rows)
 
     def _add_members(self, n_kept: int, X: Matrix, weights: Weights, progress: Progress) -> None:
-        n_all, n_features = self.n_features_in_, count_features(self.max_features, self.n_features_in_)
-        if n_features > n_all:
-            raise ValueError("max_features must be <= n_features")
+        n_all, n_features = self.n_features_in_, count_drawn_features(self.max_features, self.n_features_in_)
         if not (seeds := self._new_seeds(n_kept)):
             self._set_offset(X, weights)
             return
@@ -173,7 +171,7 @@ class IsolationForest(OutlierMixin, Reporting, GrowingEnsemble, MetaEstimatorMix
 
     def _keep_members(self, n_kept: int, trees: list[Tree], plans: list[tuple[int, Any, Any]]) -> None:
         seeds, samples, subsets = zip(*plans, strict=True)
-        n_features = count_features(self.max_features, self.n_features_in_)
+        n_features = count_drawn_features(self.max_features, self.n_features_in_)
         fitted = {"n_features_in_": n_features, "n_outputs_": 1, "max_features_": 1, "_categories": self._categories}
         template = self.estimator_._with_tree(trees[0], is_categorical_=self.is_categorical_, **fitted)
         every_feature = np.arange(self.n_features_in_)

@@ -120,11 +120,11 @@ def enet_path(
         grid = alpha_grid(design, y, alphas, np.array([l1_ratio]), eps, positive)[0]
         start = None if coef_init is None else model._start_point(design.origin, 1)[0, :-1]
         l1s, l2s = model._penalties(grid * design.weight)
-        problem = l1s, l2s, model._rules(), start
+        course = lasso.Course(l1s, l2s, model._rules(), start)
         if lasso.suits_one_gram(design, len(grid)):
-            path = lasso.path_from_moments(design.moments(y[:, None])[0], width, width, *problem)
+            path = lasso.path_from_moments(design.moments(y[:, None])[0], width, width, course)
         else:
-            path = lasso.path_by_passes(design, y, *problem)
+            path = lasso.path_by_passes(design, y, course)
     warn_unless(path.has_converged, NOT_CONVERGED)
     coefs = np.zeros((width, len(grid)), float_type(X, rows))
     coefs[path.columns] = path.coef.T

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from fastml._base.estimator import Estimator
 from fastml._base.lazy import refuse_lazy
 from fastml._base.memory import require_memory
-from fastml._base.metrics import METRIC_NAMES, block_function, complete_parameters, native_metric, slices
+from fastml._base.metrics import METRIC_NAMES, block_function, complete_parameters, native_metric
 from fastml._base.tables import read_points, result_type
+from fastml._core.slicing import slices
 from fastml._core.threads import thread_count
 from fastml._engines.distances.matrix import all_distances
 

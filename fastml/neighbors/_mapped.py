@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastml._base.metrics import haversine, native_metric, slices
+from fastml._base.metrics import haversine, native_metric
 from fastml._core.memory import Floats
+from fastml._core.slicing import slices
 from fastml._engines.distances.metrics import EUCLIDEAN
 from fastml._engines.distances.points import Matrix
 from fastml._engines.distances.searching import Neighbours, Searcher

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastml._base.metrics import Block, slices
+from fastml._base.metrics import Block
+from fastml._core.slicing import slices
 from fastml._engines.distances.collecting import Collection, collect_row, collect_rows
 from fastml._engines.distances.points import Matrix
 from fastml._engines.distances.searching import Neighbours, Search

@@ -19,7 +19,7 @@ from fastml._core.tile import widths_for
 from fastml._engines.distances.points import is_finite
 from fastml._engines.linear import deciding
 from fastml._engines.networks.layers import ACTIVATIONS
-from fastml._engines.networks.passes import scores_of
+from fastml._engines.networks.scoring import scores_of
 from fastml._engines.networks.training import Parameters
 from fastml._sklearn_bridge import Interval, StrOptions
 

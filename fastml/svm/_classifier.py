@@ -10,11 +10,11 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
 
-from fastml._base.metrics import slices
 from fastml._base.progress import Progress
 from fastml._base.targets import class_weights, read_labels, read_usable_weights, rows_with_weight
 from fastml._core.blas import one_blas_thread
 from fastml._core.reports import divided
+from fastml._core.slicing import slices
 from fastml._engines.svm import probabilities
 from fastml._engines.svm.machines import N_FOLDS, calibrate, fit_pairs, pair_problems
 from fastml._engines.svm.scoring import pair_numbers

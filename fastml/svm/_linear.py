@@ -23,7 +23,7 @@ from fastml._engines.linear.objectives import Objective
 from fastml._engines.linear.table import Table
 from fastml._engines.linear.tallying import tally
 from fastml._engines.svm.active_rows import solve_small
-from fastml._engines.svm.ascending import Outcome, ascend
+from fastml._engines.svm.ascending import Outcome, Task, ascend
 from fastml._sklearn_bridge import Interval, StrOptions, validates_parameters
 from fastml.linear_model._base import POSITIVE, LinearClassifier
 
@@ -159,7 +159,7 @@ class LinearSVC(Reporting, LinearClassifier):
         limits, n_epochs = self.C * weights * factors[labels], 100 * self.max_iter
 
         def solve(labels: NDArray[np.int32], report: Report | None) -> Outcome:
-            return ascend(table.X, labels, limits, self.multi_class, self.tol, n_epochs, Cancellation(), report)
+            return ascend(table.X, Task(labels, limits, self.multi_class, self.tol, n_epochs), Cancellation(), report)
 
         return map_parts(solve, [labels.astype(np.int32)], [1], 0, None, progress.start(1, "machine"))
 
@@ -207,7 +207,9 @@ class LinearSVC(Reporting, LinearClassifier):
         is_easy = not table.is_dense and limits.mean() * (X.data @ X.data) < _EASY_ASCENT * len(limits)
         if is_hinge or ((is_wide or is_easy) and not l1):
             n_epochs = self.max_iter if is_hinge else min(self.max_iter, _TRIED_EPOCHS)
-            found = ascend(X, is_own.astype(np.int32), limits, self.loss, self.tol, n_epochs, cancellation, report)
+            found = ascend(
+                X, Task(is_own.astype(np.int32), limits, self.loss, self.tol, n_epochs), cancellation, report
+            )
             if found.has_converged or is_hinge:
                 return found
             point[:, :-1] = found.coef

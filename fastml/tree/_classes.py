@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from fastml._base.tree_docs import documented
+from fastml._base.tree_docs import with_tree_docs
 from fastml._base.tree_models import (
     CLASSIFIER_CRITERIA,
     REGRESSOR_CRITERIA,
@@ -24,7 +24,7 @@ max_features_ : int
     `max_features` as a count."""
 
 
-@documented(_ATTRIBUTES)
+@with_tree_docs(_ATTRIBUTES)
 class DecisionTreeClassifier(TreeClassifier, BaseDecisionTree):
     """A CART classification tree that finds each node's exact best split.
 
@@ -70,7 +70,7 @@ class DecisionTreeClassifier(TreeClassifier, BaseDecisionTree):
         return super().predict_proba(X)
 
 
-@documented(_ATTRIBUTES)
+@with_tree_docs(_ATTRIBUTES)
 class DecisionTreeRegressor(TreeRegressor, BaseDecisionTree):
     """A CART regression tree that finds each node's exact best split.
 
@@ -108,7 +108,7 @@ class DecisionTreeRegressor(TreeRegressor, BaseDecisionTree):
         return super().predict(X)
 
 
-@documented(_ATTRIBUTES)
+@with_tree_docs(_ATTRIBUTES)
 class ExtraTreeClassifier(DecisionTreeClassifier):
     """A classification tree with random thresholds: the member of `ExtraTreesClassifier`.
 
@@ -141,7 +141,7 @@ class ExtraTreeClassifier(DecisionTreeClassifier):
         self._keep_parameters(locals())
 
 
-@documented(_ATTRIBUTES)
+@with_tree_docs(_ATTRIBUTES)
 class ExtraTreeRegressor(DecisionTreeRegressor):
     """A regression tree with random thresholds: the member of `ExtraTreesRegressor`.
 

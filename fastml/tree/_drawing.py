@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib.colors
 import numpy as np
@@ -16,27 +16,29 @@ _HINTING = 1.1  # Small text is up to this much wider than its size says.
 _MARGIN = 1.4  # Around a box's text, in font sizes.
 
 
-def draw(
-    boxes: list[Box],
-    texts: list[str],
-    has_classes: bool,
-    filled: bool,
-    rounded: bool,
-    ax: Any,
-    fontsize: Any,
-    fill_colors: Any = None,
-) -> list[Any]:
+class Style(NamedTuple):
+    """Parameters of `plot_tree`."""
+
+    filled: bool
+    rounded: bool
+    ax: Any
+    fontsize: Any
+    fill_colors: Any
+
+
+def draw(boxes: list[Box], texts: list[str], has_classes: bool, style: Style) -> list[Any]:
     """Each branch's label stands on top of its box, where no other line passes."""
     if len(boxes) > _MOST_BOXES:
         raise ValueError(f"The tree has {len(boxes)} nodes to draw, and the most is {_MOST_BOXES}. Set max_depth.")
-    colours = _colours(boxes, has_classes, fill_colors) if filled else np.ones((len(boxes), 3))
+    ax = style.ax
+    colours = _colours(boxes, has_classes, style.fill_colors) if style.filled else np.ones((len(boxes), 3))
     if ax is None:
         import matplotlib.pyplot as plt
 
         ax = plt.gca()
     ax.clear()
     ax.set_axis_off()
-    frame = {"boxstyle": "round" if rounded else "square", "lw": 0.8}
+    frame = {"boxstyle": "round" if style.rounded else "square", "lw": 0.8}
     common = {"fontsize": _TRIAL_SIZE, "ha": "center", "xycoords": "axes fraction"}
     nodes = [
         ax.annotate(text, (0, 0), va="center", bbox=frame | {"fc": colour}, zorder=3, **common)
@@ -57,7 +59,7 @@ def draw(
     box_height, label_height = sizes[:, :, 1].max(axis=0) + margin
     n_levels, (room_across, room_down) = max(box.depth for box in boxes) + 1, ax.get_window_extent().size
     needed = n_levels * box_height + (n_levels - 1) * (label_height + 2 * margin)
-    size = fontsize or min(_TRIAL_SIZE * min(room_across / width, room_down / needed), _LARGEST_SIZE)
+    size = style.fontsize or min(_TRIAL_SIZE * min(room_across / width, room_down / needed), _LARGEST_SIZE)
     edge = min(box_height * size / _TRIAL_SIZE / room_down / 2, 0.5)
     levels = np.linspace(1 - edge, edge, n_levels)
     places = {box.index: place for place, box in enumerate(boxes)}

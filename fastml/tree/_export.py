@@ -123,9 +123,9 @@ def plot_tree(
     """
     import matplotlib
 
-    from fastml.tree._drawing import draw
+    from fastml.tree._drawing import Style, draw
 
-    style = {"filled": filled, "rounded": rounded, "ax": ax, "fontsize": fontsize, "fill_colors": fill_colors}
+    style: Any = {"filled": filled, "rounded": rounded, "ax": ax, "fontsize": fontsize, "fill_colors": fill_colors}
     shown: Any = {
         "label": label,
         "impurity": impurity,
@@ -150,8 +150,8 @@ def plot_tree(
         has_classes, classes = _has_one_class_list(decision_tree), None
         if has_classes and class_names is not False:
             classes = _class_names(decision_tree, None if class_names is True else class_names)
-        texts = [_box_text(decision_tree, box, boxes[0].weight, classes, **shown) for box in boxes]
-        return draw(boxes, texts, has_classes, **style)
+        texts = [_box_text(decision_tree, box, boxes[0].weight, classes, shown) for box in boxes]
+        return draw(boxes, texts, has_classes, Style(**style))
 
 
 def _needs_outline(model: Any) -> bool:
@@ -202,24 +202,17 @@ def _leaf_text(model: Any, box: Box, classes: Any, decimals: int, show_weights: 
     return f"{weights}class: {classes[box.values.argmax()]}"
 
 
-def _box_text(
-    model: Any,
-    box: Box,
-    total: float,
-    classes: Any,
-    label: str,
-    impurity: bool,
-    node_ids: bool,
-    proportion: bool,
-    precision: int,
-) -> str:
+def _box_text(model: Any, box: Box, total: float, classes: Any, shown: dict[str, Any]) -> str:
+    """`shown` are `plot_tree`'s parameters."""
+    label, proportion = shown["label"], shown["proportion"]
+
     def number(value: float) -> str:
-        return np.format_float_positional(value, precision, trim="-")
+        return np.format_float_positional(value, shown["precision"], trim="-")
 
     values = box.values * box.weight if is_classifier(model) and not proportion else box.values
     facts = {
-        "node": node_ids and f"#{box.number}",
-        model.criterion: impurity and number(box.impurity),
+        "node": shown["node_ids"] and f"#{box.number}",
+        model.criterion: shown["impurity"] and number(box.impurity),
         "weight": f"{100 * box.weight / total:.1f}%" if proportion else number(box.weight),
         "value": number(values[0]) if len(values) == 1 else "[" + ", ".join(map(number, values)) + "]",
         "class": classes and classes[box.values.argmax()],

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from sklearn.utils import Bunch, Tags, column_or_1d
 
 from fastml._base.tables import read_table
-from fastml._base.tree_docs import documented
+from fastml._base.tree_docs import with_tree_docs
 from fastml._base.tree_models import TREE_CONSTRAINTS, Training, TreeClassifier
 from fastml._engines.multiway.growing import grow_tree, score_table
 from fastml._engines.multiway.pruning import prune_with_gaps
@@ -134,7 +134,7 @@ class MultiwayTree(TreeClassifier, SingleTree):
         return tags
 
 
-@documented("", _PARAMETERS)
+@with_tree_docs("", _PARAMETERS)
 class ID3Classifier(MultiwayTree):
     """ID3 (Quinlan, 1986): split on the column of highest information gain, with a branch per category.
 
@@ -173,7 +173,7 @@ class ID3Classifier(MultiwayTree):
         return Policy(min_samples_split=min(self.min_samples_split, problem.n_rows + 1), min_weight=min_weight)
 
 
-@documented("", _PARAMETERS)
+@with_tree_docs("", _PARAMETERS)
 class C45Classifier(MultiwayTree):
     """C4.5 (Quinlan, 1993): split on the highest gain ratio among splits of at least average gain, then prune.
 

@@ -12,6 +12,7 @@ from fastml._core.jit import kernel
 from fastml._core.memory import Bytes, Float32s, Float64s, Int32s, Int64s, address_of_array
 from fastml._core.ordering import Heap, heap_pop, heap_push, new_heap, new_sorter, partition, radix_sort
 from fastml._core.random import advance, below, random_bits, random_fraction
+from fastml._core.rows import widen
 from fastml._core.simd import LANES, load, store
 from fastml._core.vector_math import log
 from tests.support import run_python
@@ -152,3 +153,14 @@ def test_bounds_checks_cover_spans():
 def test_an_arrays_address_is_numpys():
     for array in (np.arange(9.0), np.arange(9)[3:], np.broadcast_to(np.int8(1), (2, 2)), np.empty(0)):
         assert address_of_array(array) == array.ctypes.data
+
+
+@kernel
+def widen_longs(longs: Int64s, out: Float64s) -> None:
+    store(out, 0, widen(load(longs, 0)))
+
+
+@given(arrays(np.int64, LANES, elements=st.integers(-(2**63), 2**63 - 1) | st.sampled_from([2**53 + 1, -(2**63)])))
+def test_longs_round_to_the_nearest_float(longs):
+    widen_longs(longs, out := np.empty(LANES))
+    assert out.tobytes() == longs.astype(float).tobytes()

@@ -70,6 +70,13 @@ def test_screening_leaves_unclear_what_it_could_get_wrong(seed, name, width, dty
     assert_array_equal(label_rows(np.tile(X, (9, 1)), centres, 2)[0], np.tile(nearest, 9))
 
 
+def test_a_far_centre_leaves_the_other_rows_clear():
+    X = naive.hard_table("normal", 2000, 10, 0)
+    X[0] = 1e5
+    labels = screen_rows(X, X[:20], 2)
+    assert np.mean(labels == np.square(X[:, None] - X[:20]).sum(axis=2).argmin(axis=1)) > 0.99
+
+
 @every_form
 @given(seed=seeds, name=without_ties, width=widths, k=st.integers(1, 40), is_weighted=st.booleans())
 def test_lloyd_equals_numpy(form, seed, name, width, k, is_weighted):

@@ -195,14 +195,16 @@ def test_rows_between_centres_get_the_float64_answer_alone_and_together(dtype, n
     assert model.predict(X).tolist() == [model.predict(row[None])[0] for row in X] == expected.tolist()
 
 
-def test_one_row_sees_changed_centres_and_bad_values():
-    model, row = KMeans(2, random_state=0).fit([[0.0], [1.0], [9.0]]), np.array([[8.0]])
+@pytest.mark.parametrize("form", [np.array, scipy.sparse.csr_array])
+@pytest.mark.parametrize("bad", [np.inf, np.nan])
+def test_one_row_sees_changed_centres_and_bad_values(form, bad):
+    model, row = KMeans(2, random_state=0).fit([[0.0], [1.0], [9.0]]), form([[8.0]])
     label = model.predict(row)[0]
     model.cluster_centers_[1 - label] = 8
     assert model.predict(row).tolist() == [1 - label]
     with pytest.raises(ValueError, match="NaN"):
         model.predict(row * np.nan)
-    model.cluster_centers_[label] = np.inf
+    model.cluster_centers_[label] = bad
     with pytest.raises(ValueError, match="cluster_centers_ contains"):
         model.predict(row)
 

@@ -12,7 +12,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.distance import cdist
 
 from fastml import neighbors
-from fastml._base import metrics
 from fastml.metrics import pairwise_distances
 from fastml.neighbors import KNeighborsClassifier, LocalOutlierFactor, NearestNeighbors, RadiusNeighborsClassifier
 from tests.naive import distances as naive
@@ -73,7 +72,7 @@ def test_rows_without_neighbours():
 )
 @pytest.mark.parametrize("algorithm", ["auto", "kd_tree", "brute"])
 def test_metrics_block_by_block(metric, parameters, algorithm, monkeypatch):
-    monkeypatch.setattr(metrics, "_BLOCK_CELLS", 1000)
+    monkeypatch.setattr("fastml._core.slicing._BLOCK_CELLS", 1000)
     every = cdist(QUERIES, X, metric, **parameters)
     assert_allclose(pairwise_distances(QUERIES, X, metric, **parameters), every)
     model = NearestNeighbors(metric=metric, metric_params=parameters, p=None, algorithm=algorithm).fit(X)

@@ -12,7 +12,7 @@ from fastml._engines.boosting.state import Booster, Node, Scales, Scores
 _SUM_BITS = 49  # With their sign and rounding, sums must fit 51 bits: to convert quickly, and in a narrow word.
 COUNT_FIELD, HESSIAN_FIELD = 13, 25  # The bits in a narrow word (see `slabs`). The gradient has the rest.
 _COARSE_MEAN = 2.0**12
-TIE = 1 + 2.0**-40  # Gains within this factor differ only by rounding.
+TIE_FACTOR = 1 + 2.0**-40  # Gains within this factor differ only by rounding.
 PLAIN, PENALISED, BOUNDED = range(3)  # Forms of the gain, each slower and more general than the one before.
 Rounding = tuple[Vector, Vector, Vector, int]
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.memory import Bytes, Float32s, Float64s, Int32s, Int64s, Struct
 from fastml._core.simd import where
-from fastml._engines.trees.thresholds import SEARCH_TABLE, bin_of, midpoint, search_tables
+from fastml._engines.trees.thresholds import SEARCH_TABLE, fill_bins, midpoint, search_tables
 
 _BINS_FOR_TAILS = 128  # With fewer, none are spent on the ends.
 _MAX_ATTEMPTS = 20
@@ -160,8 +160,8 @@ def _kernels_for(name: str, span: Any) -> tuple[Kernel, Kernel]:
     def assign(columns: span, tables: span, keys: Bytes) -> None:
         n_rows = len(keys) // (len(tables) // SEARCH_TABLE)
         for column in range(len(tables) // SEARCH_TABLE):
-            for cell in range(column * n_rows, (column + 1) * n_rows):
-                keys[cell] = bin_of(tables[column * SEARCH_TABLE :], columns[cell])
+            start = column * n_rows
+            fill_bins(tables[column * SEARCH_TABLE :], columns[start:], 1, keys[start : start + n_rows], 0)
 
     return Kernel(choose, variant=name), Kernel(assign, variant=name)
 

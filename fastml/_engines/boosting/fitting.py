@@ -15,7 +15,7 @@ from fastml._engines.boosting.state import (
     Rules,
 )
 from fastml._engines.boosting.workspace import Task, add_tree_space, new_booster, new_desks
-from fastml._engines.trees.store import NODE, Tree
+from fastml._engines.trees.store import Tree, joined_nodes
 
 
 class Boosting:
@@ -80,7 +80,7 @@ def _copy_tree(output: Output) -> Tree:
     n_nodes = output.n_nodes
     return Tree(
         # Copying records field by field would be slow.
-        nodes=output.nodes.view(np.complex128)[:n_nodes].copy().view(NODE),
+        nodes=joined_nodes(output.nodes[:n_nodes]),
         values=output.values[:n_nodes].copy(),
         counts=output.counts[:n_nodes].copy(),
         weights=output.weights[:n_nodes].copy(),

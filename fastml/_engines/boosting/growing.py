@@ -9,7 +9,15 @@ from fastml._core.ordering import heap_pop, heap_push
 from fastml._core.random import random_bits
 from fastml._core.simd import LANES, floats, largest, load, mask_bits, maximum
 from fastml._core.team import share
-from fastml._engines.boosting.cells import TIE, count_in, gain_tolerance, hessian_in, newton_step, pair_at, set_scales
+from fastml._engines.boosting.cells import (
+    TIE_FACTOR,
+    count_in,
+    gain_tolerance,
+    hessian_in,
+    newton_step,
+    pair_at,
+    set_scales,
+)
 from fastml._engines.boosting.gradients import update_scores
 from fastml._engines.boosting.histograms import survey
 from fastml._engines.boosting.leaves import bound_children
@@ -164,7 +172,7 @@ def _pick_lane(booster: Booster, node: Node, gains: Float64s) -> None:
         highest = maximum(load(gains, first), highest)
     node.gain, node.lane, best_rank = largest(highest), NONE, 0
     for first in range(0, len(gains) if node.gain > -math.inf else 0, LANES):
-        tied = mask_bits(load(gains, first) >= min(node.gain, node.gain / TIE))
+        tied = mask_bits(load(gains, first) >= min(node.gain, node.gain / TIE_FACTOR))
         while tied:
             lane, tied = first + lowest_bit(tied), tied & tied - 1
             feature = booster.bins.lanes[lane].feature

@@ -8,7 +8,7 @@ from fastml._core.memory import invoke
 from fastml._core.ordering import heap_pop, heap_push
 from fastml._core.simd import LANES, floats, lane_of, largest, load, mask_bits, maximum, minimum, smallest, store, where
 from fastml._core.team import share
-from fastml._engines.boosting.cells import PENALISED, TIE, cell_of, count_in, gain_of, rounding_for
+from fastml._engines.boosting.cells import PENALISED, TIE_FACTOR, cell_of, count_in, gain_of, rounding_for
 from fastml._engines.boosting.lists import rows_of, tasks_for_rows
 from fastml._engines.boosting.state import Booster, Node
 from fastml._engines.trees.thresholds import midpoint, survives_float32
@@ -71,7 +71,7 @@ def refine(booster: Booster) -> None:
     while True:
         value = heap.priorities[0] if heap.size else above if n_above else math.nan
         gain = gain_of(booster, node, gradient, packed, 0.0, PENALISED)
-        if value != previous and gain > node.gain * TIE:
+        if value != previous and gain > node.gain * TIE_FACTOR:
             node.gain, node.left_gradient, node.left_packed, low, high = gain, gradient, packed, previous, value
         if not heap.size:
             break

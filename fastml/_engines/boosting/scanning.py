@@ -5,7 +5,7 @@ import math
 from fastml._core.jit import Kernel, helper
 from fastml._core.memory import Int64s, invoke
 from fastml._core.simd import LANES, Vector, floats, load, longs, mask_bits, maximum, store, unzip, where
-from fastml._engines.boosting.cells import BOUNDED, PENALISED, PLAIN, TIE, count_in, gain_of
+from fastml._engines.boosting.cells import BOUNDED, PENALISED, PLAIN, TIE_FACTOR, count_in, gain_of
 from fastml._engines.boosting.state import BIN_WORDS, Booster, Desk, Node
 
 Best = tuple[Vector, Vector, Vector, Vector]  # As in `Findings`.
@@ -53,7 +53,7 @@ def _keep_better(best: Best, other: Best) -> Best:
     """An equal gain must never win, even a negative one: past a lane's last bin, all gains are equal."""
     wins = other[0] > best[0]
     return (
-        where(wins, maximum(other[0] * TIE, other[0]), best[0]),
+        where(wins, maximum(other[0] * TIE_FACTOR, other[0]), best[0]),
         where(wins, other[1], best[1]),
         where(wins, other[2], best[2]),
         where(wins, other[3], best[3]),

@@ -45,7 +45,7 @@ from fastml._core.memory import Float64s, Int32s, Records, Routine, Struct, as_r
 from fastml._core.rows import round_up, transposed
 from fastml._core.simd import LANES, floats, load, maximum, minimum, padded, store, sum_of
 from fastml._core.vector_math import ROUNDER
-from fastml._core.words import BYTE_LIMIT, as_singles, pack_bytes, pack_shorts, pack_singles, word_of_single
+from fastml._core.words import BYTE_LIMIT, pack_bytes, pack_shorts, pack_singles, single_of_word, word_of_single
 from fastml._engines.distances.metrics import CHEBYSHEV, EUCLIDEAN, MANHATTAN, ROUNDING, add_gaps, total_of
 from fastml._engines.distances.points import Points, coordinates
 
@@ -180,7 +180,7 @@ def distance_of(form: Format, key: int, note: Note) -> float:
     """Return D."""
     total = 1.0 * key if form.norm == CHEBYSHEV else note.square + 2 * key
     if form.precision == FLOATS:
-        total = np.float64(as_singles(key))
+        total = single_of_word(key)
     return math.sqrt(max(total, 0.0)) if form.norm == EUCLIDEAN else total
 
 

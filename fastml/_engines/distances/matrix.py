@@ -25,7 +25,7 @@ from fastml._core.simd import (
     store,
     where,
 )
-from fastml._core.threads import batches, count_parts, run_parallel
+from fastml._core.threads import batches, count_parts, part_between, run_parallel
 from fastml._core.words import pack_singles
 from fastml._engines.distances.collecting import Request
 from fastml._engines.distances.metrics import (
@@ -128,9 +128,9 @@ def all_distances(queries: Matrix, X: Matrix, kind: int, p: float, dtype: Any, n
 
 @kernel
 def _fill(job: _Filling, part: int) -> None:
-    n_rows, n_queries, desk = job.points.n_rows, job.stop - job.start, job.desks[part]
-    stop = job.start + n_queries * (part + 1) // job.n_parts
-    for start in range(job.start + n_queries * part // job.n_parts, stop, job.n_at_once):
+    n_rows, desk = job.points.n_rows, job.desks[part]
+    first_query, stop = part_between(job.start, job.stop, part, job.n_parts)
+    for start in range(first_query, stop, job.n_at_once):
         for first in range(0, n_rows, job.chunk):
             size = min(job.chunk, n_rows - first)
             for i in range(0, size, LANES):

@@ -13,6 +13,7 @@ from fastml._core.memory import Float32s, Float64s, Int32s, Int64s, Struct
 from fastml._core.ordering import last_up_to
 from fastml._core.rows import load_floats
 from fastml._core.simd import LANES, Vector, absolute, floats, largest, maximum, sum_of
+from fastml._core.slicing import slices
 from fastml._core.spans import prefetch
 from fastml._core.threads import part_bounds, run_parallel, thread_count
 
@@ -154,7 +155,5 @@ def in_form(X: Matrix, is_dense: bool) -> Iterator[tuple[int, Matrix]]:
     if isinstance(X, np.ndarray) == is_dense:
         yield 0, X
         return
-    step = max(_CONVERTED_CELLS // X.shape[1], 1)
-    for start in range(0, X.shape[0], step):
-        some = X[start : start + step]
-        yield start, some.toarray() if is_dense else scipy.sparse.csr_array(some)
+    for rows in slices(X.shape[0], X.shape[1], _CONVERTED_CELLS):
+        yield rows.start, X[rows].toarray() if is_dense else scipy.sparse.csr_array(X[rows])

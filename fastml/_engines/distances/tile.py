@@ -50,7 +50,14 @@ def new_tile(precision: int, norm: int, *, fetches: bool = False) -> Any:
             if place > n_words * pitch:
                 return finish(first), finish(second), finish(third), finish(fourth), finish(fifth), finish(sixth)
 
-    return tile
+    @helper
+    def in_halves(rows: Any, panel: Int32s, pitch: int, n_words: int, coming: int) -> Any:
+        """Differences need registers too. The compiler drops the rows that go unused."""
+        upper = tile(rows, panel, pitch, n_words, coming)
+        lower = tile((rows[3], rows[4], rows[5], rows[0], rows[1], rows[2]), panel, pitch, n_words, 0)
+        return upper[0], upper[1], upper[2], lower[0], lower[1], lower[2]
+
+    return in_halves if precision == FLOATS else tile
 
 
 @helper

@@ -41,6 +41,7 @@ from fastml._engines.trees.store import (
     StoredNode,
     Tree,
     box,
+    joined_nodes,
 )
 from fastml._engines.trees.thresholds import survives_float32
 
@@ -133,7 +134,7 @@ def grow_isolation_trees(
         depths = (job.depths[:n_leaves] + expected[counts] - expected[-1]) / (expected[-1] or 1)
         np.maximum(depths, 0, out=depths, where=counts >= max(_ORDINARY_SHARE * n_rows, 3))
         return Tree(
-            nodes=job.nodes[: 2 * n_leaves - 1].view(np.complex128).copy().view(NODE),  # Records copy slowly.
+            nodes=joined_nodes(job.nodes[: 2 * n_leaves - 1]),
             values=depths[:, None],
             counts=counts,
             weights=counts.astype(np.float64),

@@ -10,7 +10,7 @@ from fastml._core.bits import lowest_bit
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s, Int32s, Int64s, Struct
 from fastml._core.spans import prefetch
-from fastml._core.threads import batches, part_bounds, run_parallel
+from fastml._core.threads import batches, part_between, part_bounds, run_parallel
 
 MAX_ENTRIES = 1 << 30
 _TREES_SAMPLED = 8
@@ -100,11 +100,11 @@ def _least_entries(job: _Meeting) -> int:
 
 @kernel
 def _meet(job: _Meeting, part: int) -> None:
-    n_rows, n_groups = job.stop_row - job.first_row, len(job.groups) // job.n_parts
+    n_groups = len(job.groups) // job.n_parts
     counts = job.counts[part * len(job.counts) // job.n_parts :]
     words = job.words[part * len(job.words) // job.n_parts :]
     groups, writes = job.groups[part * n_groups :], len(job.columns) > 0
-    for row in range(job.first_row + n_rows * part // job.n_parts, job.first_row + n_rows * (part + 1) // job.n_parts):
+    for row in range(*part_between(job.first_row, job.stop_row, part, job.n_parts)):
         for tree in range(job.n_trees):
             prefetch(_others_with(job, row, tree), 0)
         for tree in range(job.n_trees):

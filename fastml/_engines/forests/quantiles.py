@@ -32,7 +32,8 @@ _N_RESIDUALS, _N_LEVELS, _BUCKETS = 128, 101, 256
 _TREES_FOR_RESIDUALS = 6
 _PRIOR_ROWS = 30  # The uncorrected levels count as so many out-of-bag rows.
 _MIDPOINTS = (np.arange(_N_RESIDUALS) + 0.5) / _N_RESIDUALS
-_SPREADS = {"squared_error": 0, "absolute_error": 1, "poisson": 2}
+_VARIANCE, _DEVIATION, _DEVIANCE = range(3)  # What a leaf's impurity is.
+_IMPURITIES = {"squared_error": _VARIANCE, "absolute_error": _DEVIATION, "poisson": _DEVIANCE}
 
 Calibration = dict[str, Any]  # It is saved with the forest,
 Targets = dict[str, Any]  # and this with each tree.
@@ -57,7 +58,7 @@ class _Member(Struct):
     counts: Int32s
     weights: Float64s
     impurities: Float64s
-    spread: int  # How that follows from the impurity.
+    impurity_kind: int
     least_nodes: int  # In a neighbourhood.
 
 
@@ -103,7 +104,7 @@ class QuantileReader:
         for tree, columns in zip(trees, self._columns, strict=True):
             n_leaves = math.ceil(calibration["neighbours"] * len(columns["counts"]) / columns["counts"].sum())
             spans = [marshal(array, _Member.fields[name]) for name, array in columns.items()]
-            members.append((*spans, _SPREADS[tree.criterion], 2 * n_leaves - 1))
+            members.append((*spans, _IMPURITIES[tree.criterion], 2 * n_leaves - 1))
         self._members = np.array(members, _Member.dtype())
 
     def quantiles(self, leaves: NDArray[np.int64], levels: NDArray[np.float64], n_threads: int) -> NDArray[np.float64]:
@@ -197,8 +198,8 @@ def _is_wanted(job: _Job, row: int, tree: int) -> bool:
 @helper
 def _spread_of(member: _Member, rank: int) -> float:
     spread = member.impurities[rank]
-    if spread > 0 and member.spread != 1:
-        spread = math.sqrt(2 * spread * member.values[rank] if member.spread == 2 else spread)
+    if spread > 0 and member.impurity_kind != _DEVIATION:
+        spread = math.sqrt(2 * spread * member.values[rank] if member.impurity_kind == _DEVIANCE else spread)
     return spread if 0 < spread < math.inf else 0.0
 
 

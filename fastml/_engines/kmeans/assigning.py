@@ -19,7 +19,7 @@ from fastml._engines.distances.tile import HEIGHT
 from fastml._engines.kmeans import dense, sparse
 from fastml._engines.kmeans.probes import SCREENS, new_probes, variant_for
 from fastml._engines.kmeans.state import Desk, Labelling, Tray
-from fastml._engines.kmeans.table import Table
+from fastml._engines.kmeans.table import Table, check_size
 
 _CELLS_PER_CALL = 1 << 33  # Python then gets to see Ctrl-C.
 _CELLS_WORTH_A_MARGIN = 600  # Per row, over all centres.
@@ -35,7 +35,7 @@ class Assignment:
         self.table, size, n_columns = table, table.capacity, table.X.shape[1]
         self.centres, self._kernels = np.zeros((n_centres, n_columns)), dense if table.is_dense else sparse
         self.job = job = Labelling(rows=table.rows, n_centres=n_centres, centres=as_points(self.centres))
-        job.shifts, job.drifts, job.place = np.zeros(n_centres), np.zeros(n_centres + 1), self._kernels.place
+        job.shifts, job.drifts = np.zeros(n_centres), np.zeros(n_centres + 1)
         cells_per_row = (table.X.size // table.X.shape[0] + 8) * n_centres
         keeps_margins = is_repeated and (cells_per_row >= _CELLS_WORTH_A_MARGIN or not table.is_dense)
         job.labels, job.expiries = padded(size + WIDTH, np.int32), padded(size, "f8") if keeps_margins else np.empty(0)
@@ -44,13 +44,14 @@ class Assignment:
         job.n_parts = table.parts_for(size * cells_per_row // (32 if table.is_dense else 2))
         self._shards_per_call = job.n_parts * math.ceil(_CELLS_PER_CALL / (cells_per_row * table.rows.shard_size))
         if table.is_dense:
-            job.judge, job.resolve = dense.judge, dense.resolve
+            job.place, job.judge, job.resolve = dense.place, dense.judge, dense.resolve
         else:
             job.desks = as_records([Desk(values=padded(n_centres + 32, np.float64)) for _ in range(job.n_parts)])
             if table.X.size * LANES > n_columns or is_repeated:
                 job.by_column = padded(n_columns * round_up(n_centres), np.float64)
             job.n_nonzero = np.zeros(n_centres, np.int64)
             job.lengths, job.length_errors = np.zeros((2, round_up(n_centres)))
+            job.lengths[n_centres:], job.n_placing = math.inf, table.parts_for_centres(n_centres, LANES)
         self.restart()
 
     @property
@@ -62,7 +63,7 @@ class Assignment:
         self.job.labels.fill(self.job.n_centres)
         self.job.expiries.fill(0)
         self.job.drifts.fill(0)
-        self.job.is_stale = self.table.is_dense or self.job.farthest == 0
+        self.job.is_stale = self.table.is_dense
 
     def move_to(self, centres: NDArray[np.float64]) -> float:
         """Return the sum of the centres' squared moves."""
@@ -70,11 +71,21 @@ class Assignment:
         if table.is_dense and self._precision != table.rows.form.precision:
             self._prepare_tile()
         total = _move_centres(job, centres)
-        if not job.farthest <= table.radius**2:
+        if not table.is_dense:
+            self._place_for_sparse_rows()
+        elif not job.farthest <= table.radius**2:
             table.cover(job.farthest)
-            job.is_stale = table.is_dense
+            job.is_stale = True
             _move_centres(job, centres)
         return total
+
+    def start_at(self, centres: NDArray[np.float64]) -> None:
+        """Do as `move_to`, for centres that will not move. Those of sparse rows can be large, and aren't copied."""
+        if self.table.is_dense:
+            self.move_to(centres)
+        else:
+            self.centres, self.job.centres, self.job.shifts[:] = centres, as_points(centres), math.inf
+            self._place_for_sparse_rows()
 
     def update(self) -> int:
         """Return the number of rows whose label changes."""
@@ -94,6 +105,11 @@ class Assignment:
 
     def inertia(self, weights: Any) -> float:
         return add_up(self.squared_distances(), weights)
+
+    def _place_for_sparse_rows(self) -> None:
+        run_parallel(sparse.place, self.job, self.job.n_placing)
+        self.job.farthest = self.job.lengths[: self.job.n_centres].max()
+        check_size(math.sqrt(self.job.farthest))
 
     def _prepare_tile(self) -> None:
         job, rows = self.job, self.table.rows
@@ -149,7 +165,8 @@ def _move_centres(job: Labelling, centres: Float64s) -> float:
             squares, has_moved = squares + gaps * gaps, has_moved | (mask_bits(gaps != 0.0) != 0)
         if has_moved or job.is_stale:
             copy(centres[centre * width :], current[centre * width :], width)
-            invoke(job.place, job, centre)
+            if job.place:
+                invoke(job.place, job, centre)
         shift = job.shifts[centre] = math.sqrt(sum_of(squares)) + UNDERFLOW * has_moved
         total, longest, second = total + sum_of(squares), max(longest, shift), max(second, min(longest, shift))
     for centre in range(job.n_centres):

@@ -2,14 +2,13 @@
 
 import math
 
-import numpy as np
-
 from fastml._core.bits import count_bits, first_lanes, lowest_bit
 from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.memory import Int32s, invoke
 from fastml._core.simd import (
     LANES,
     Vector,
+    bits_to_float,
     floats,
     gather,
     ints,
@@ -25,7 +24,7 @@ from fastml._core.simd import (
     where,
 )
 from fastml._core.threads import part_bounds
-from fastml._core.words import as_singles
+from fastml._core.words import single_of_word
 from fastml._engines.distances.codes import FLOATS, MAX_KEY, SHORTS, WIDTH
 from fastml._engines.distances.metrics import EUCLIDEAN, UNDERFLOW, total_between
 from fastml._engines.distances.points import coordinates, prefetch_row
@@ -149,7 +148,7 @@ def _margins(job: Labelling, best: Vector, second: Vector, errors: Vector) -> Ve
     """Return a lower bound on the gap between two distances, times the scale, by claims (1) and (2) in `codes`."""
     form, slack = job.rows.form, job.rows.form.leeway - 1 + _SINGLE_ROUNDING
     if form.precision == FLOATS:
-        nearest, next_nearest = as_singles(best), as_singles(second)
+        nearest, next_nearest = bits_to_float(best), bits_to_float(second)
     else:
         nearest, next_nearest = to_singles(best) * 2.0 + 2.0, to_singles(maximum(second, second & 0)) * 2.0
     errors = (errors + job.probes.error) * 2.0 + UNDERFLOW * job.rows.frame.scale
@@ -159,7 +158,7 @@ def _margins(job: Labelling, best: Vector, second: Vector, errors: Vector) -> Ve
 @helper
 def _farthest_at(job: Labelling, key: int, error: float) -> float:
     """Return the most that the distance for a key can be, by claim (2)."""
-    square = np.float64(as_singles(key)) if job.rows.form.precision == FLOATS else 2.0 * key + 2
+    square = single_of_word(key) if job.rows.form.precision == FLOATS else 2.0 * key + 2
     return (math.sqrt(square) + error) * job.rows.form.leeway / job.rows.frame.scale
 
 

@@ -43,7 +43,7 @@ def _label_exactly(
         if start:
             table.load(X[start : start + step])
             assignment.restart()
-        assignment.move_to(centres)
+        assignment.start_at(centres)
         assignment.update()
         labels[start : start + step] = assignment.labels
         if measures:
@@ -54,7 +54,7 @@ def _label_exactly(
 def sparse_distances(X: Matrix, centres: NDArray[np.float64], n_threads: int) -> NDArray[np.float64]:
     """Return each sparse row's distance to each centre."""
     assignment = Assignment(Table(X, None, n_threads), len(centres))
-    assignment.move_to(centres)
+    assignment.start_at(centres)
     assignment.job.distances = distances = np.empty((X.shape[0], len(centres)))
     run_parallel(sparse.measure_all, assignment.job, assignment.job.n_parts)
     return distances

@@ -17,6 +17,7 @@ from fastml._core.memory import Float64s, Int32s, Int64s, Records, Routine, Stru
 from fastml._core.rows import load_floats, widen
 from fastml._core.simd import (
     LANES,
+    bits_to_float,
     floats,
     lane_numbers,
     load,
@@ -30,7 +31,6 @@ from fastml._core.simd import (
 )
 from fastml._core.team import Team, new_team, run_team, share
 from fastml._core.threads import part_bounds
-from fastml._core.words import as_singles
 from fastml._engines.distances.codes import FLOATS, WIDTH
 from fastml._engines.distances.matrix import SparseRows
 from fastml._engines.distances.metrics import ROUNDING, SQUARED, UNDERFLOW
@@ -264,7 +264,7 @@ def _bound_gains(job: _Seeding, desk: _Desk, first: int, lane: int) -> None:
     while near:
         i, near = lowest_bit(near), near & near - 1
         some, bounds = load(desk.keys, i * WIDTH + lane), desk.bounds[2 * i * LANES :]
-        squares = widen(as_singles(some)) if form.precision == FLOATS else to_floats(some) * 2.0
+        squares = widen(bits_to_float(some)) if form.precision == FLOATS else to_floats(some) * 2.0
         store(bounds, 0, load(bounds, 0) + maximum(outer * outer - squares, floats(0.0)) * weights)
         store(bounds, LANES, load(bounds, LANES) + maximum((inner * inner - 2.0) - squares, floats(0.0)) * weights)
 

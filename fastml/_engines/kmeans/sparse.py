@@ -2,25 +2,57 @@
 
 import math
 
-from fastml._core.bits import count_bits
+from fastml._core.bits import count_bits, lowest_bit
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s
 from fastml._core.rows import add_exactly, load_floats, round_up
-from fastml._core.simd import LANES, floats, lane_of, load, mask_bits, store, sum_of, where
+from fastml._core.simd import (
+    LANES,
+    floats,
+    lane_numbers,
+    lane_of,
+    load,
+    mask_bits,
+    pair_of,
+    smallest,
+    square_root,
+    store,
+    sum_of,
+    where,
+    with_lane,
+)
+from fastml._core.spans import prefetch
 from fastml._core.threads import part_bounds
 from fastml._engines.distances.metrics import ROUNDING, UNDERFLOW
 from fastml._engines.distances.points import extent_of, value_at
 from fastml._engines.distances.sparse import MOST_CANCELLED
-from fastml._engines.kmeans.state import Desk, Labelling, give_label
+from fastml._engines.kmeans.state import Desk, Labelling, give_label, keep_two
 from fastml._engines.kmeans.table import shard_of
+
+_AHEAD = 6
 
 
 @kernel
-def place(job: Labelling, centre: int) -> None:
-    width, pitch, highs, lows, count = job.centres.n_columns, round_up(job.n_centres), floats(0.0), floats(0.0), 0
+def place(job: Labelling, part: int) -> None:
+    """Note the lengths and the transpose of the centres that have moved."""
+    width, pitch = job.centres.n_columns, round_up(job.n_centres)
+    for first in range(part * LANES, pitch, job.n_placing * LANES):
+        last, has_moved = min(first + LANES, job.n_centres) - 1, False
+        for centre in range(first, last + 1):
+            if job.shifts[centre]:
+                _measure_centre(job, centre)
+                has_moved = True
+        for column in range(width if has_moved and len(job.by_column) else 0):
+            values = floats(0.0)
+            for lane in range(LANES):
+                values = with_lane(values, lane, job.centres.float64s[min(first + lane, last) * width + column])
+            store(job.by_column, column * pitch + first, values)
+
+
+@helper
+def _measure_centre(job: Labelling, centre: int) -> None:
+    width, highs, lows, count = job.centres.n_columns, floats(0.0), floats(0.0), 0
     values = job.centres.float64s[centre * width :]
-    for column in range(width if len(job.by_column) else 0):
-        job.by_column[column * pitch + centre] = values[column]
     for column in range(0, width, LANES):
         some = load_floats(values, column, width - column)
         (highs, lows), count = add_exactly(highs, lows, some * some), count + count_bits(mask_bits(some != 0.0))
@@ -28,7 +60,6 @@ def place(job: Labelling, centre: int) -> None:
     for lane in range(LANES):
         high, low = add_exactly(high, low, lane_of(highs, lane))
     job.lengths[centre], job.length_errors[centre], job.n_nonzero[centre] = high, low, count
-    job.farthest = max(job.farthest, high)
 
 
 @helper
@@ -66,12 +97,15 @@ def update(job: Labelling, part: int) -> None:
 @helper
 def _judge(job: Labelling, desk: Desk, row: int, squares: Float64s) -> None:
     (start, stop), own = extent_of(job.rows.points, row), _estimate_squares(job, row, squares)
-    label, best, second = 0, math.inf, math.inf
-    for centre in range(job.n_centres):
-        square = squares[centre]
-        label, best, second = where(square < best, centre, label), min(best, square), min(second, max(best, square))
+    state = load(squares, 0), floats(math.inf), floats(0.0)
+    for first in range(LANES, job.n_centres, LANES):
+        state = keep_two(state, load(squares, first), first)
+    best = smallest(state[0])
+    lane = lowest_bit(mask_bits(state[0] == best))
+    label, second = int(lane_of(state[2], lane)) + lane, smallest(where(lane_numbers() == lane, state[1], state[0]))
     error = ((stop - start + 8) * 2.0**-51 + job.centres.n_columns * 2.0**-54) * (own + job.farthest)
-    margin = math.sqrt(max(second - error, 0.0)) * (2 - ROUNDING) - math.sqrt(best + error) * ROUNDING - UNDERFLOW
+    ends = square_root(pair_of(max(second - error, 0.0), best + error))
+    margin = lane_of(ends, 0) * (2 - ROUNDING) - lane_of(ends, 1) * ROUNDING - UNDERFLOW
     if not margin > 0:
         last, best, margin = best + 2 * error + UNDERFLOW * UNDERFLOW, math.inf, 0.0
         for centre in range(job.n_centres):
@@ -83,20 +117,25 @@ def _judge(job: Labelling, desk: Desk, row: int, squares: Float64s) -> None:
 @helper
 def _estimate_squares(job: Labelling, row: int, squares: Float64s) -> float:
     """Fill in the squared distances to all centres, by dot products; return the row's squared length."""
-    points, pitch, own = job.rows.points, round_up(job.n_centres), 0.0
+    points, pitch, own, sums = job.rows.points, round_up(job.n_centres), 0.0, floats(0.0)
     for first in range(0, pitch, LANES):
-        store(squares, first, floats(0.0))
+        store(squares, first, sums)
     for entry in range(points.row_starts[row], points.row_starts[row + 1]):
         value, column = value_at(points, entry), points.columns[entry]
         own += value * value
         if len(job.by_column):
-            for first in range(0, pitch, LANES):
+            sums += load(job.by_column, column * pitch) * value  # The first centres stay in a register.
+            coming = points.columns[min(entry + _AHEAD, len(points.columns) - 1)] * pitch
+            prefetch(job.by_column, coming)
+            for first in range(LANES, pitch, LANES):
+                prefetch(job.by_column, coming + first)
                 store(squares, first, load(squares, first) + load(job.by_column, column * pitch + first) * value)
         else:
             for centre in range(job.n_centres):
                 squares[centre] += job.centres.float64s[centre * points.n_columns + column] * value
+    sums = sums if len(job.by_column) else load(squares, 0)
     for first in range(0, pitch, LANES):
-        store(squares, first, (load(job.lengths, first) + own) - load(squares, first) * 2.0)
+        store(squares, first, (load(job.lengths, first) + own) - (load(squares, first) if first else sums) * 2.0)
     return own
 
 

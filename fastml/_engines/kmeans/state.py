@@ -63,18 +63,19 @@ class Labelling(Struct):
     old_labels: Int32s
     n_moved: Int64s  # Per shard.
     desks: Records[Desk]
-    place: Routine
     distances: Float64s
 
     probes: Probes  # For dense rows: the centres' codes.
+    place: Routine
     rank: Routine
     screen: Routine
     judge: Routine
     resolve: Routine
     by_column: Float64s  # For sparse rows: the centres' transpose in whole vectors, unless the rows are few,
-    lengths: Float64s  # and their squared lengths, as `add_exactly` gives them.
+    lengths: Float64s  # and their squared lengths, as `add_exactly` gives them. Infinite past the last.
     length_errors: Float64s
     n_nonzero: Int64s
+    n_placing: int  # The parts that fill these in.
 
 
 @helper

@@ -42,6 +42,8 @@ class _Sums(Struct):
     totals: Records[_Total]
     n_parts: int
     own: Int32s  # Work space per part: the moves of a shard that concern it.
+    means: Float64s
+    is_sound: bool  # Whether the sums behind those can be trusted.
 
 
 class Sums:
@@ -78,14 +80,20 @@ class Sums:
 
     def write_means(self, centres: NDArray[np.float64]) -> None:
         """Update the centres of the clusters that have changed, and aren't empty."""
-        if _write_means(self._sums, centres):
+        if self._try_means(centres):
             return
         job, n_rows = self._assignment.job, len(self._assignment.labels)
         job.moved_rows[:n_rows], job.old_labels[:] = np.arange(n_rows), job.n_centres
         job.n_moved[:] = np.clip(n_rows - np.arange(len(job.n_moved)) * job.rows.shard_size, 0, job.rows.shard_size)
         self.clear()
         self.follow(n_rows)
-        _write_means(self._sums, centres)
+        self._try_means(centres)
+
+    def _try_means(self, centres: NDArray[np.float64]) -> bool:
+        sums = self._sums
+        sums.means, sums.is_sound, sums.n_parts = centres, True, self._assignment.table.parts_for_centres(len(centres))
+        run_parallel(_write_means, sums, sums.n_parts)
+        return sums.is_sound
 
 
 @helper
@@ -146,10 +154,9 @@ def _force(sums: _Sums, row: int, label: int) -> None:
 
 
 @kernel
-def _write_means(sums: _Sums, centres: Float64s) -> bool:
-    """Return whether the sums can be trusted."""
-    width, is_sound = sums.job.centres.n_columns, True
-    for label in range(sums.job.n_centres):
+def _write_means(sums: _Sums, part: int) -> None:
+    width = sums.job.centres.n_columns
+    for label in range(*part_bounds(sums.job.n_centres, part, sums.n_parts)):
         high, low, total = sums.high[label * sums.pitch :], sums.low[label * sums.pitch :], sums.totals[label]
         if total.count and total.is_changed:
             weight, error = add_exactly(total.weight, 0.0, total.weight_error)
@@ -163,6 +170,6 @@ def _write_means(sums: _Sums, centres: Float64s) -> bool:
                     1 / weight
                 )
                 sizes = maximum(sizes, absolute(means))
-                store_some(centres, label * width + column, means, width - column)
-            is_sound &= largest(sizes) * weight >= total.largest_gone * _MOST_CANCELLED
-    return is_sound
+                store_some(sums.means, label * width + column, means, width - column)
+            if not largest(sizes) * weight >= total.largest_gone * _MOST_CANCELLED:
+                sums.is_sound = False

@@ -89,6 +89,10 @@ class Table:
     def parts_for(self, n_cells: int) -> int:
         return count_parts(self.n_threads, self.rows.n_shards, n_cells // _CELLS_WORTH_A_THREAD)
 
+    def parts_for_centres(self, n_centres: int, least: int = 1) -> int:
+        """A part gets at least `least` of them."""
+        return count_parts(self.n_threads, n_centres // least, n_centres * self.X.shape[1] // _CELLS_WORTH_A_THREAD)
+
     def cover(self, squared_radius: float) -> None:
         """Code the rows, in a frame that reaches at least this far from its centre."""
         self.radius = max(self.radius, check_size(math.sqrt(squared_radius)) * ROUNDING + UNDERFLOW)

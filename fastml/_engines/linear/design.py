@@ -1,13 +1,13 @@
 """The weighted, centred matrix that a model is fitted to. It is never formed."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastml._core.memory import Floats
+from fastml._core.slicing import slices
 from fastml._engines.linear.gradients import Differentiator, Gradient
 from fastml._engines.linear.moments import Moments, moments_of
 from fastml._engines.linear.products import product
@@ -165,7 +165,7 @@ def scaled_squares(table: Table, mean: Floats, axes: Floats, factors: Floats, re
     if table.is_dense and len(axes) and not rest:
         return _squares_along(table, mean, axes * np.sqrt(factors)[:, None])
     totals = np.empty(table.n_rows)
-    for rows in _pieces(table.n_rows, table.n_columns):
+    for rows in slices(table.n_rows, table.n_columns, _CELLS_AT_ONCE):
         check_finite(some := table.piece(rows).dense_copy() - mean)
         along = some @ axes.T
         some -= along @ axes
@@ -177,15 +177,10 @@ def _squares_along(table: Table, mean: Floats, axes: Floats) -> Floats:
     # What is left of a mean beside a shift is small, and adding the two would round it.
     table, offsets = (table.shifted(mean), 0.0) if table.shift is None else (table, -(axes @ mean))
     totals = np.empty(table.n_rows)
-    for rows in _pieces(table.n_rows, len(axes)):
+    for rows in slices(table.n_rows, len(axes), _CELLS_AT_ONCE):
         along = product(table.piece(rows), axes, offsets)
         np.einsum("ij,ij->i", along, along, out=totals[rows])
     return totals
-
-
-def _pieces(n_rows: int, width: int) -> Iterator[slice]:
-    step = max(_CELLS_AT_ONCE // width, 1)
-    return (slice(start, start + step) for start in range(0, n_rows, step))
 
 
 def fastest_moments(

@@ -22,6 +22,15 @@ _FIRST_COLUMNS, _POINTS_PER_CHECK, _FRESH_STARTS = 256, 8, 6
 _MENDED_TOL = 1e-10  # Below what float32 coefficients can show.
 
 
+class Course(NamedTuple):
+    """The penalties at each point of a path, and how to get there."""
+
+    l1s: Floats
+    l2s: Floats
+    rules: Rules
+    start: Floats | None = None
+
+
 class Path(NamedTuple):
     """A row of coefficients for each point, for some columns. The others' are zero."""
 
@@ -51,11 +60,11 @@ def solve_by_coordinates(
     def solve(rules: Rules, starts: Floats | None) -> tuple[Floats, list[Path]]:
         coef, paths = np.zeros((len(l1s), width)), []
         for index, row in enumerate(coef):
-            problem = l1s[index : index + 1], l2s[index : index + 1], rules, None if starts is None else starts[index]
+            course = Course(l1s[[index]], l2s[[index]], rules, None if starts is None else starts[index])
             if moments is None:
-                paths.append(path_by_passes(design, targets[:, index] - levels[index], *problem))
+                paths.append(path_by_passes(design, targets[:, index] - levels[index], course))
             else:
-                paths.append(path_from_moments(moments, width, width + index, *problem))
+                paths.append(path_from_moments(moments, width, width + index, course))
             row[paths[-1].columns] = paths[-1].coef[0]
         return coef, paths
 
@@ -88,18 +97,9 @@ def suits_one_gram(design: Design, n_points: int) -> bool:
     return design.is_sharded or (design.is_tall and is_direct(design) and is_narrow)
 
 
-def path_from_moments(
-    moments: Moments,
-    width: int,
-    target: int,
-    l1s: Floats,
-    l2s: Floats,
-    rules: Rules,
-    start: Floats | None = None,
-    report: Report | None = None,
-) -> Path:
+def path_from_moments(moments: Moments, width: int, target: int, course: Course, report: Report | None = None) -> Path:
     """`target` is a column of the moments."""
-    model = quadratic.from_gram(moments.products[:width, :width])
+    (l1s, l2s, rules, start), model = course, quadratic.from_gram(moments.products[:width, :width])
     model.slopes[:] = -moments.products[target, :width]
     if start is not None:
         move_to(model, np.ascontiguousarray(start))
@@ -128,16 +128,9 @@ def more_columns(columns: Indices, sizes: Floats, l1: float, lengths: Floats, is
     return np.sort(np.concatenate([columns, np.argpartition(merits, -n_wanted)[-n_wanted:]]))
 
 
-def path_by_passes(
-    design: Design,
-    y: Floats,
-    l1s: Floats,
-    l2s: Floats,
-    rules: Rules,
-    start: Floats | None = None,
-    report: Report | None = None,
-) -> Path:
+def path_by_passes(design: Design, y: Floats, course: Course, report: Report | None = None) -> Path:
     """Solve on a growing set of columns. One pass checks several points of the path against all the others."""
+    l1s, l2s, rules, start = course
     table, lengths, pulls = design.table, np.sqrt(design.squares), pulls_at_zero(design, y)
     target_squares = float(np.square(y * design.root_weights).sum())
     check_finite(target_squares)
@@ -227,7 +220,7 @@ def held_out_errors(
         train = functools.reduce(Moments.merged, others) if is_partition else moments_for(folds[fold][0])
         found = []
         for l1, l2, own in zip(l1s * train.weight, l2s * train.weight, divided(report, [1] * len(l1s)), strict=True):
-            path, test = path_from_moments(train, width, width, l1, l2, rules, report=own), tests[fold]
+            path, test = path_from_moments(train, width, width, Course(l1, l2, rules), own), tests[fold]
             mixes = np.column_stack([path.coef, np.full(len(l1), -1.0)])
             spread = np.vecdot(mixes @ test.products, mixes).clip(0) / test.weight
             found.append((spread + np.square(mixes @ test.means + path.levels), path.has_converged))
@@ -238,7 +231,7 @@ def held_out_errors(
         part, found = Design(table.with_rows(train), weights_of(train), design.centres), []
         level, held_out = part.mean_of(y[train]), table.with_rows(test).shifted(part.origin)
         for l1, l2, own in zip(l1s * part.weight, l2s * part.weight, divided(report, [1] * len(l1s)), strict=True):
-            path = path_by_passes(part, y[train] - level, l1, l2, rules, report=own)
+            path = path_by_passes(part, y[train] - level, Course(l1, l2, rules), own)
             errors = product(held_out.with_columns(path.columns), path.coef, path.levels + level) - y[test, None]
             found.append((np.average(np.square(errors), axis=0, weights=weights_of(test)), path.has_converged))
         return found

@@ -16,6 +16,8 @@ from fastml._engines.trees.store import FEATURE_MASK, Tree, unbox
 _FIRST_BATCH, _MOST_CELLS = 256, 1 << 22
 _SPACING = 16  # Keeps the parts off each other's cache lines.
 
+DECIMALS = 13  # With more, rounding errors would decide between classes that are tied.
+
 
 class _Sharing(Struct):
     tree: TreeView
@@ -43,7 +45,7 @@ class Sharer:
     def mean_values(self, X: NDArray[Any], n_threads: int) -> NDArray[np.float64]:
         means = np.zeros((len(X), self.tree.values.shape[1]))
         self._run(X, min(n_threads, len(X) // 64 + 1), {"sums": means})
-        return means.round(13)  # Or rounding errors would decide between classes that are tied.
+        return means.round(DECIMALS)
 
     def tally(self, X: NDArray[Any], labels: NDArray[Any], weights: NDArray[Any], tallies: NDArray[Any]) -> None:
         """Add each row's shares to its class in its leaves' rows of `tallies`, which has one per node."""

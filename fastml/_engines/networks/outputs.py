@@ -4,8 +4,8 @@ from fastml._core.jit import Kernel, helper
 from fastml._core.losses import LOSSES
 from fastml._core.memory import Float64s, Int32s, Struct
 from fastml._core.rows import load_floats, store_some
-from fastml._core.simd import LANES, Vector, floats, lane_numbers, lane_of, largest, maximum, sum_of, where
-from fastml._core.vector_math import exp, log
+from fastml._core.simd import LANES, Vector, floats, lane_numbers, sum_of, where
+from fastml._engines.linear.deciding import normalise_rows
 
 
 class Targets(Struct):
@@ -22,28 +22,19 @@ def _wanted(targets: Targets, row: int, index: int) -> Vector:
     return load_floats(targets.values, row * targets.n_scores + index, targets.n_scores - index)
 
 
-@helper
-def _log_of_sum(scores: Float64s, size: int) -> float:
-    """Return what a softmax takes off the scores to make them logarithms of probabilities."""
-    tops, sums = floats(scores[0]), floats(0.0)
-    for index in range(0, size, LANES):
-        tops = maximum(where(lane_numbers() < size - index, load_floats(scores, index, size - index), tops), tops)
-    for index in range(0, size, LANES):
-        sums += where(lane_numbers() < size - index, exp(load_floats(scores, index, size - index) - largest(tops)), 0.0)
-    return largest(tops) + lane_of(log(floats(sum_of(sums))), 0)
-
-
 def _deriver(name: str) -> Kernel:
     terms, is_softmax, is_binomial = LOSSES[name].terms, name == "multinomial", name == "binomial"
 
     def derive(targets: Targets, rows: Int32s, scores: Float64s, losses: Float64s) -> None:
         """Replace the scores by the weighted derivatives."""
         size = targets.n_scores
+        for first in range(0, len(rows) if is_softmax else 0, LANES):
+            normalise_rows(scores[first * size :], (min(LANES, len(rows) - first), size, size), True)
         for i in range(len(rows)):
             own, weight = scores[i * size :], targets.weights[rows[i]] if len(targets.weights) else 1.0
-            level, total = _log_of_sum(own, size) if is_softmax else 0.0, floats(0.0)
+            total = floats(0.0)
             for index in range(0, size, LANES):
-                wanted, raw = _wanted(targets, rows[i], index), load_floats(own, index, size - index) - level
+                wanted, raw = _wanted(targets, rows[i], index), load_floats(own, index, size - index)
                 values, slopes, _ = terms(floats(1.0) if is_binomial else wanted, raw, 0.0)
                 if is_binomial:  # For a share, it is that for the positive class plus a linear term.
                     values, slopes = values + (1.0 - wanted) * raw, slopes + (1.0 - wanted)

@@ -21,7 +21,8 @@ from fastml._core.tile import BEST_HEIGHT, widths_for
 from fastml._engines.distances.points import Matrix, as_points, extent_of, value_at
 from fastml._engines.networks.layers import BLOCK, Layer, Layout, Network
 from fastml._engines.networks.outputs import DERIVERS, Targets
-from fastml._engines.networks.passes import PASSES, new_product, scores_of
+from fastml._engines.networks.passes import PASSES, new_product
+from fastml._engines.networks.scoring import scores_of
 
 METHODS = "adam", "momentum", "nesterov", "gradient"
 ADAM, MOMENTUM, NESTEROV, GRADIENT = range(4)  # The last only adds up the slopes.

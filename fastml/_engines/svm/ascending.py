@@ -47,17 +47,16 @@ class Outcome(NamedTuple):
     has_converged: bool
 
 
-def ascend(
-    X: Matrix,
-    labels: NDArray[np.int32],
-    limits: Floats,
-    loss: str,
-    tol: float,
-    max_epochs: int,
-    cancellation: Cancellation,
-    report: Report | None,
-) -> Outcome:
-    """`loss` is "hinge", "squared_hinge" or, for a score per label, "crammer_singer"."""
+class Task(NamedTuple):
+    labels: NDArray[np.int32]
+    limits: Floats  # Each row's C.
+    loss: str  # "hinge", "squared_hinge" or, for a score per label, "crammer_singer".
+    tol: float
+    max_epochs: int
+
+
+def ascend(X: Matrix, task: Task, cancellation: Cancellation, report: Report | None) -> Outcome:
+    labels, limits, loss, tol, max_epochs = task
     n_scores, order = int(labels.max()) + 1 if loss == "crammer_singer" else 1, np.flatnonzero(limits).astype(np.int32)
     job = _Ascent(points=as_points(X), labels=labels, limits=limits, n_scores=n_scores, pitch=round_up(X.shape[1]))
     job.coef = np.zeros((n_scores, job.pitch))

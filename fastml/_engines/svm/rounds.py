@@ -108,8 +108,8 @@ def choose(job: Round, n_kept: int) -> None:
 
 @kernel
 def prepare_left(job: Spreading, part: int) -> None:
-    size, function = job.left.size, job.function
-    invoke(function.prepare, function.frame, job.left, size * part // job.n_parts, size * (part + 1) // job.n_parts)
+    start, stop = part_bounds(job.left.size, part, job.n_parts)
+    invoke(job.function.prepare, job.function.frame, job.left, start, stop)
 
 
 @helper

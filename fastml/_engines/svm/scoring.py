@@ -8,7 +8,7 @@ from fastml._core.memory import Float64s, Int64s, Records, Struct, as_records, i
 from fastml._core.precision import Values, new_values, span_of
 from fastml._core.rows import filled_like, fused, halves_of, load_floats, widen
 from fastml._core.simd import LANES, floats, load_16, sum_of
-from fastml._core.threads import batches, count_parts, run_parallel
+from fastml._core.threads import batches, count_parts, part_between, run_parallel
 from fastml._engines.distances.points import Matrix, as_points, in_form
 from fastml._engines.svm.functions import Function, Space, fill
 from fastml._engines.svm.sides import Side
@@ -49,8 +49,8 @@ def _scorer(is_single: bool) -> Kernel:
     def score(job: _Job, part: int) -> None:
         machines, desk, n_parts = job.machines, job.desks[part], len(job.desks)
         function, right = machines.function, machines.right
-        stop = job.start + (job.stop - job.start) * (part + 1) // n_parts
-        for first in range(job.start + (job.stop - job.start) * part // n_parts, stop, len(job.starts)):
+        start, stop = part_between(job.start, job.stop, part, n_parts)
+        for first in range(start, stop, len(job.starts)):
             starts = job.starts[: stop - first]
             for i in range(len(starts)):
                 desk.left.rows[i] = first + i

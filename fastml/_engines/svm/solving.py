@@ -61,7 +61,7 @@ class Solver:
     def __init__(self, space: Space, problem: Problem, settings: Settings) -> None:
         self._space, self._problem, self._settings, self._n_steps = space, problem, settings, 0
         self._most_steps = settings.max_iter if settings.max_iter >= 0 else _MOST_STEPS
-        self._tol = max(settings.tol, 1e-14 * np.median(np.abs(problem.targets)))
+        self._tol = max(settings.tol, 1e-14 * np.sort(np.abs(problem.targets))[len(problem.rows) // 2])
         self._is_unbounded = np.isinf(problem.highs).any()
         self._is_linear = space.formula.kind == LINEAR
         self._errors = space.single_errors if len(problem.rows) > _SOLVED_WHOLE else None

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fastml._core.density import is_well_filled
 from fastml._core.jit import Kernel
 from fastml._core.memory import marshal
+from fastml._core.slicing import slices
 from fastml._core.threads import count_parts, run_parallel
 from fastml._engines.trees import sifting, walking
 from fastml._engines.trees.problem import Matrix
@@ -158,7 +159,7 @@ def _readable_blocks(X: Matrix, densifies: bool) -> Iterator[tuple[int, Matrix]]
     if is_readable and not densifies:
         yield 0, X
         return
-    step, dtype = max(1, _CONVERTED_CELLS // X.shape[1]), np.float32 if np.can_cast(X.dtype, np.float32) else np.float64
-    for start in range(0, X.shape[0], step):
-        some = X[start : start + step].astype(dtype)
-        yield start, some if is_dense else some.toarray()
+    dtype = np.float32 if np.can_cast(X.dtype, np.float32) else np.float64
+    for rows in slices(X.shape[0], X.shape[1], _CONVERTED_CELLS):
+        some = X[rows].astype(dtype)
+        yield rows.start, some if is_dense else some.toarray()

@@ -28,15 +28,21 @@ from fastml._core.memory import (
     Struct,
     invoke,
 )
-from fastml._core.simd import LANES, Vector, gather, load, loader, padded, permute, store, to_longs, where
-from fastml._core.spans import prefetch
+from fastml._core.simd import LANES, Vector, gather, load, loader, mask_bits, padded, permute, store, to_longs, where
 from fastml._engines.trees.routing import Cells, TreeView, Walk, goes_left, rows_of_part
-from fastml._engines.trees.store import FEATURE_MASK, IS_CATEGORICAL, MISSING_GOES_LEFT, NODE, Tree, unbox_all
-from fastml._engines.trees.thresholds import MAX_THRESHOLDS, SEARCH_TABLE, bin_of, search_tables
+from fastml._engines.trees.store import (
+    FEATURE_MASK,
+    IS_CATEGORICAL,
+    MISSING_GOES_LEFT,
+    Tree,
+    joined_nodes,
+    unbox_all,
+)
+from fastml._engines.trees.thresholds import MAX_THRESHOLDS, ROWS_AHEAD, SEARCH_TABLE, bin_of, fill_bins, search_tables
+from fastml._engines.trees.walking import ANY_TESTS, NUMERIC_TESTS, PLAIN_TESTS
 
 BLOCK = 512
 MAX_NODES = 511  # So that a leaf's number fits a byte.
-_ROWS_AT_ONCE = 32  # Wide rows stay in the cache only so many at a time.
 _SETS_PER_PLANE = 7  # The eighth bit is the sign.
 _PLANES_PER_TREE = 8  # With more, filling them costs more than walking would.
 _MIN_TREES = 4
@@ -44,7 +50,7 @@ _LEAVES_IN_REGISTERS = 4 * LANES
 _MAX_SET_BYTES = 1 << 24
 # Rows go in two halves: enough work to hide each step's latency, and few enough leaves and masks for the registers.
 _HALF = 4 * REGISTER_BYTES
-_load_half = loader(_HALF)
+_load_half, _load_64 = loader(_HALF), loader(64)
 
 
 class Test(Struct):
@@ -54,6 +60,7 @@ class Test(Struct):
     shift: Int8
     mask: Int8
     cut: Int8
+    plain_cut: Int8  # Without missing values and categories, the test is `byte > plain_cut`.
     first_leaf: Int8
     right_leaf: Int8
 
@@ -87,7 +94,7 @@ def build_sieve(trees: Sequence[Tree], views: NDArray[Any], n_categories: NDArra
     sizes = np.array([len(tree.nodes) for tree in trees])
     if sizes.max() > MAX_NODES or len(trees) < _MIN_TREES:
         return None
-    nodes = np.concatenate([tree.nodes.view(np.complex128) for tree in trees]).view(NODE)
+    nodes = joined_nodes(*(tree.nodes for tree in trees))
     is_leaf, owners = nodes["skip"] == 0, np.arange(len(trees)).repeat(sizes)
     inner, node_starts = np.flatnonzero(~is_leaf), sizes.cumsum() - sizes
     first_leaves = is_leaf.cumsum() - is_leaf
@@ -104,6 +111,7 @@ def build_sieve(trees: Sequence[Tree], views: NDArray[Any], n_categories: NDArra
     # Missing values are the lowest byte, so subtracting 1 makes them the highest.
     tests["plane_start"][numeric], tests["mask"][numeric] = planes[which] * BLOCK, -1
     tests["shift"][numeric], tests["cut"][numeric] = missing_goes_left - 1, places[which] + missing_goes_left - 128
+    tests["plain_cut"][numeric] = places[which] - 127
 
     categorical = categorical[np.argsort(features[categorical], kind="stable")]
     set_planes, bits, set_features = _deal(features[categorical], _SETS_PER_PLANE)
@@ -177,15 +185,18 @@ def sift(job: Sifting, part: int) -> None:
     for first in range(start, stop, BLOCK):
         size, output = min(BLOCK, stop - first), walk.sums[first * walk.n_sums :]
         invoke(job.fill, job, first, size, planes)
+        has_missing = _has_missing(planes[: sieve.n_numeric * BLOCK])
         for column in range(walk.n_sums):
             for row in range(size):
                 sums[column * BLOCK + row] = output[row * walk.n_sums + column]
         for tree in range(len(walk.trees)):
             tests = sieve.tests[sieve.test_starts[tree] : sieve.test_starts[tree + 1]]
             if len(sieve.set_bits):
-                _find_leaves(tests, planes, leaves, True)
+                _find_leaves(tests, planes, leaves, ANY_TESTS)
+            elif has_missing:
+                _find_leaves(tests, planes, leaves, NUMERIC_TESTS)
             else:
-                _find_leaves(tests, planes, leaves, False)
+                _find_leaves(tests, planes, leaves, PLAIN_TESTS)
             for column in range(walk.width):
                 values = sieve.values[column * n_leaves + sieve.test_starts[tree] + tree :]
                 totals = sums[(walk.trees[tree].first_column + column) * BLOCK :]
@@ -196,12 +207,20 @@ def sift(job: Sifting, part: int) -> None:
 
 
 @helper
-def _find_leaves(tests: Records[Test], planes: Int8s, leaves: Bytes, is_masked: bool) -> None:
+def _has_missing(planes: Int8s) -> bool:
+    found = 0
+    for start in range(0, len(planes), 64):
+        found |= mask_bits(_load_64(planes, start) == -128)
+    return found != 0
+
+
+@helper
+def _find_leaves(tests: Records[Test], planes: Int8s, leaves: Bytes, kind: int) -> None:
     for first in range(0, BLOCK, 2 * _HALF):
         low = high = _load_half(leaves, 0) & 0
         for index in range(len(tests)):
-            low = _move(low, tests[index], planes[first:], is_masked)
-            high = _move(high, tests[index], planes[first + _HALF :], is_masked)
+            low = _move(low, tests[index], planes[first:], kind)
+            high = _move(high, tests[index], planes[first + _HALF :], kind)
         store(leaves, first, low)
         store(leaves, first + _HALF, high)
 
@@ -222,9 +241,12 @@ def _add_values(values: Float64s, n_leaves: int, leaves: Bytes, totals: Float64s
 
 
 @helper
-def _move(reached: Vector, test: Test, planes: Int8s, is_masked: bool) -> Vector:
-    keys = _load_half(planes, test.plane_start) + test.shift
-    goes_right = (keys & test.mask if is_masked else keys) > test.cut
+def _move(reached: Vector, test: Test, planes: Int8s, kind: int) -> Vector:
+    keys = _load_half(planes, test.plane_start)
+    if kind == PLAIN_TESTS:
+        goes_right = keys > test.plain_cut
+    else:
+        goes_right = (keys + test.shift & test.mask if kind == ANY_TESTS else keys + test.shift) > test.cut
     return where(goes_right & (reached == test.first_leaf), (reached & 0) + test.right_leaf, reached)
 
 
@@ -241,14 +263,13 @@ def _fill_float64(job: Sifting, first: int, size: int, planes: Int8s) -> None:
 @helper
 def _fill_dense(job: Sifting, X: Cells, size: int, tables: Cells, planes: Int8s) -> None:
     sieve, stride = job.sieve, job.walk.row_stride
-    step = BLOCK if stride == 1 else _ROWS_AT_ONCE
+    step = BLOCK if stride == 1 else ROWS_AHEAD  # Wide rows stay in the cache only so many at a time.
     for start in range(0, size, step):
         for plane in range(len(sieve.features)):
             column, keys = X[sieve.features[plane] * job.walk.column_stride :], planes[plane * BLOCK :]
             if plane < sieve.n_numeric:
-                for row in range(start, min(start + step, size)):
-                    prefetch(column, (row + _ROWS_AT_ONCE) * stride)
-                    keys[row] = bin_of(tables[plane * SEARCH_TABLE :], column[row * stride]) - 128
+                some = keys[start : min(start + step, size)]
+                fill_bins(tables[plane * SEARCH_TABLE :], column[start * stride :], stride, some, -128)
             else:
                 bits = sieve.set_bits[sieve.set_starts[plane - sieve.n_numeric] :]
                 for row in range(start, min(start + step, size)):

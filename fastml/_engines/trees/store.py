@@ -34,6 +34,11 @@ class StoredNode(Struct):
 NODE = StoredNode.dtype()
 
 
+def joined_nodes(*runs: NDArray[Any]) -> NDArray[Any]:
+    """Return a copy. NumPy would copy records field by field."""
+    return np.concatenate([run.view(np.complex128) for run in runs]).view(NODE)
+
+
 @helper
 def box(index: int) -> float:
     """Return a NaN that carries an index or a set of bits."""
