@@ -1,7 +1,7 @@
-"""Arithmetic on 32-bit words that pack four bytes, two int16, or one float32. All are typed as int32.
+"""Arithmetic on 32-bit words that pack four bytes, two int16, or one float32. Words are typed as int32.
 
 Each `add_*` takes sums, one word, and a vector of words. It combines the word with each lane, and adds
-the outcome to that lane's sum. Float sums are never negative, so their bits order as they do.
+the outcome to that lane's sum. Sums of gaps between floats are float32.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,18 @@ from numba.extending import intrinsic
 from fastml._core import cpu
 from fastml._core.jit import helper
 from fastml._core.memory import INT32
-from fastml._core.simd import LANES, VectorType, bits_to_float, broadcast, call_llvm, constant_lanes
+from fastml._core.rows import fused
+from fastml._core.simd import (
+    LANES,
+    Vector,
+    VectorType,
+    bits_to_float,
+    broadcast,
+    call_llvm,
+    constant_lanes,
+    float_to_bits,
+    maximum,
+)
 
 _FLOAT = ir.FloatType()
 HAS_DOT_PRODUCTS = cpu.has("avx512vnni") or cpu.has("avxvnni")
@@ -85,27 +96,6 @@ def _keep_larger_shorts(builder: Any, *operands: Any) -> Any:
     return builder.bitcast(_larger_parts(builder, sums, sizes), operands[0].type)
 
 
-def _on_gaps(combine: Callable[[Any, Any, Any], Any]) -> Callable[..., Any]:
-    def operate(builder: Any, *operands: Any) -> Any:
-        sums, word, lanes = (builder.bitcast(each, ir.VectorType(_FLOAT, each.type.count)) for each in operands)
-        return builder.bitcast(combine(builder, sums, builder.fsub(lanes, word)), operands[0].type)
-
-    return operate
-
-
-def _size(builder: Any, gaps: Any) -> Any:
-    return call_llvm(builder, f"llvm.fabs.v{gaps.type.count}f32", gaps.type, gaps)
-
-
-def _add_square(builder: Any, sums: Any, gaps: Any) -> Any:
-    return call_llvm(builder, f"llvm.fmuladd.v{sums.type.count}f32", sums.type, gaps, gaps, sums)
-
-
-def _keep_larger(builder: Any, sums: Any, gaps: Any) -> Any:
-    sizes = _size(builder, gaps)
-    return builder.select(builder.fcmp_ordered(">", sums, sizes), sums, sizes)
-
-
 def _accumulator(operate: Callable[..., Any]) -> Any:
     """Return an intrinsic that applies `operate` a register at a time, as x86's own intrinsics need."""
 
@@ -132,9 +122,31 @@ add_short_products = _accumulator(_short_products)
 add_larger_bytes = _accumulator(_add_larger(_byte_products, 8, 0x01010101))
 add_larger_shorts = _accumulator(_add_larger(_short_products, 16, 0x00010001))
 keep_largest_short_gaps = _accumulator(_keep_larger_shorts)  # One for each half of the word.
-add_squared_gaps = _accumulator(_on_gaps(_add_square))
-add_absolute_gaps = _accumulator(_on_gaps(lambda builder, sums, gaps: builder.fadd(sums, _size(builder, gaps))))
-keep_largest_gaps = _accumulator(_on_gaps(_keep_larger))
+
+
+@helper
+def _gaps(word: int, lanes: Vector) -> Vector:
+    return bits_to_float(lanes) - bits_to_float(np.int32(word))
+
+
+@helper
+def _sizes(word: int, lanes: Vector) -> Vector:
+    return bits_to_float(float_to_bits(_gaps(word, lanes)) & 0x7FFFFFFF)
+
+
+@helper
+def add_squared_gaps(sums: Vector, word: int, lanes: Vector) -> Vector:
+    return fused(_gaps(word, lanes), _gaps(word, lanes), sums)
+
+
+@helper
+def add_absolute_gaps(sums: Vector, word: int, lanes: Vector) -> Vector:
+    return sums + _sizes(word, lanes)
+
+
+@helper
+def keep_largest_gaps(sums: Vector, word: int, lanes: Vector) -> Vector:
+    return maximum(sums, _sizes(word, lanes))
 
 
 def _packer(bits: int) -> Any:

@@ -111,12 +111,15 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
             )
         return centres
 
-    def _centres(self, *, finite: bool = True) -> NDArray[np.float64]:
-        """Return `cluster_centers_`, which users may have changed, as kernels can trust them."""
+    def _centres(self, *, for_sparse: bool = False) -> NDArray[Any]:
+        """Return `cluster_centers_`, which users may have changed, as kernels can trust them.
+
+        Sparse rows' centres can be large. Their kernels take float32 too, and notice values that are not finite.
+        """
         require_fitted(self, "cluster_centers_")
-        centres = np.asarray(self.cluster_centers_, np.float64, order="C")
+        centres = np.asarray(self.cluster_centers_, result_type(self.cluster_centers_) if for_sparse else float, "C")
         self.__dict__.setdefault("n_features_in_", centres.shape[-1])  # Centres may be all that a user has set.
-        if finite and not is_finite(centres):
+        if not (for_sparse or is_finite(centres)):
             raise ValueError("cluster_centers_ contains NaN or infinity.")
         return self._checked_centres(centres, "cluster_centers_", len(centres))
 
@@ -140,7 +143,7 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         return self._label(X, measures=False)[0]
 
     def _label(self, X: Any, *, measures: bool, sample_weight: Any = None) -> tuple[NDArray[np.int32], float]:
-        centres, rows = self._centres(finite=not issparse(X)), read_points(self, X, reset=False, finite=False)
+        centres, rows = self._centres(for_sparse=issparse(X)), read_points(self, X, reset=False, finite=False)
         weights = None if sample_weight is None else read_weights(sample_weight, rows)
         try:
             return label_rows(rows, centres, thread_count(None), measures=measures, weights=weights)

@@ -11,8 +11,10 @@ from sklearn.utils import check_random_state
 from fastml._base.progress import Keep, Progress
 from fastml._base.tables import result_type
 from fastml._base.warning import warn
+from fastml._core.density import is_well_filled
 from fastml._core.reports import divided
 from fastml._core.threads import thread_count
+from fastml._engines.distances.points import Matrix
 from fastml._engines.kmeans.lloyd import Clusters, run_lloyd
 from fastml._engines.kmeans.predicting import label_rows
 from fastml._engines.kmeans.table import Table
@@ -88,7 +90,10 @@ class KMeans(BaseKMeans):
         return self
 
     def _fit(self, X: Any, sample_weight: Any, progress: Progress) -> None:
-        table = Table(*self._read_training_rows(X, sample_weight), thread_count(None))
+        rows, weights = self._read_training_rows(X, sample_weight)
+        if _is_faster_dense(rows) and not callable(self.init):
+            rows = rows.toarray()
+        table = Table(rows, weights, thread_count(None))
         random = check_random_state(self.random_state)
 
         def keep(model: Self, state: tuple[NDArray[np.float64], int]) -> None:
@@ -120,6 +125,11 @@ class KMeans(BaseKMeans):
                 "Possibly due to duplicate points in X.",
                 ConvergenceWarning,
             )
+
+
+def _is_faster_dense(X: Matrix) -> bool:
+    """Such sparse tables take two to five times as long as their dense copies."""
+    return is_well_filled(X) and (X.shape[1] <= 32 or is_well_filled(X, 1 / 4))
 
 
 def _is_renaming(labels: NDArray[np.int32] | None, others: Any) -> bool:

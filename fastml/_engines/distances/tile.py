@@ -5,7 +5,7 @@ from typing import Any
 from fastml._core import words
 from fastml._core.jit import helper
 from fastml._core.memory import Int32s
-from fastml._core.simd import Vector, loader, maximum
+from fastml._core.simd import Vector, bits_to_float, float_to_bits, loader, maximum
 from fastml._core.spans import prefetch
 from fastml._engines.distances.codes import BYTES, FLOATS, SHORTS, WIDTH
 from fastml._engines.distances.metrics import CHEBYSHEV, EUCLIDEAN, MANHATTAN
@@ -25,20 +25,30 @@ OPERATIONS = {
 }
 
 
+@helper
+def _same(sums: Vector) -> Vector:
+    return sums
+
+
+@helper
+def _larger_half(sums: Vector) -> Vector:
+    return maximum(sums & 0xFFFF, sums >> 16)
+
+
 def new_tile(precision: int, norm: int, *, fetches: bool = False) -> Any:
     """Return a helper for six vectors of keys. If it `fetches`, it prefetches half a panel from any `coming` on."""
-    add = OPERATIONS[precision, norm]
-
-    @helper
-    def finish(sums: Vector) -> Vector:
-        return maximum(sums & 0xFFFF, sums >> 16) if precision == SHORTS and norm == CHEBYSHEV else sums
+    add, start, finish = OPERATIONS[precision, norm], _same, _same
+    if precision == FLOATS:  # These sums are never negative, so their bits order as they do.
+        start, finish = bits_to_float, float_to_bits
+    elif precision == SHORTS and norm == CHEBYSHEV:
+        finish = _larger_half
 
     @helper
     def tile(rows: Any, panel: Int32s, pitch: int, n_words: int, coming: int) -> Any:
-        first = second = third = fourth = fifth = sixth = load_lanes(panel, 0)
+        first = second = third = fourth = fifth = sixth = start(load_lanes(panel, 0))
         step = WIDTH >> 1 if coming else 0
         word, place = 0, pitch
-        while True:  # LLVM would unroll a plain count, and then run out of registers.
+        while place <= n_words * pitch:  # LLVM would unroll a plain count, and then run out of registers.
             lanes = load_lanes(panel, place)
             if fetches:
                 for line in range(0, max(WIDTH >> 1, 16), 16):
@@ -47,17 +57,9 @@ def new_tile(precision: int, norm: int, *, fetches: bool = False) -> Any:
             third, fourth = add(third, rows[2][word], lanes), add(fourth, rows[3][word], lanes)
             fifth, sixth = add(fifth, rows[4][word], lanes), add(sixth, rows[5][word], lanes)
             word, place = word + 1, place + pitch
-            if place > n_words * pitch:
-                return finish(first), finish(second), finish(third), finish(fourth), finish(fifth), finish(sixth)
+        return finish(first), finish(second), finish(third), finish(fourth), finish(fifth), finish(sixth)
 
-    @helper
-    def in_halves(rows: Any, panel: Int32s, pitch: int, n_words: int, coming: int) -> Any:
-        """Differences need registers too. The compiler drops the rows that go unused."""
-        upper = tile(rows, panel, pitch, n_words, coming)
-        lower = tile((rows[3], rows[4], rows[5], rows[0], rows[1], rows[2]), panel, pitch, n_words, 0)
-        return upper[0], upper[1], upper[2], lower[0], lower[1], lower[2]
-
-    return in_halves if precision == FLOATS else tile
+    return tile
 
 
 @helper

@@ -28,12 +28,14 @@ _CELLS_WORTH_A_MARGIN = 600  # Per row, over all centres.
 class Assignment:
     """Call `move_to`, then `update`, as often as needed. After the table loads other rows, `restart`.
 
-    `is_repeated` says that the same rows will be updated many times.
+    `is_repeated` says that the same rows will be updated many times. For sparse rows, centres that will not move
+    can be given as `fixed` in place of `move_to`, and are then read where they lie.
     """
 
-    def __init__(self, table: Table, n_centres: int, *, is_repeated: bool = False) -> None:
+    def __init__(self, table: Table, n_centres: int, *, is_repeated: bool = False, fixed: Any = None) -> None:
         self.table, size, n_columns = table, table.capacity, table.X.shape[1]
-        self.centres, self._kernels = np.zeros((n_centres, n_columns)), dense if table.is_dense else sparse
+        self.centres = np.zeros((n_centres, n_columns)) if fixed is None else fixed
+        self._kernels = dense if table.is_dense else sparse
         self.job = job = Labelling(rows=table.rows, n_centres=n_centres, centres=as_points(self.centres))
         job.shifts, job.drifts = np.zeros(n_centres), np.zeros(n_centres + 1)
         cells_per_row = (table.X.size // table.X.shape[0] + 8) * n_centres
@@ -53,6 +55,9 @@ class Assignment:
             job.lengths, job.length_errors = np.zeros((2, round_up(n_centres)))
             job.lengths[n_centres:], job.n_placing = math.inf, table.parts_for_centres(n_centres, LANES)
         self.restart()
+        if fixed is not None:
+            job.shifts.fill(math.inf)
+            self._place_for_sparse_rows()
 
     @property
     def labels(self) -> NDArray[np.int32]:
@@ -78,14 +83,6 @@ class Assignment:
             job.is_stale = True
             _move_centres(job, centres)
         return total
-
-    def start_at(self, centres: NDArray[np.float64]) -> None:
-        """Do as `move_to`, for centres that will not move. Those of sparse rows can be large, and aren't copied."""
-        if self.table.is_dense:
-            self.move_to(centres)
-        else:
-            self.centres, self.job.centres, self.job.shifts[:] = centres, as_points(centres), math.inf
-            self._place_for_sparse_rows()
 
     def update(self) -> int:
         """Return the number of rows whose label changes."""

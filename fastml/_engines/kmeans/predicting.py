@@ -19,8 +19,12 @@ def label_rows(
     X: Matrix, centres: NDArray[Any], n_threads: int, *, measures: bool = False, weights: Any = None
 ) -> tuple[NDArray[np.int32], float]:
     """Return each row's nearest centre and, if `measures`, the inertia."""
+    if not isinstance(X, np.ndarray):
+        assignment = _sparse_assignment(X, centres, n_threads)
+        assignment.update()
+        return assignment.labels, assignment.inertia(weights) if measures else 0.0
     centres = np.ascontiguousarray(centres, np.float64)
-    is_worth_screening = isinstance(X, np.ndarray) and not measures and not direct.is_quick(X, len(centres))
+    is_worth_screening = not measures and not direct.is_quick(X, len(centres))
     if not is_worth_screening or (labels := screen_rows(X, centres, n_threads)) is None:
         return _label_exactly(X, centres, n_threads, measures, weights)
     if len(unclear := np.flatnonzero(labels == UNCLEAR)):
@@ -31,19 +35,19 @@ def label_rows(
 def _label_exactly(
     X: Matrix, centres: NDArray[np.float64], n_threads: int, measures: bool, weights: Any
 ) -> tuple[NDArray[np.int32], float]:
-    n_rows, is_dense = X.shape[0], isinstance(X, np.ndarray)
-    if is_dense and direct.is_faster(X, len(centres)):
+    n_rows = len(X)
+    if direct.is_faster(X, len(centres)):
         squares = np.empty(n_rows) if measures else None
         labels = direct.label_directly(X, centres, n_threads, squares)
         return labels, 0.0 if squares is None else add_up(squares, weights)
-    step = min(max(_BATCH_CELLS // X.shape[1], 4 * len(centres), 1024), _BATCH_ROWS) if is_dense else n_rows
-    table, labels, inertia = Table(X[:step] if is_dense else X, None, n_threads), np.empty(n_rows, np.int32), 0.0
+    step = min(max(_BATCH_CELLS // X.shape[1], 4 * len(centres), 1024), _BATCH_ROWS)
+    table, labels, inertia = Table(X[:step], None, n_threads), np.empty(n_rows, np.int32), 0.0
     assignment = Assignment(table, len(centres))
     for start in range(0, n_rows, step):
         if start:
             table.load(X[start : start + step])
             assignment.restart()
-        assignment.start_at(centres)
+        assignment.move_to(centres)
         assignment.update()
         labels[start : start + step] = assignment.labels
         if measures:
@@ -51,10 +55,13 @@ def _label_exactly(
     return labels, inertia
 
 
-def sparse_distances(X: Matrix, centres: NDArray[np.float64], n_threads: int) -> NDArray[np.float64]:
+def _sparse_assignment(X: Matrix, centres: NDArray[Any], n_threads: int) -> Assignment:
+    return Assignment(Table(X, None, n_threads), len(centres), fixed=np.ascontiguousarray(centres))
+
+
+def sparse_distances(X: Matrix, centres: NDArray[Any], n_threads: int) -> NDArray[np.float64]:
     """Return each sparse row's distance to each centre."""
-    assignment = Assignment(Table(X, None, n_threads), len(centres))
-    assignment.start_at(centres)
+    assignment = _sparse_assignment(X, centres, n_threads)
     assignment.job.distances = distances = np.empty((X.shape[0], len(centres)))
     run_parallel(sparse.measure_all, assignment.job, assignment.job.n_parts)
     return distances

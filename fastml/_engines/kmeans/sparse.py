@@ -5,7 +5,7 @@ import math
 from fastml._core.bits import count_bits, lowest_bit
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s
-from fastml._core.rows import add_exactly, load_floats, round_up
+from fastml._core.rows import add_exactly, round_up
 from fastml._core.simd import (
     LANES,
     floats,
@@ -13,9 +13,7 @@ from fastml._core.simd import (
     lane_of,
     load,
     mask_bits,
-    pair_of,
     smallest,
-    square_root,
     store,
     sum_of,
     where,
@@ -24,7 +22,7 @@ from fastml._core.simd import (
 from fastml._core.spans import prefetch
 from fastml._core.threads import part_bounds
 from fastml._engines.distances.metrics import ROUNDING, UNDERFLOW
-from fastml._engines.distances.points import extent_of, value_at
+from fastml._engines.distances.points import extent_of, value_at, values_at
 from fastml._engines.distances.sparse import MOST_CANCELLED
 from fastml._engines.kmeans.state import Desk, Labelling, give_label, keep_two
 from fastml._engines.kmeans.table import shard_of
@@ -45,16 +43,15 @@ def place(job: Labelling, part: int) -> None:
         for column in range(width if has_moved and len(job.by_column) else 0):
             values = floats(0.0)
             for lane in range(LANES):
-                values = with_lane(values, lane, job.centres.float64s[min(first + lane, last) * width + column])
+                values = with_lane(values, lane, value_at(job.centres, min(first + lane, last) * width + column))
             store(job.by_column, column * pitch + first, values)
 
 
 @helper
 def _measure_centre(job: Labelling, centre: int) -> None:
     width, highs, lows, count = job.centres.n_columns, floats(0.0), floats(0.0), 0
-    values = job.centres.float64s[centre * width :]
     for column in range(0, width, LANES):
-        some = load_floats(values, column, width - column)
+        some = values_at(job.centres, centre * width + column, width - column)
         (highs, lows), count = add_exactly(highs, lows, some * some), count + count_bits(mask_bits(some != 0.0))
     high, low = 0.0, sum_of(lows)
     for lane in range(LANES):
@@ -65,11 +62,11 @@ def _measure_centre(job: Labelling, centre: int) -> None:
 @helper
 def _squared_distance(job: Labelling, row: int, centre: int) -> float:
     """Take direct differences in the row's columns. The centre's other squares are what is left of an exact sum."""
-    points, values = job.rows.points, job.centres.float64s[centre * job.centres.n_columns :]
+    points, first = job.rows.points, centre * job.centres.n_columns
     (start, stop), total, high, low = extent_of(points, row), 0.0, 0.0, 0.0
     n_others = job.n_nonzero[centre]
     for entry in range(start, stop):
-        value = values[points.columns[entry]]
+        value = value_at(job.centres, first + points.columns[entry])
         total += (value_at(points, entry) - value) * (value_at(points, entry) - value)
         high, low = add_exactly(high, low, value * value)
         n_others -= value != 0
@@ -78,7 +75,8 @@ def _squared_distance(job: Labelling, row: int, centre: int) -> float:
         others = 0.0
         for column in range(job.centres.n_columns):
             is_own = start < stop and points.columns[start] == column
-            others, start = others + (0.0 if is_own else values[column] * values[column]), start + is_own
+            value = 0.0 if is_own else value_at(job.centres, first + column)
+            others, start = others + value * value, start + is_own
     return total + max(others, 0.0)
 
 
@@ -104,8 +102,9 @@ def _judge(job: Labelling, desk: Desk, row: int, squares: Float64s) -> None:
     lane = lowest_bit(mask_bits(state[0] == best))
     label, second = int(lane_of(state[2], lane)) + lane, smallest(where(lane_numbers() == lane, state[1], state[0]))
     error = ((stop - start + 8) * 2.0**-51 + job.centres.n_columns * 2.0**-54) * (own + job.farthest)
-    ends = square_root(pair_of(max(second - error, 0.0), best + error))
-    margin = lane_of(ends, 0) * (2 - ROUNDING) - lane_of(ends, 1) * ROUNDING - UNDERFLOW
+    margin = second - best - 4 * error - UNDERFLOW  # Only its sign counts, unless labels expire.
+    if len(job.expiries):
+        margin = math.sqrt(max(second - error, 0.0)) * (2 - ROUNDING) - math.sqrt(best + error) * ROUNDING - UNDERFLOW
     if not margin > 0:
         last, best, margin = best + 2 * error + UNDERFLOW * UNDERFLOW, math.inf, 0.0
         for centre in range(job.n_centres):
@@ -132,7 +131,7 @@ def _estimate_squares(job: Labelling, row: int, squares: Float64s) -> float:
                 store(squares, first, load(squares, first) + load(job.by_column, column * pitch + first) * value)
         else:
             for centre in range(job.n_centres):
-                squares[centre] += job.centres.float64s[centre * points.n_columns + column] * value
+                squares[centre] += value_at(job.centres, centre * points.n_columns + column) * value
     sums = sums if len(job.by_column) else load(squares, 0)
     for first in range(0, pitch, LANES):
         store(squares, first, (load(job.lengths, first) + own) - (load(squares, first) if first else sums) * 2.0)

@@ -51,7 +51,7 @@ class Labelling(Struct):
     first_shard: int  # Those that the parts share out.
     stop_shard: int
     n_centres: int
-    centres: Points  # As float64.
+    centres: Points  # As float64, unless they are fixed.
     shifts: Float64s  # Per centre: its last move,
     drifts: Float64s
     is_stale: bool  # Whether `place` must treat even those that didn't move.
