@@ -37,14 +37,14 @@ from fastml._engines.distances.metrics import (
     add_gap,
     gather_strip,
     reach_of,
-    strip_totals,
+    totals_of_two,
 )
 from fastml._engines.distances.points import Points, coordinate, coordinates, prefetch_row
 from fastml._engines.distances.splitting import Splits, locate, parts_for, split
 
 _MAX_DEPTH = 32
 _QUERIES_AT_ONCE = 512
-_KEPT_LEAVES = 251  # A prime, as neighbouring leaves' numbers differ by powers of two.
+_KEPT_CELLS = 1 << 19  # Of strips, per thread.
 
 
 class KdTree(Struct):
@@ -94,9 +94,11 @@ class TreeIndex:
         sizes = {"point": (WIDE, "f8"), "nodes": (_MAX_DEPTH, "i8"), "gaps": (_MAX_DEPTH, "f8")}
         sizes |= {"totals": (self._leaf_size, "f8"), "rows": (self._leaf_size, "i4")}
         desks = [_Desk(**{name: padded(*size) for name, size in sizes.items()}) for _ in range(n_parts)]
+        leaf_cells = self._leaf_size * self.splits.points.n_columns
+        n_kept = min(_KEPT_CELLS // leaf_cells, 1024) - 3 | 1  # Neighbouring leaves' numbers differ by powers of two.
         for desk in desks:
-            desk.leaves = np.full(min(_KEPT_LEAVES, self.splits.n_leaves), -1)
-            desk.strips = np.empty(len(desk.leaves) * self._leaf_size * self.splits.points.n_columns)
+            desk.leaves = np.full(min(n_kept, self.splits.n_leaves), -1)
+            desk.strips = np.empty(len(desk.leaves) * leaf_cells)
         return _Walk(tree=self._tree, request=request, desks=as_records(desks))
 
 
@@ -204,15 +206,20 @@ def _is_worth_a_visit(tree: KdTree, collector: Collector, point: Float64s, node:
 def _scan_leaf(tree: KdTree, collector: Collector, desk: _Desk, leaf: int, bound: float, norm: int) -> None:
     splits, metric, width = tree.splits, tree.metric, tree.splits.points.n_columns
     start, size, least = splits.starts[leaf], splits.starts[leaf + 1] - splits.starts[leaf], floats(math.inf)
-    strips = desk.strips[leaf % _KEPT_LEAVES * tree.leaf_size * width :]
-    if desk.leaves[leaf % _KEPT_LEAVES] != leaf:
-        desk.leaves[leaf % _KEPT_LEAVES] = leaf
+    place = np.uint32(leaf) % np.uint32(len(desk.leaves))
+    strips = desk.strips[place * tree.leaf_size * width :]
+    if desk.leaves[place] != leaf:
+        desk.leaves[place] = leaf
+        for i in range(size):
+            prefetch_row(splits.points, splits.rows[start + i])
         for i in range(0, size, LANES):
             gather_strip(splits.points, splits.rows[start + i :], size - i, strips[i * width :])
-    for i in range(0, size, LANES):
-        totals = strip_totals(strips[i * width :], desk.point[:width], norm)
+    for i in range(0, size, 2 * LANES):  # Two strips share each step's overhead. An odd one goes twice.
+        other = min(i + LANES, size - 1 & -LANES)
+        totals, others = totals_of_two(strips[i * width :], strips[other * width :], desk.point[:width], norm)
         store(desk.totals, i, totals)
-        least = minimum(totals, least)
+        store(desk.totals, other, others)
+        least = minimum(others, minimum(totals, least))
     desk.n_measured += size
     if not mask_bits(least <= bound):
         return

@@ -230,7 +230,13 @@ def gather_strip(points: Points, rows: Int32s, count: int, strip: Float64s) -> N
 
 @helper
 def strip_totals(strip: Float64s, point: Float64s, norm: int) -> Vector:
-    totals = floats(0.0)
+    return totals_of_two(strip, strip, point, norm)[0]
+
+
+@helper
+def totals_of_two(strip: Float64s, other: Float64s, point: Float64s, norm: int) -> tuple[Vector, Vector]:
+    totals = others = floats(0.0)
     for column in range(len(point)):
         totals = add_gaps(totals, load(strip, column * LANES) - point[column], norm)
-    return totals
+        others = add_gaps(others, load(other, column * LANES) - point[column], norm)
+    return totals, others
