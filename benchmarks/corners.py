@@ -208,7 +208,8 @@ def first_use(name: str) -> None:
     """Print how long it takes."""
     (X, y, _), began = _problem(name, "float64", 3000, 20), time.perf_counter()
     model = _new("fastml", name).fit(X, y)
-    getattr(model, next((each for each in _METHODS if hasattr(model, each)), "get_params"))(X)
+    if methods := [each for each in _METHODS if hasattr(model, each)]:
+        getattr(model, methods[0])(X)
     print(time.perf_counter() - began)
 
 

@@ -233,7 +233,7 @@ def _plain_type(frame: Any) -> np.dtype[Any] | None:
 
 def _with_checked_indices(X: Any) -> Any:
     """Neither SciPy's conversions nor the kernels check them."""
-    if X.format in ("csr", "csc"):
+    if X.format in ("csr", "csc") and not _is_sound_csr(X):
         X = type(X)(X)  # The check may replace attributes.
         X.check_format(full_check=True)
     return X
@@ -250,7 +250,8 @@ def _has_missing(estimator: Any, X: Matrix) -> bool:
         if math.isfinite(np.add.reduce(values, axis=None)):
             return False
     extremes = np.array([np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None)])
-    assert_all_finite(extremes, allow_nan=True, estimator_name=type(estimator).__name__, input_name="X")
+    if np.isinf(extremes).any():
+        assert_all_finite(extremes, allow_nan=True, estimator_name=type(estimator).__name__, input_name="X")
     return True
 
 

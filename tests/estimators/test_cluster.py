@@ -13,7 +13,11 @@ from tests.support import CLUSTERERS
 
 X = naive.hard_table("normal", 3000, 5, 0)
 WEIGHTS = np.random.default_rng(0).uniform(0.1, 3, len(X))
-every_form = pytest.mark.parametrize("convert", [np.asarray, scipy.sparse.csr_array])
+
+
+def every_form(test):
+    forms = pytest.mark.parametrize("convert", [np.asarray, scipy.sparse.csr_array])
+    return pytest.mark.usefixtures("_stays_sparse")(forms(test))
 
 
 @every_form
@@ -173,6 +177,15 @@ def test_predict_names_what_is_not_finite(convert, n_rows, k, dtype, value, mess
     for method in (model.predict, model.score):
         with pytest.raises(ValueError, match=message):
             method(convert(rows))
+
+
+def test_a_well_filled_sparse_table_gives_the_dense_model():
+    rows, seen = scipy.sparse.csr_array(X * (X > 0.5)), []
+    dense, sparse = (KMeans(12, random_state=0).fit(each) for each in (rows.toarray(), rows))
+    assert_array_equal(sparse.cluster_centers_, dense.cluster_centers_)
+    assert_array_equal(sparse.predict(rows), dense.labels_)
+    KMeans(2, init=lambda given, k, **_: seen.append(given) or X[:k], n_init=1).fit(rows)
+    assert scipy.sparse.issparse(seen[0])
 
 
 def test_few_sparse_rows_equal_the_batch():

@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
 from sklearn.linear_model import Ridge
 
 from fastml.ensemble import BaggingRegressor, HistGradientBoostingRegressor, RandomForestRegressor
 from fastml.metrics import pairwise_distances
 from fastml.neighbors import NearestNeighbors
+from fastml.svm import SVR
 from fastml.tree import DecisionTreeRegressor
 from tests.support import EVERY_KIND, table
 
@@ -49,3 +51,18 @@ def test_too_many_other_rows(call):
 def test_results_that_no_memory_holds(call):
     with pytest.raises(MemoryError, match="GB are free"):
         call(np.arange(1e6)[:, None])
+
+
+@pytest.mark.parametrize(
+    ("kind", "limit", "message"),
+    [
+        (DecisionTreeRegressor, "trees.encoding._MOST_SPARSE_VALUES", "distinct values"),
+        (SVR, "svm.functions._MOST_PER_CHUNK", "too many stored values"),
+    ],
+)
+def test_too_many_sparse_values(kind, limit, message, monkeypatch):
+    rows = scipy.sparse.random_array((40, 5000), density=0.01, format="csr", rng=0)
+    monkeypatch.setattr(f"fastml._engines.{limit}", 1000)
+    kind().fit(rows[:8], Y[:8])
+    with pytest.raises(ValueError, match=message):
+        kind().fit(rows, Y)

@@ -38,7 +38,7 @@ def conditional(distances: NDArray[np.float64], perplexity: float, n_threads: in
 
 def as_graph(shares: NDArray[np.float32], neighbours: NDArray[Any], n_columns: int) -> Any:
     starts = np.arange(len(shares) + 1) * shares.shape[1]
-    index_type = np.int32 if 2 * shares.size < 2**31 else np.int64
+    index_type = scipy.sparse.get_index_dtype(maxval=2 * shares.size)
     parts = shares.ravel(), neighbours.astype(index_type).ravel(), starts.astype(index_type)
     return scipy.sparse.csr_array(parts, (len(shares), n_columns))
 

@@ -27,6 +27,7 @@ LINEAR, POLYNOMIAL, RBF, SIGMOID, PRECOMPUTED = range(5)
 GRAIN = 64  # Chunks are a multiple of this, and so of any vector or panel.
 _FAR = 1e5  # From a product of rows this long, a small distance would lose too many digits.
 _DENSE_CHUNK, _MOST_SPARSE_CHUNKS, _LEAST_SPARSE_CHUNK = 128, 16, 1024
+_MOST_PER_CHUNK = 2**31 - 1  # Of stored values, which `list_starts` count in int32.
 _DENSE_ENOUGH = 1 / 16
 _CELLS_WORTH_A_THREAD = 1 << 15
 
@@ -171,7 +172,7 @@ class Space:
             lengths = np.diff(self.X.indptr)
             sizes = np.pad(lengths[rows], (0, -len(rows) % chunk)).reshape(-1, chunk).sum(axis=1)
             side.bases = np.append(0, np.cumsum([np.sort(lengths)[-chunk:].sum()] * n_chunks if may_change else sizes))
-            if np.diff(side.bases).max(initial=0) >= 2**31:  # `list_starts` count within a chunk.
+            if np.diff(side.bases).max(initial=0) > _MOST_PER_CHUNK:
                 raise ValueError("X has too many stored values for a kernel machine. Use LinearSVC.")
             side.values, side.places = new_values(side.bases[-1], is_single), np.empty(side.bases[-1], np.int32)
             side.list_starts = np.empty(n_chunks * (self.frame.n_numbers + 1), np.int32)

@@ -16,6 +16,7 @@ from fastml._engines.trees.state import NO_KEY, Column, Table
 
 _ROW_SHARE = 32  # A node with less than one in this many rows reads the copy by row.
 _WORD = 4  # Keys are read and written four bytes at a time, so their buffers end in spare bytes.
+_MOST_SPARSE_VALUES = 2**31  # Their ranks are int32.
 _LONG_COLUMN = 1 << 13
 _CELLS_PER_BLOCK = 1 << 16
 
@@ -101,7 +102,7 @@ def encode_sparse(X: scipy.sparse.csc_array, by_row: scipy.sparse.csr_array, by_
     with_zeros = np.flatnonzero(n_stored < n_rows)
     # All columns are ranked at once, as there may be millions: by value, then by (column, value).
     (value_ranks,), values, _ = rank_values(np.concatenate([X.data, np.zeros(len(with_zeros))]))
-    if len(values) > 2**31:
+    if len(values) > _MOST_SPARSE_VALUES:
         raise ValueError("A sparse X may hold at most 2**31 distinct values.")
     features = np.concatenate([np.arange(n_features).repeat(n_stored), with_zeros])
     pairs, keys = np.unique(features * len(values) + value_ranks, return_inverse=True)

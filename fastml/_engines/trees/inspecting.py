@@ -17,7 +17,7 @@ def decision_paths(tree: Tree, leaves: NDArray[np.int64]) -> scipy.sparse.csr_ar
     starts = np.append(0, np.cumsum(node_depths(tree)[leaves] + 1, dtype=np.int64))
     visited = np.empty(starts[-1], np.int32)
     _list_ancestors(tree.nodes, np.ascontiguousarray(leaves), visited)
-    starts = starts.astype(np.int32 if starts[-1] < 2**31 else np.int64)
+    starts = starts.astype(scipy.sparse.get_index_dtype(maxval=starts[-1]))
     return scipy.sparse.csr_array((np.ones(len(visited), np.intp), visited, starts), (len(leaves), len(tree.nodes)))
 
 

@@ -161,5 +161,6 @@ def _readable_blocks(X: Matrix, densifies: bool) -> Iterator[tuple[int, Matrix]]
         return
     dtype = np.float32 if np.can_cast(X.dtype, np.float32) else np.float64
     for rows in slices(X.shape[0], X.shape[1], _CONVERTED_CELLS):
-        some = X[rows].astype(dtype)
+        some = X if rows.stop - rows.start == X.shape[0] else X[rows]  # Slicing copies a sparse table.
+        some = some.astype(dtype, copy=is_dense)
         yield rows.start, some if is_dense else some.toarray()
