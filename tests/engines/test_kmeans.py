@@ -94,11 +94,16 @@ def test_lloyd_equals_numpy(form, seed, name, width, k, is_weighted):
 @every_form
 @given(seed=seeds, name=without_ties, width=widths, k=st.integers(1, 25), is_weighted=st.booleans())
 def test_seeds_equal_numpy(form, seed, name, width, k, is_weighted):
-    assume(name not in ("timestamps", "tails", "outliers", "scales") or is_weighted)  # Two lone rows would tie.
     X = naive.hard_table(name, 700, width, seed)
     weights = np.random.default_rng(seed).uniform(-0.2, 1, 700).clip(0) if is_weighted else np.ones(700)
     found = kmeans_plus_plus(table_of(X, weights if is_weighted else None, form), k, np.random.RandomState(seed))
-    assert_array_equal(found, naive.greedy_seeds(X, k, weights, np.random.RandomState(seed)))
+    expected = naive.greedy_seeds(X, k, weights, np.random.RandomState(seed))
+    if len(differences := np.flatnonzero(found != expected)):  # Two lone rows gain the same, so rounding decides.
+        before = naive.distances(X[found[: differences[0]]], X, "sqeuclidean").min(axis=0)
+        rivals = naive.distances(X[[found[differences[0]], expected[differences[0]]]], X, "sqeuclidean")
+        gains = (before - np.minimum(rivals, before)) @ weights
+        assert not is_weighted
+        assert_allclose(gains[0], gains[1], rtol=1e-13)
 
 
 def test_more_trials_than_one_vector_holds():
