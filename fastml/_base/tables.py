@@ -88,12 +88,13 @@ def _is_sound_csr(X: Any) -> bool:
         and columns.shape == X.data.shape == (starts[-1],)
         and (starts[:-1] <= starts[1:]).all()
         and columns.dtype.kind == starts.dtype.kind == "i"
+        and columns.itemsize >= 4  # Or a negative one could pass the next test.
         and columns.view(f"u{columns.itemsize}").max(initial=0) < X.shape[1]
     )
 
 
 def _canonical(X: Matrix) -> Matrix:
-    """SciPy's own test mispredicts the end of each short row."""
+    """Return X, or a copy whose indices rise in each row. SciPy's own test mispredicts the end of each short row."""
     rises = np.ones(len(X.indices) + 1, bool)
     np.less(X.indices[:-1], X.indices[1:], out=rises[1:-1])
     rises[X.indptr] = True
@@ -159,7 +160,7 @@ def check_size(X: Any) -> None:
 
 def check_sides(*sides: int) -> None:
     if max((0, *sides)) > MAX_SIDE:
-        raise ValueError(f"X has a side of {max(sides)}, but at most {MAX_SIDE} rows and columns are supported.")
+        raise ValueError(f"X has {max(sides)} rows or columns, but at most {MAX_SIDE} rows and columns are supported.")
 
 
 def _is_plain_array(X: Any) -> bool:

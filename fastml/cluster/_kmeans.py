@@ -21,6 +21,8 @@ from fastml._engines.kmeans.table import Table
 from fastml._sklearn_bridge import StrOptions, validates_parameters
 from fastml.cluster._base import BaseKMeans
 
+_MOST_COPIED_CELLS = 1 << 27
+
 
 class KMeans(BaseKMeans):
     """K-means clustering, with the decisions that float64 direct differences give.
@@ -91,21 +93,22 @@ class KMeans(BaseKMeans):
 
     def _fit(self, X: Any, sample_weight: Any, progress: Progress) -> None:
         rows, weights = self._read_training_rows(X, sample_weight)
-        if _is_faster_dense(rows) and not callable(self.init):
-            rows = rows.toarray()
-        table = Table(rows, weights, thread_count(None))
+        is_copied = _is_faster_dense(rows) and not callable(self.init)
+        table = Table(rows.toarray() if is_copied else rows, weights, thread_count(None))
         random = check_random_state(self.random_state)
 
         def keep(model: Self, state: tuple[NDArray[np.float64], int]) -> None:
             model.cluster_centers_, model.n_iter_ = state[0].astype(result_type(X)), state[1]
             model.labels_, model.inertia_ = label_rows(
-                table.X, model.cluster_centers_, table.n_threads, measures=True, weights=table.weights
+                rows, model.cluster_centers_, table.n_threads, measures=True, weights=weights
             )
 
         tolerance = self.tol * table.mean_variance()
         self._run_starts(
             lambda: Clusters(table, self._start_from(table, random)), tolerance, result_type(X), progress, keep
         )
+        if is_copied:  # The labels must be those that `predict` gives, which rounds sparse rows' ties in its own way.
+            keep(self, (self.cluster_centers_, self.n_iter_))
 
     def _run_starts(
         self, new_clusters: Callable[[], Any], tolerance: float, dtype: type, progress: Progress, keep: Keep | None
@@ -129,7 +132,8 @@ class KMeans(BaseKMeans):
 
 def _is_faster_dense(X: Matrix) -> bool:
     """Such sparse tables take two to five times as long as their dense copies."""
-    return is_well_filled(X) and (X.shape[1] <= 32 or is_well_filled(X, 1 / 4))
+    is_affordable = X.shape[0] * X.shape[1] <= _MOST_COPIED_CELLS
+    return is_affordable and is_well_filled(X) and (X.shape[1] <= 32 or is_well_filled(X, 1 / 4))
 
 
 def _is_renaming(labels: NDArray[np.int32] | None, others: Any) -> bool:

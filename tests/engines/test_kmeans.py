@@ -6,6 +6,7 @@ import scipy.sparse
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial.distance import cdist
 
 from fastml._engines.distances.codes import FLOATS
 from fastml._engines.distances.matrix import all_distances
@@ -132,3 +133,12 @@ def test_threads_change_no_bit_and_coarse_codes_are_refined(name, is_refined):
         )
         assert (table.rows.form.precision == FLOATS) == is_refined
         np.testing.assert_equal(outcomes[-1], outcomes[0])
+
+
+def test_threads_share_wide_sparse_centres_without_changing_a_bit():
+    X, outcomes = scipy.sparse.random_array((600, 6000), density=0.01, format="csr", rng=0), []
+    for n_threads in (1, 2, 3):
+        found = run_lloyd(Clusters(Table(X, None, n_threads), X[:29].toarray()), 4, 0.0, float, None)
+        outcomes.append(found)
+        np.testing.assert_equal(found, outcomes[0])
+    assert_allclose(found.inertia, cdist(X.toarray(), found.centres, "sqeuclidean").min(axis=1).sum())

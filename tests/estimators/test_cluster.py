@@ -188,6 +188,13 @@ def test_a_well_filled_sparse_table_gives_the_dense_model():
     assert scipy.sparse.issparse(seen[0])
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_labels_of_sparse_flags_are_the_predictions(seed):
+    rows = scipy.sparse.csr_array(np.random.default_rng(seed).random((200, 20)) < 0.2, dtype=float)
+    model = KMeans(60, max_iter=1, random_state=0).fit(rows)
+    assert_array_equal(model.labels_, model.predict(rows))
+
+
 def test_few_sparse_rows_equal_the_batch():
     rows = scipy.sparse.random_array((300, 2000), density=0.01, format="csr", rng=0)
     model = KMeans(9, random_state=0).fit(rows)

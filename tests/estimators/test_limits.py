@@ -66,3 +66,12 @@ def test_too_many_sparse_values(kind, limit, message, monkeypatch):
     kind().fit(rows[:8], Y[:8])
     with pytest.raises(ValueError, match=message):
         kind().fit(rows, Y)
+
+
+@pytest.mark.parametrize("kind", [DecisionTreeRegressor, SVR])
+def test_indices_that_overflowed_a_narrow_type(kind):
+    rows = scipy.sparse.eye_array(40, 40_000, k=35_000, format="csr")
+    model = kind().fit(rows, Y)
+    rows.indices = rows.indices.astype(np.int16)
+    with pytest.raises(ValueError, match="indices"):
+        model.predict(rows)

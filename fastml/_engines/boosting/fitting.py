@@ -79,7 +79,6 @@ class Boosting:
 def _copy_tree(output: Output) -> Tree:
     n_nodes = output.n_nodes
     return Tree(
-        # Copying records field by field would be slow.
         nodes=joined_nodes(output.nodes[:n_nodes]),
         values=output.values[:n_nodes].copy(),
         counts=output.counts[:n_nodes].copy(),

@@ -95,7 +95,7 @@ class TreeIndex:
         sizes |= {"totals": (self._leaf_size, "f8"), "rows": (self._leaf_size, "i4")}
         desks = [_Desk(**{name: padded(*size) for name, size in sizes.items()}) for _ in range(n_parts)]
         leaf_cells = self._leaf_size * self.splits.points.n_columns
-        n_kept = min(_KEPT_CELLS // leaf_cells, 1024) - 3 | 1  # Neighbouring leaves' numbers differ by powers of two.
+        n_kept = min(_KEPT_CELLS // leaf_cells, 1021) | 1  # Odd, as neighbours' numbers differ by powers of two.
         for desk in desks:
             desk.leaves = np.full(min(n_kept, self.splits.n_leaves), -1)
             desk.strips = np.empty(len(desk.leaves) * leaf_cells)

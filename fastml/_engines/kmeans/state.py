@@ -54,7 +54,7 @@ class Labelling(Struct):
     centres: Points  # As float64, unless they are fixed.
     shifts: Float64s  # Per centre: its last move,
     drifts: Float64s
-    is_stale: bool  # Whether `place` must treat even those that didn't move.
+    is_stale: bool  # For dense rows: whether `place` must treat even those that didn't move.
     is_too_coarse: bool  # Whether finer codes would pay.
     farthest: float  # The largest squared distance of a centre from the frame's.
     labels: Int32s

@@ -94,11 +94,10 @@ class Table:
         return count_parts(self.n_threads, n_centres // least, n_centres * self.X.shape[1] // _CELLS_WORTH_A_THREAD)
 
     def cover(self, squared_radius: float) -> None:
-        """Code the rows, in a frame that reaches at least this far from its centre."""
+        """Code dense rows, in a frame that reaches at least this far from its centre."""
         self.radius = max(self.radius, check_size(math.sqrt(squared_radius)) * ROUNDING + UNDERFLOW)
-        if self.is_dense:
-            self.rows.frame.scale = _LENGTHS[self.rows.form.precision] / self.radius
-            run_parallel(_encode, self.rows, self.rows.n_parts)
+        self.rows.frame.scale = _LENGTHS[self.rows.form.precision] / self.radius
+        run_parallel(_encode, self.rows, self.rows.n_parts)
 
     def refine(self) -> bool:
         """Go over to float32 codes, as when outliers have made whole numbers too coarse; return whether it did."""
