@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from fastml._core.jit import kernel
 from fastml._core.memory import Float64s, Int32s, Int64s, Records, Struct
-from fastml._core.random import random_bits
+from fastml._engines.trees.ranking import number_distinct
 from fastml._engines.trees.store import (
     FEATURE_MASK,
     HAS_LARGE_SET,
@@ -119,30 +119,13 @@ def _pack(array: NDArray[Any]) -> Packed:
                 array = narrow
                 break
     if array.itemsize > 1 and array.size > 64:
-        values, codes = np.ascontiguousarray(array, np.float64), np.empty(array.shape, np.int32)
-        firsts = np.empty(min(array.size * 3 // 4, _MOST_DISTINCT), np.int64)
-        slots = np.full(2 << len(firsts).bit_length(), -1, np.int32)
-        if count := _number_distinct(values.view(np.int64), slots, firsts, codes):
+        most = min(array.size * 3 // 4, _MOST_DISTINCT)
+        codes, firsts = number_distinct(np.ascontiguousarray(array, np.float64), most)
+        if count := len(firsts):
             code_type = np.min_scalar_type(count)
             if count * array.itemsize + array.size * code_type.itemsize < 0.75 * array.nbytes:
-                return codes.astype(code_type), array.take(firsts[:count])
+                return codes.astype(code_type), array.take(firsts)
     return array
-
-
-@kernel
-def _number_distinct(bits: Int64s, slots: Int32s, firsts: Int64s, codes: Int32s) -> int:
-    """Number the values as they first appear. Return their count, or 0 if `firsts` has no room for all."""
-    count, mask = 0, len(slots) - 1
-    for index in range(len(bits)):
-        slot = random_bits(0, bits[index]) & mask
-        while slots[slot] >= 0 and bits[firsts[slots[slot]]] != bits[index]:
-            slot = slot + 1 & mask
-        if slots[slot] < 0:
-            if count == len(firsts):
-                return 0
-            slots[slot], firsts[count], count = count, index, count + 1
-        codes[index] = slots[slot]
-    return count
 
 
 def unpack_array(packed: Packed, dtype: type[np.generic]) -> NDArray[Any]:

@@ -16,7 +16,6 @@ MAX_KEY = 2**30
 _FEW_VALUES = 4096  # Up to here, hashing finds a column's distinct values faster than sorting.
 _SIGN = -(2**63)
 _NAN_ORDER = 0x7FF8 << 48
-_EMPTY = -1
 
 
 class Ranking(NamedTuple):
@@ -30,12 +29,18 @@ class Ranking(NamedTuple):
 def rank_values(values: NDArray[Any]) -> Ranking:
     """Rank one long column. Most have few distinct values, and then only those need sorting."""
     values = np.ascontiguousarray(values, np.float64)
-    codes, distinct = np.empty((1, len(values)), np.int32), np.empty(_FEW_VALUES)
-    n_distinct = _hash_values(values, np.full(8 * _FEW_VALUES, _EMPTY, np.int32), codes, distinct)
-    if n_distinct < 0:
+    codes, firsts = number_distinct(values, _FEW_VALUES)
+    if not len(firsts):
         return rank_columns(values[None])
-    ranking = rank_columns(distinct[None, :n_distinct])
-    return ranking._replace(ranks=ranking.ranks.take(codes))
+    ranking = rank_columns(values[None, firsts])
+    return ranking._replace(ranks=ranking.ranks.take(codes[None]))
+
+
+def number_distinct(values: NDArray[np.float64], most: int) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+    """Number contiguous values by their bits. Also return where each number first stands, or nothing if over `most`."""
+    codes, firsts = np.empty(values.shape, np.int32), np.empty(most, np.int64)
+    slots = np.full(4 << most.bit_length(), -1, np.int32)
+    return codes, firsts[: _number_distinct(values.view(np.int64), slots, firsts, codes)]
 
 
 def rank_columns(columns: NDArray[Any]) -> Ranking:
@@ -85,24 +90,6 @@ def _order_of(value: float) -> int:
 
 
 @kernel
-def _hash_values(values: Float64s, slots: Int32s, codes: Int32s, distinct: Float64s) -> int:
-    """Number the values by first appearance; return their count, or -1 if they overflow `distinct`."""
-    n_distinct, mask = 0, len(slots) - 1
-    for row in range(len(values)):
-        order = _order_of(values[row])
-        slot = random_bits(order, 0) & mask
-        while slots[slot] != _EMPTY and _order_of(distinct[slots[slot]]) != order:
-            slot = slot + 1 & mask
-        if slots[slot] == _EMPTY:
-            if n_distinct == len(distinct):
-                return -1
-            slots[slot], distinct[n_distinct] = n_distinct, values[row]
-            n_distinct += 1
-        codes[row] = slots[slot]
-    return n_distinct
-
-
-@kernel
 def _tag_rows(columns: Float64s, n_values: int, tagged: Int64s) -> None:
     """Put each row's number under those leading bits of its value that vary in the column."""
     row_mask = (1 << bit_length(n_values)) - 1
@@ -132,3 +119,19 @@ def _number_in_order(
             ranks[start + row], distinct[starts[column] + rank], previous = rank, values[row], current
         starts[column + 1] = starts[column] + rank + 1
     return len(starts) - 1
+
+
+@kernel
+def _number_distinct(bits: Int64s, slots: Int32s, firsts: Int64s, codes: Int32s) -> int:
+    """Number the values as they first appear. Return their count, or 0 if `firsts` has no room for all."""
+    count, mask = 0, len(slots) - 1
+    for index in range(len(bits)):
+        slot = random_bits(0, bits[index]) & mask
+        while slots[slot] >= 0 and bits[firsts[slots[slot]]] != bits[index]:
+            slot = slot + 1 & mask
+        if slots[slot] < 0:
+            if count == len(firsts):
+                return 0
+            slots[slot], firsts[count], count = count, index, count + 1
+        codes[index] = slots[slot]
+    return count
