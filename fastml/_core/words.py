@@ -171,14 +171,10 @@ def _packer(bits: int) -> Any:
 pack_bytes, pack_shorts, pack_singles = map(_packer, (8, 16, 32))
 
 
-@intrinsic
-def word_of_single(typing: Any, value: Any) -> Any:
+@helper
+def word_of_single(value: float) -> int:
     """Return the bits of the nearest float32."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.sext(builder.bitcast(builder.fptrunc(values[0], _FLOAT), INT32), ir.IntType(64))
-
-    return types.int64(types.float64), emit
+    return np.int64(float_to_bits(np.float32(value)))  # type: ignore[return-value]
 
 
 @helper

@@ -108,7 +108,7 @@ class KMeans(BaseKMeans):
             lambda: Clusters(table, self._start_from(table, random)), tolerance, result_type(X), progress, keep
         )
         if is_copied:  # The labels must be those that `predict` gives, which rounds sparse rows' ties in its own way.
-            keep(self, (self.cluster_centers_, self.n_iter_))
+            self.labels_ = label_rows(rows, self.cluster_centers_, table.n_threads)[0]
 
     def _run_starts(
         self, new_clusters: Callable[[], Any], tolerance: float, dtype: type, progress: Progress, keep: Keep | None

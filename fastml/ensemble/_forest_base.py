@@ -138,7 +138,7 @@ class BaseForest(Reporting, GrowingEnsemble, MetaEstimatorMixin, TreeModel):
             "kept_rows": training.kept_rows,
             "n_given": len(training.y),
         }
-        template = self._member_template(training)
+        template, bootstrap = self._member_template(training), bootstrap_of(sampling)
 
         def keep(model: Self, trees: list[Tree]) -> None:
             pairs = zip(seeds, trees, strict=False)
@@ -151,8 +151,7 @@ class BaseForest(Reporting, GrowingEnsemble, MetaEstimatorMixin, TreeModel):
             self._rules(problem, is_random=self.estimator_.splitter == "random", is_exact=False),
             seeds,
             n_threads=self._n_threads(),
-            bootstrap=bootstrap_of(sampling),
-            balances_samples=self._balances_samples(),
+            bootstrap=bootstrap and bootstrap._replace(balances_classes=self._balances_samples()),
             ccp_alpha=self.ccp_alpha,
             report=progress.start(len(seeds), "tree", keep),
         )

@@ -19,7 +19,7 @@ from fastml._base.targets import encode_labels, read_targets
 from fastml._base.tree_backed import count_features
 from fastml._base.tree_models import TREE_CONSTRAINTS
 from fastml._core.threads import thread_count
-from fastml._engines.forests.filling import ROWS_WORTH_A_THREAD, Grove, Guide, grow_grove
+from fastml._engines.forests.filling import ROWS_WORTH_A_THREAD, Grove, Growth, Guide, grow_grove
 from fastml._sklearn_bridge import Interval, StrOptions, validates_parameters, wants_pandas
 from fastml.impute._writing import NUMBERS, columns_in, kind_of, with_gaps_filled
 
@@ -150,11 +150,12 @@ class ProximityImputer(OneToOneFeatureMixin, TransformerMixin, Reporting):
             if len(known) > 1 and len(known[j]) and np.ptp(known[j] / 2)
         ]
         random = check_random_state(self.random_state)
-        options = {
-            "max_features": count_features(self.max_features, max(len(known) - 1, 1)),
-            "min_samples_leaf": auto_leaf if self.min_samples_leaf == "auto" else self.min_samples_leaf,
-            "n_threads": n_threads,
-        }
+        growth = Growth(
+            n_categories,
+            max_features=count_features(self.max_features, max(len(known) - 1, 1)),
+            min_samples_leaf=auto_leaf if self.min_samples_leaf == "auto" else self.min_samples_leaf,
+            n_threads=n_threads,
+        )
 
         incomplete, last = [j for j in varying if n_gaps[j]], np.inf
         complete = [j for j in varying if not (n_gaps[j] or self.skip_complete)]
@@ -168,7 +169,7 @@ class ProximityImputer(OneToOneFeatureMixin, TransformerMixin, Reporting):
             n_grown, rows = n_grown + 1, np.flatnonzero(~is_missing[:, column])
             own_guide = guide and Guide(guide.numbers[rows], guide.classes[rows])
             seeds = random.randint(MAX_SEED, size=self.n_estimators).tolist()
-            return grow_grove(table.T.take(rows, axis=1).T, column, n_categories, own_guide, seeds, **options)
+            return grow_grove(table.T.take(rows, axis=1).T, column, own_guide, seeds, growth)
 
         self._groves, estimates = {column: [] for column in incomplete}, dict.fromkeys(incomplete)
         for self.n_iter_ in range(1, self.max_iter + 1):  # noqa: B020

@@ -11,7 +11,7 @@ from scipy.spatial.distance import cdist
 from fastml._engines.distances.codes import FLOATS
 from fastml._engines.distances.matrix import all_distances
 from fastml._engines.distances.metrics import SQUARED
-from fastml._engines.kmeans.assigning import Assignment
+from fastml._engines.kmeans.assigning import new_assignment
 from fastml._engines.kmeans.lloyd import Clusters, run_lloyd
 from fastml._engines.kmeans.predicting import label_rows
 from fastml._engines.kmeans.screening import UNCLEAR, screen_rows
@@ -36,7 +36,7 @@ def table_of(X, weights, form, n_threads=2):
 @given(seed=seeds, name=st.sampled_from(naive.TABLES), width=widths, dtype=dtypes, k=st.integers(1, 140))
 def test_labels_follow_any_moves_of_the_centres(form, seed, name, width, dtype, k):
     X, random = naive.hard_table(name, 500, width, seed, dtype), np.random.default_rng(seed)
-    assignment, centres = Assignment(table_of(X, None, form), k, is_repeated=True), X[:k].astype(float)
+    assignment, centres = new_assignment(table_of(X, None, form), k, is_repeated=True), X[:k].astype(float)
     for size in (0, 1e-3, 1e-9, 0.3, 0, 5, 1e-2):
         centres += size * (random.random((k, 1)) < 0.5) * (X[random.integers(500, size=k)] - centres)
         before = assignment.labels.copy()
@@ -52,7 +52,7 @@ def test_labels_follow_any_moves_of_the_centres(form, seed, name, width, dtype, 
 @given(seed=seeds, width=widths, k=st.integers(2, 140))
 def test_exact_ties_of_sparse_rows_go_to_the_lower_centre(seed, width, k):
     X = naive.hard_table("grid", 500, width, seed, "f8")
-    assignment = Assignment(table_of(X, None, "sparse"), k)
+    assignment = new_assignment(table_of(X, None, "sparse"), k)
     assignment.move_to(X[:k] / 4)
     assignment.update()
     assert_array_equal(assignment.labels, np.square(X[:, None] - X[:k] / 4).sum(axis=2).argmin(axis=1))
@@ -115,7 +115,7 @@ def test_more_trials_than_one_vector_holds():
 
 def test_a_huge_row_leaves_no_trace_in_a_sum():
     X, centres = np.array([[0.1], [1e15], [0.2], [2e15]]), np.array([[0.0], [3e15]])
-    sums = Sums(assignment := Assignment(Table(X, None, 1), 2))
+    sums = Sums(assignment := new_assignment(Table(X, None, 1), 2))
     for second in (3e15, 1.5e15):
         assignment.move_to(np.array([[0.0], [second]]))
         sums.follow(assignment.update())

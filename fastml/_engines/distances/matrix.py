@@ -12,6 +12,7 @@ from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.memory import Float64s, Int32s, Records, Routine, Struct, as_records, invoke
 from fastml._core.rows import load_floats, round_up, store_some
 from fastml._core.simd import (
+    LANE_BITS,
     LANES,
     Vector,
     floats,
@@ -26,6 +27,7 @@ from fastml._core.simd import (
     where,
 )
 from fastml._core.threads import batches, count_parts, part_between, run_parallel
+from fastml._core.tile import HEIGHT, register_tile
 from fastml._core.words import pack_singles
 from fastml._engines.distances.collecting import Request
 from fastml._engines.distances.metrics import (
@@ -36,20 +38,21 @@ from fastml._engines.distances.metrics import (
     SQUARED,
     WIDE,
     Metric,
-    add_terms,
+    add_narrow_terms,
+    add_wide_terms,
     cosines_from_dots,
-    gather_strip,
+    gather_column,
     new_metric,
 )
-from fastml._engines.distances.points import Matrix, Points, as_points, values_at
+from fastml._engines.distances.points import Matrix, Points, as_points, value_at
 from fastml._engines.distances.sparse import SparseIndex
 
 _CELLS_PER_CALL = 1 << 27
 _CELLS_WORTH_A_THREAD = 1 << 16
-_MOST_QUERIES, _QUERY_CELLS = 256, 1 << 16  # So many queries share the cost of gathering a strip.
-_SEGMENT = 256  # So many columns stay in the cache while they are read once per lane.
+_MOST_QUERIES, _QUERY_CELLS = 256, 1 << 17  # So many queries share the cost of gathering a strip (see `kdtree`).
 _CHUNK_CELLS = 4096  # Rows are met this much at a time, to stay in the cache for the next queries.
-_HEIGHT = 4  # So many queries meet a strip (see `kdtree`) at once.
+_FEWEST_QUERIES, _MOST_COLUMNS = 16, 1 << 16  # For strips.
+_COLUMNS_WORTH_A_MIRROR = 24  # With fewer, copying a distance takes as long as measuring it.
 
 
 class _Desk(Struct):
@@ -68,6 +71,8 @@ class _Filling(Struct):
     n_parts: int
     n_at_once: int  # Queries,
     chunk: int  # and rows.
+    is_mirrored: bool  # The queries are the rows, and each pair is measured once.
+    has_strips: bool
     desks: Records[_Desk]
     meet: Routine
     float64s: Float64s  # The output is one of these two.
@@ -105,16 +110,18 @@ def all_distances(queries: Matrix, X: Matrix, kind: int, p: float, dtype: Any, n
     (n_rows, n_columns), n_queries, normalises = X.shape, len(queries), kind == COSINE
     n_parts, ranges = _share_out(n_queries, X, n_threads)
     distances, chunk = np.empty((n_queries, n_rows), dtype), round_up(min(max(_CHUNK_CELLS // n_columns, 1), n_rows))
-    n_at_once = min(max(_QUERY_CELLS // n_columns & -_HEIGHT, 4 * _HEIGHT), _MOST_QUERIES, n_queries)
+    n_at_once = min(max(_QUERY_CELLS // n_columns & -HEIGHT, _FEWEST_QUERIES), _MOST_QUERIES, n_queries)
     job = _Filling(metric=new_metric(kind, n_columns, p), n_parts=n_parts, chunk=chunk, n_at_once=n_at_once)
     job.queries, job.points = as_points(queries, normalises), as_points(X, normalises)
     if distances.itemsize == 4:
         job.float32s = distances.view(np.int32)
     else:
         job.float64s = distances
-    has_strips = kind != MINKOWSKI and n_queries >= 4 * _HEIGHT and 2 * n_rows > LANES and n_columns <= _QUERY_CELLS
-    job.meet, width = (_STRIP_MEETERS[kind], n_columns) if has_strips else (_meet_rows, 0)
-    sizes = {"queries": (n_at_once + _HEIGHT) * width, "strips": chunk * width, "sums": chunk + _HEIGHT * LANES * LANES}
+    job.is_mirrored = queries is X and n_columns >= _COLUMNS_WORTH_A_MIRROR
+    fills_strips = n_queries >= _FEWEST_QUERIES and 2 * n_rows > LANES
+    job.has_strips = fills_strips and kind != MINKOWSKI and n_columns <= _MOST_COLUMNS
+    job.meet, width = (_STRIP_MEETERS[kind, n_columns >= WIDE], n_columns) if job.has_strips else (_meet_rows, 0)
+    sizes = {"queries": (n_at_once + HEIGHT) * width, "strips": chunk * width, "sums": chunk + HEIGHT * LANES * LANES}
     job.desks = as_records(
         [
             _Desk(rows=padded(chunk, np.int32), **{name: padded(size, np.float64) for name, size in sizes.items()})
@@ -129,13 +136,39 @@ def all_distances(queries: Matrix, X: Matrix, kind: int, p: float, dtype: Any, n
 @kernel
 def _fill(job: _Filling, part: int) -> None:
     n_rows, desk = job.points.n_rows, job.desks[part]
-    first_query, stop = part_between(job.start, job.stop, part, job.n_parts)
-    for start in range(first_query, stop, job.n_at_once):
+    first_query, last = part_between(job.start, job.stop, part, job.n_parts)
+    for start in range(first_query, last, job.n_at_once):
+        stop = min(start + job.n_at_once, last)
+        if job.has_strips:
+            _copy_queries(job.queries, start, stop, desk.queries)
         for first in range(0, n_rows, job.chunk):
             size = min(job.chunk, n_rows - first)
+            # Around a circle, one row of any pair is at most half way ahead of the other. So all have equal work.
+            if job.is_mirrored and (first + size - 1 - start) % n_rows >= stop - start + size + n_rows // 2:
+                continue
             for i in range(0, size, LANES):
                 store(desk.rows, i, minimum(lane_numbers() + (first + i), n_rows - 1))
-            invoke(job.meet, job, desk, start, min(start + job.n_at_once, stop), desk.rows[:size])
+            invoke(job.meet, job, desk, start, stop, desk.rows[:size])
+            for row in range(first, first + size if job.is_mirrored else 0):
+                _mirror(job.float64s, n_rows, row, start, stop)
+                _mirror(job.float32s, n_rows, row, start, stop)
+
+
+@helper
+def _mirror(distances: Float64s | Int32s, n_rows: int, row: int, start: int, stop: int) -> None:
+    """Another thread may write here too, but only the same bits."""
+    for query in range(start, stop if len(distances) else 0):
+        distances[row * n_rows + query] = distances[query * n_rows + row]
+
+
+@helper
+def _copy_queries(queries: Points, start: int, stop: int, copies: Float64s) -> None:
+    """A wide row's sums take the columns in turn. In these copies and in strips, each sum's columns lie together."""
+    width, n_sums, place = queries.n_columns, LANES if queries.n_columns >= WIDE else 1, 0
+    for query in range(start, stop):
+        for lane in range(n_sums):
+            for index in range(query * width + lane, (query + 1) * width, n_sums):
+                copies[place], place = value_at(queries, index), place + 1
 
 
 @kernel
@@ -146,62 +179,46 @@ def _meet_rows(job: _Filling, desk: _Desk, start: int, stop: int, rows: Int32s) 
             _keep(job, query, rows[i], load(desk.sums, i))
 
 
-def _strip_meeter(kind: int) -> Kernel:
-    terms = EUCLIDEAN if kind == SQUARED else kind
+@helper
+def _keep_sums(sums: Float64s, query: int, totals: Vector) -> None:
+    store(sums, query * LANES * LANES, totals)
+
+
+def _strip_meeter(kind: int, is_wide: bool) -> Kernel:
+    terms, n_sums = EUCLIDEAN if kind == SQUARED else kind, LANES if is_wide else 1
+    add_terms = add_wide_terms if is_wide else add_narrow_terms
+
+    @helper
+    def add(values: Vector, own: float, totals: Vector) -> Vector:
+        return add_terms(values, own, totals, terms)
+
+    tile = register_tile(LANES, add, _keep_sums)
 
     def meet_strips(job: _Filling, desk: _Desk, start: int, stop: int, rows: Int32s) -> None:
-        width = job.points.n_columns
-        for index in range(0, (stop - start) * width if rows[0] == 0 else 0, LANES):
-            store(desk.queries, index, values_at(job.queries, start * width + index, (stop - start) * width - index))
+        width, place = job.points.n_columns, 0
         for i in range(0, len(rows), LANES):
-            gather_strip(job.points, desk.rows[i:], LANES, desk.strips[i * width :])
-        for query in range(start, stop, _HEIGHT):
+            for lane in range(n_sums):
+                for column in range(lane, width, n_sums):
+                    store(desk.strips, place, gather_column(job.points, desk.rows[i:], column))
+                    place += LANES
+        for query in range(start, stop, HEIGHT):
             for i in range(0, len(rows), LANES):
-                totals = _four_totals(desk, desk.queries[(query - start) * width :], i * width, width, terms)
-                for j in range(_HEIGHT):
-                    if query + j < stop:
-                        _keep(job, query + j, rows[i], _finished(job, desk, query + j, i, totals[j], kind))
+                own, strip = desk.queries[(query - start) * width :], desk.strips[i * width :]
+                for lane in range(n_sums):
+                    depth = (width - lane + LANES - 1) >> LANE_BITS if is_wide else width
+                    tile(desk.sums[lane * LANES :], (own, 1, width), (strip, LANES), depth)
+                    own, strip = own[depth:], strip[depth * LANES :]
+                for j in range(min(HEIGHT, stop - query)):
+                    sums = desk.sums[j * LANES * LANES :]
+                    totals = _folded(sums, terms) if is_wide else load(sums, 0)
+                    _keep(job, query + j, rows[i], _finished(job, desk, query + j, i, totals, kind))
 
-    return Kernel(meet_strips, variant=str(kind))
-
-
-_STRIP_MEETERS = [_strip_meeter(kind) for kind in range(MINKOWSKI)]
-
-
-@helper
-def _four_totals(desk: _Desk, queries: Float64s, place: int, width: int, kind: int) -> Any:
-    """Do as `total_between` for four queries and a strip, in the same order of additions."""
-    strip, sums, zeros = desk.strips[place:], desk.sums, floats(0.0)
-    if width < WIDE:
-        return _add_columns((zeros, zeros, zeros, zeros), queries, strip, (0, width, 1), width, kind)
-    size = LANES * LANES
-    for start in range(0, width, _SEGMENT):
-        stop = min(start + _SEGMENT, width)
-        for lane in range(min(LANES, stop - start)):
-            own, four = sums[lane * LANES :], (zeros, zeros, zeros, zeros)
-            if start:
-                four = load(own, 0), load(own, size), load(own, 2 * size), load(own, 3 * size)
-            four = _add_columns(four, queries, strip, (start + lane, stop, LANES), width, kind)
-            for j in range(_HEIGHT):
-                store(own, j * size, four[j])
-    return (
-        _folded(sums, kind),
-        _folded(sums[size:], kind),
-        _folded(sums[2 * size :], kind),
-        _folded(sums[3 * size :], kind),
-    )
+    return Kernel(meet_strips, variant=f"{kind}_{is_wide}")
 
 
-@helper
-def _add_columns(sums: Any, queries: Float64s, strip: Float64s, columns: Any, width: int, kind: int) -> Any:
-    (first, second, third, fourth), (column, stop, step) = sums, columns
-    while True:  # LLVM would unroll a plain count, at a cost to the short ones.
-        values, own = load(strip, column * LANES), queries[column:]
-        first, second = add_terms(first, values, own[0], kind), add_terms(second, values, own[width], kind)
-        third, fourth = add_terms(third, values, own[2 * width], kind), add_terms(fourth, values, own[3 * width], kind)
-        column += step
-        if column >= stop:
-            return first, second, third, fourth
+_STRIP_MEETERS = {
+    (kind, is_wide): _strip_meeter(kind, is_wide) for kind in range(MINKOWSKI) for is_wide in (False, True)
+}
 
 
 @helper

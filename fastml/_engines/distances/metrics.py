@@ -1,7 +1,7 @@
 """What a distance between dense rows is, to the last bit. Everything else only avoids calling `measure`.
 
-Terms are float64 differences, with no fused operations. Rows of fewer than `WIDE` columns add them up
-in order. Wider rows keep a sum for each lane of a vector.
+Terms are float64 differences. Rows of fewer than `WIDE` columns add them up in order, with no fused
+operations. Wider rows keep a sum for each lane of a vector, and fuse each product with its addition.
 """
 
 import math
@@ -9,7 +9,7 @@ from typing import Any
 
 from fastml._core.jit import Kernel, helper
 from fastml._core.memory import Float64s, Int32s, Routine, Struct
-from fastml._core.rows import load_floats
+from fastml._core.rows import fused, load_floats
 from fastml._core.simd import (
     LANES,
     Vector,
@@ -83,8 +83,15 @@ def total_of(totals: Vector, norm: int) -> float:
 
 
 @helper
-def add_terms(totals: Vector, left: Vector, right: Vector, kind: int) -> Vector:
+def add_narrow_terms(left: Vector, right: Vector, totals: Vector, kind: int) -> Vector:
     return totals + left * right if kind == COSINE else add_gaps(totals, left - right, kind)
+
+
+@helper
+def add_wide_terms(left: Vector, right: Vector, totals: Vector, kind: int) -> Vector:
+    if kind == EUCLIDEAN:
+        return fused(left - right, left - right, totals)
+    return fused(left, right, totals) if kind == COSINE else add_gaps(totals, left - right, kind)
 
 
 @helper
@@ -100,7 +107,7 @@ def total_between(queries: Points, query: int, points: Points, row: int, kind: i
     totals = floats(0.0)
     for column in range(0, width, LANES):
         own = values_at(queries, query * width + column, width - column)
-        totals = add_terms(totals, own, values_at(points, row * width + column, width - column), kind)
+        totals = add_wide_terms(own, values_at(points, row * width + column, width - column), totals, kind)
     return total_of(totals, kind)
 
 
@@ -122,10 +129,10 @@ def _four_totals(queries: Points, query: int, values: Any, rows: Int32s, totals:
 @helper
 def _add_four(sums: Any, own: Vector, values: Any, starts: Any, count: int, kind: int) -> Any:
     return (
-        add_terms(sums[0], own, load_floats(values, starts[0], count), kind),
-        add_terms(sums[1], own, load_floats(values, starts[1], count), kind),
-        add_terms(sums[2], own, load_floats(values, starts[2], count), kind),
-        add_terms(sums[3], own, load_floats(values, starts[3], count), kind),
+        add_wide_terms(own, load_floats(values, starts[0], count), sums[0], kind),
+        add_wide_terms(own, load_floats(values, starts[1], count), sums[1], kind),
+        add_wide_terms(own, load_floats(values, starts[2], count), sums[2], kind),
+        add_wide_terms(own, load_floats(values, starts[3], count), sums[3], kind),
     )
 
 
@@ -218,14 +225,17 @@ _MEASURERS = [*map(_measurer, range(MINKOWSKI)), Kernel(_measure_minkowski)]
 
 
 @helper
+def gather_column(points: Points, rows: Int32s, column: int) -> Vector:
+    if len(points.float32s):
+        return gather(points.float32s[column:], rows, points.n_columns)
+    return gather(points.float64s[column:], rows, points.n_columns)
+
+
+@helper
 def gather_strip(points: Points, rows: Int32s, count: int, strip: Float64s) -> None:
     """Read a vector of rows. Those past `count` become NaN."""
     for column in range(points.n_columns):
-        if len(points.float32s):
-            values = gather(points.float32s[column:], rows, points.n_columns)
-        else:
-            values = gather(points.float64s[column:], rows, points.n_columns)
-        store(strip, column * LANES, where(lane_numbers() < count, values, math.nan))
+        store(strip, column * LANES, where(lane_numbers() < count, gather_column(points, rows, column), math.nan))
 
 
 @helper

@@ -160,7 +160,7 @@ def _visit(job: _Scan, part: int, block: int, first_slot: int, stop_slot: int, i
         n_met = start - index.splits.starts[block] if is_home and collector.k else most
         stop = min(start + (min(n_met, most) or max(_FIRST_CHUNK, 16 * collector.k & -WIDTH)), end)
         for first in range(0, n_active, HEIGHT):
-            _search_chunk(job, collector, desk, desk.active[first : min(first + HEIGHT, n_active)], block, start, stop)
+            _search_chunk(job, part, desk.active[first : min(first + HEIGHT, n_active)], block, start, stop)
         start = stop
 
 
@@ -177,9 +177,8 @@ def _is_within_reach(job: _Scan, collector: Collector, slot: int, block: int) ->
 
 
 @helper
-def _search_chunk(
-    job: _Scan, collector: Collector, desk: _Desk, slots: Int32s, block: int, start: int, stop: int
-) -> None:
+def _search_chunk(job: _Scan, part: int, slots: Int32s, block: int, start: int, stop: int) -> None:
+    collector, desk = job.collectors[part], job.desks[part]
     index, size, n_needed = job.index, stop - start, collector.k + job.request.skips_own
     is_first = collector.k > 0 and collector.limits[slots[0]] == math.inf and size > 2 * n_needed
     defers, rows = collector.k > 0 and len(desk.deferred_rows) > 0, index.rows[start:stop]
@@ -208,7 +207,7 @@ def _search_chunk(
                 masks[lane // WIDTH] &= mask_bits(load_lanes(index.rows, start + lane) < collector.last_rows[slots[i]])
         last = _list_lanes(desk, masks, size, first)
         if defers:
-            last = first + _defer(job, collector, desk, slots[i], block, desk.rows[first:last], keys, rows)
+            last = first + _defer(job, part, slots[i], block, desk.rows[first:last], keys, rows)
         for listed in range(first, min(last, first + 8)):
             prefetch_row(index.splits.points, rows[desk.rows[listed]])
         desk.stops[i + 1] = last
@@ -259,10 +258,9 @@ def _measure(job: _Scan, collector: Collector, desk: _Desk, slot: int, places: I
 
 
 @helper
-def _defer(
-    job: _Scan, collector: Collector, desk: _Desk, slot: int, block: int, places: Int32s, keys: Int32s, rows: Int32s
-) -> int:
+def _defer(job: _Scan, part: int, slot: int, block: int, places: Int32s, keys: Int32s, rows: Int32s) -> int:
     """Keep the places that are likely to count, and return their number. The final limit will rule out most others."""
+    collector, desk = job.collectors[part], job.desks[part]
     form, note, scale, n_kept = job.index.form, desk.notes[slot], job.index.frames[block].scale, 0
     reach, error = reach_of(job.metric, collector.limits[slot]) * scale, note.error + job.index.blocks[block].error
     for i in range(len(places)):

@@ -30,6 +30,15 @@ class Guide(NamedTuple):
     classes: NDArray[np.intp]
 
 
+class Growth(NamedTuple):
+    """What all groves of a fit share."""
+
+    n_categories: NDArray[np.intp]  # Per column.
+    max_features: int
+    min_samples_leaf: int
+    n_threads: int
+
+
 class Grove:
     """One column's trees. For categories, `votes` has a row per node of each tree, with the shares in it."""
 
@@ -87,18 +96,9 @@ class Grove:
         return cls(list(map(unpack_tree, packed["trees"])), n_categories, votes)
 
 
-def grow_grove(
-    X: NDArray[np.float64],
-    column: int,
-    n_categories: NDArray[np.intp],
-    guide: Guide | None,
-    seeds: list[int],
-    *,
-    max_features: int,
-    min_samples_leaf: int,
-    n_threads: int,
-) -> Grove:
+def grow_grove(X: NDArray[np.float64], column: int, guide: Guide | None, seeds: list[int], growth: Growth) -> Grove:
     """Grow extremely randomised trees on the rows that have a value in the column. X has no gaps, and other columns."""
+    n_categories, max_features, min_samples_leaf, n_threads = growth
     others, target, is_categorical = np.delete(np.arange(X.shape[1]), column), X[:, column], n_categories[column] >= 0
     if is_categorical:
         categories = target.astype(np.intp)

@@ -1,7 +1,9 @@
 """Keeping each row assigned to its nearest centre while the centres move. Ties go to the lower centre."""
 
 import math
-from typing import Any
+from abc import ABC, abstractmethod
+from types import ModuleType
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,39 +27,22 @@ _CELLS_PER_CALL = 1 << 33  # Python then gets to see Ctrl-C.
 _CELLS_WORTH_A_MARGIN = 600  # Per row, over all centres.
 
 
-class Assignment:
-    """Call `move_to`, then `update`, as often as needed. After the table loads other rows, `restart`.
+class Assignment(ABC):
+    """Call `move_to`, then `update`, as often as needed. After the table loads other rows, `restart`."""
 
-    `is_repeated` says that the same rows will be updated many times. For sparse rows, centres that will not move
-    can be given as `fixed` in place of `move_to`, and are then read where they lie.
-    """
+    _kernels: ModuleType
+    _cells_per_step: int  # So many take as long as one of the cells by which the table counts its parts.
 
-    def __init__(self, table: Table, n_centres: int, *, is_repeated: bool = False, fixed: Any = None) -> None:
-        self.table, size, n_columns = table, table.capacity, table.X.shape[1]
-        self.centres = np.zeros((n_centres, n_columns)) if fixed is None else fixed
-        self._kernels = dense if table.is_dense else sparse
-        self.job = job = Labelling(rows=table.rows, n_centres=n_centres, centres=as_points(self.centres))
+    def __init__(self, table: Table, centres: NDArray[Any], *, keeps_margins: bool) -> None:
+        self.table, self.centres, size, n_centres = table, centres, table.capacity, len(centres)
+        self.job = job = Labelling(rows=table.rows, n_centres=n_centres, centres=as_points(centres))
         job.shifts, job.drifts = np.zeros(n_centres), np.zeros(n_centres + 1)
-        cells_per_row = (table.X.size // table.X.shape[0] + 8) * n_centres
-        keeps_margins = is_repeated and (cells_per_row >= _CELLS_WORTH_A_MARGIN or not table.is_dense)
         job.labels, job.expiries = padded(size + WIDTH, np.int32), padded(size, "f8") if keeps_margins else np.empty(0)
         job.moved_rows, job.old_labels = np.empty((2, size), np.int32)
-        job.n_moved, self._precision = np.zeros(table.max_shards, np.int64), 0
-        job.n_parts = table.parts_for(size * cells_per_row // (32 if table.is_dense else 2))
+        job.n_moved, cells_per_row = np.zeros(table.max_shards, np.int64), _cells_per_row(table, n_centres)
+        job.n_parts = table.parts_for(size * cells_per_row // self._cells_per_step)
         self._shards_per_call = job.n_parts * math.ceil(_CELLS_PER_CALL / (cells_per_row * table.rows.shard_size))
-        if table.is_dense:
-            job.place, job.judge, job.resolve = dense.place, dense.judge, dense.resolve
-        else:
-            job.desks = as_records([Desk(values=padded(n_centres + 32, np.float64)) for _ in range(job.n_parts)])
-            if table.X.size * LANES > n_columns or is_repeated:
-                job.by_column = padded(n_columns * round_up(n_centres), np.float64)
-            job.n_nonzero = np.zeros(n_centres, np.int64)
-            job.lengths, job.length_errors = np.zeros((2, round_up(n_centres)))
-            job.lengths[n_centres:], job.n_placing = math.inf, table.parts_for_centres(n_centres, LANES)
         self.restart()
-        if fixed is not None:
-            job.shifts.fill(math.inf)
-            self._place_for_sparse_rows()
 
     @property
     def labels(self) -> NDArray[np.int32]:
@@ -68,21 +53,10 @@ class Assignment:
         self.job.labels.fill(self.job.n_centres)
         self.job.expiries.fill(0)
         self.job.drifts.fill(0)
-        self.job.is_stale = self.table.is_dense
 
+    @abstractmethod
     def move_to(self, centres: NDArray[np.float64]) -> float:
         """Return the sum of the centres' squared moves."""
-        job, table = self.job, self.table
-        if table.is_dense and self._precision != table.rows.form.precision:
-            self._prepare_tile()
-        total = _move_centres(job, centres)
-        if not table.is_dense:
-            self._place_for_sparse_rows()
-        elif not job.farthest <= table.radius**2:
-            table.cover(job.farthest)
-            job.is_stale = True
-            _move_centres(job, centres)
-        return total
 
     def update(self) -> int:
         """Return the number of rows whose label changes."""
@@ -103,10 +77,32 @@ class Assignment:
     def inertia(self, weights: Any) -> float:
         return add_up(self.squared_distances(), weights)
 
-    def _place_for_sparse_rows(self) -> None:
-        run_parallel(sparse.place, self.job, self.job.n_placing)
-        self.job.farthest = self.job.lengths[: self.job.n_centres].max()
-        check_size(math.sqrt(self.job.farthest))
+
+class DenseAssignment(Assignment):
+    """The centres are coded as the table's rows are, and follow when its coding changes."""
+
+    _kernels, _cells_per_step = dense, 32
+
+    def __init__(self, table: Table, centres: NDArray[np.float64], *, is_repeated: bool) -> None:
+        keeps_margins = is_repeated and _cells_per_row(table, len(centres)) >= _CELLS_WORTH_A_MARGIN
+        super().__init__(table, centres, keeps_margins=keeps_margins)
+        self.job.place, self.job.judge, self.job.resolve = dense.place, dense.judge, dense.resolve
+        self._precision = 0
+
+    def restart(self) -> None:
+        super().restart()
+        self.job.is_stale = True
+
+    def move_to(self, centres: NDArray[np.float64]) -> float:
+        job, table = self.job, self.table
+        if self._precision != table.rows.form.precision:
+            self._prepare_tile()
+        total = _move_centres(job, centres)
+        if not job.farthest <= table.radius**2:
+            table.cover(job.farthest)
+            job.is_stale = True
+            _move_centres(job, centres)
+        return total
 
     def _prepare_tile(self) -> None:
         job, rows = self.job, self.table.rows
@@ -114,6 +110,50 @@ class Assignment:
         job.rank, job.screen, job.is_stale = dense.RANKERS[variant], SCREENS[variant], True
         job.desks = as_records([_new_desk(rows.form.n_words, job.n_centres) for _ in range(job.n_parts)])
         self._precision = rows.form.precision
+
+
+class SparseAssignment(Assignment):
+    """The centres' lengths and transpose are noted after each move."""
+
+    _kernels, _cells_per_step = sparse, 2
+
+    def __init__(self, table: Table, centres: NDArray[Any], *, is_repeated: bool) -> None:
+        super().__init__(table, centres, keeps_margins=is_repeated)
+        job, (n_centres, n_columns) = self.job, centres.shape
+        job.desks = as_records([Desk(values=padded(n_centres + 32, np.float64)) for _ in range(job.n_parts)])
+        if table.X.size * LANES > n_columns or is_repeated:
+            job.by_column = padded(n_columns * round_up(n_centres), np.float64)
+        job.n_nonzero = np.zeros(n_centres, np.int64)
+        job.lengths, job.length_errors = np.zeros((2, round_up(n_centres)))
+        job.lengths[n_centres:], job.n_placing = math.inf, table.parts_for_centres(n_centres, LANES)
+
+    @classmethod
+    def fixed(cls, table: Table, centres: NDArray[Any]) -> Self:
+        """Return one for centres that will not move. They can be large, and are read where they lie."""
+        assignment = cls(table, np.ascontiguousarray(centres), is_repeated=False)
+        assignment.job.shifts.fill(math.inf)
+        assignment._note_centres()
+        return assignment
+
+    def move_to(self, centres: NDArray[np.float64]) -> float:
+        total = _move_centres(self.job, centres)
+        self._note_centres()
+        return total
+
+    def _note_centres(self) -> None:
+        run_parallel(sparse.place, self.job, self.job.n_placing)
+        self.job.farthest = self.job.lengths[: self.job.n_centres].max()
+        check_size(math.sqrt(self.job.farthest))
+
+
+def new_assignment(table: Table, n_centres: int, *, is_repeated: bool = False) -> Assignment:
+    """`is_repeated` says that the same rows will be updated many times."""
+    kind = DenseAssignment if table.is_dense else SparseAssignment
+    return kind(table, np.zeros((n_centres, table.X.shape[1])), is_repeated=is_repeated)
+
+
+def _cells_per_row(table: Table, n_centres: int) -> int:
+    return (table.X.size // table.X.shape[0] + 8) * n_centres
 
 
 def add_up(squares: NDArray[np.float64], weights: Any) -> float:
@@ -162,7 +202,7 @@ def _move_centres(job: Labelling, centres: Float64s) -> float:
             squares, has_moved = squares + gaps * gaps, has_moved | (mask_bits(gaps != 0.0) != 0)
         if has_moved or job.is_stale:
             copy(centres[centre * width :], current[centre * width :], width)
-            if job.place:
+            if job.place:  # Sparse rows' centres are placed afterwards, on all threads.
                 invoke(job.place, job, centre)
         shift = job.shifts[centre] = math.sqrt(sum_of(squares)) + UNDERFLOW * has_moved
         total, longest, second = total + sum_of(squares), max(longest, shift), max(second, min(longest, shift))

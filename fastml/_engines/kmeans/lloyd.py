@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastml._core.reports import Report
-from fastml._engines.kmeans.assigning import Assignment
+from fastml._engines.kmeans.assigning import Assignment, new_assignment
 from fastml._engines.kmeans.sums import Sums
 from fastml._engines.kmeans.table import Table
 
@@ -24,7 +24,7 @@ class Clusters:
 
     def __init__(self, table: Table, start: NDArray[Any]) -> None:
         self.centres = np.array(start, np.float64, order="C")
-        self.assignment = Assignment(table, len(start), is_repeated=True)
+        self.assignment = new_assignment(table, len(start), is_repeated=True)
         self.sums = Sums(self.assignment)
         self.assignment.move_to(self.centres)
 
@@ -84,7 +84,7 @@ class BatchStepper:
     """Moves centres toward the means of one batch after another (Sculley, 2010)."""
 
     def __init__(self, table: Table, n_centres: int) -> None:
-        self.table, self._assignment = table, Assignment(table, n_centres)
+        self.table, self._assignment = table, new_assignment(table, n_centres)
         self._sums = Sums(self._assignment)
 
     def step(self, centres: NDArray[np.float64], counts: NDArray[np.float64]) -> float:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from fastml._core.threads import run_parallel
 from fastml._engines.distances.points import Matrix
 from fastml._engines.kmeans import direct, sparse
-from fastml._engines.kmeans.assigning import Assignment, add_up
+from fastml._engines.kmeans.assigning import SparseAssignment, add_up, new_assignment
 from fastml._engines.kmeans.screening import UNCLEAR, screen_rows
 from fastml._engines.kmeans.table import Table
 
@@ -20,7 +20,7 @@ def label_rows(
 ) -> tuple[NDArray[np.int32], float]:
     """Return each row's nearest centre and, if `measures`, the inertia."""
     if not isinstance(X, np.ndarray):
-        assignment = _sparse_assignment(X, centres, n_threads)
+        assignment = SparseAssignment.fixed(Table(X, None, n_threads), centres)
         assignment.update()
         return assignment.labels, assignment.inertia(weights) if measures else 0.0
     centres = np.ascontiguousarray(centres, np.float64)
@@ -42,7 +42,7 @@ def _label_exactly(
         return labels, 0.0 if squares is None else add_up(squares, weights)
     step = min(max(_BATCH_CELLS // X.shape[1], 4 * len(centres), 1024), _BATCH_ROWS)
     table, labels, inertia = Table(X[:step], None, n_threads), np.empty(n_rows, np.int32), 0.0
-    assignment = Assignment(table, len(centres))
+    assignment = new_assignment(table, len(centres))
     for start in range(0, n_rows, step):
         if start:
             table.load(X[start : start + step])
@@ -55,13 +55,9 @@ def _label_exactly(
     return labels, inertia
 
 
-def _sparse_assignment(X: Matrix, centres: NDArray[Any], n_threads: int) -> Assignment:
-    return Assignment(Table(X, None, n_threads), len(centres), fixed=np.ascontiguousarray(centres))
-
-
 def sparse_distances(X: Matrix, centres: NDArray[Any], n_threads: int) -> NDArray[np.float64]:
     """Return each sparse row's distance to each centre."""
-    assignment = _sparse_assignment(X, centres, n_threads)
+    assignment = SparseAssignment.fixed(Table(X, None, n_threads), centres)
     assignment.job.distances = distances = np.empty((X.shape[0], len(centres)))
     run_parallel(sparse.measure_all, assignment.job, assignment.job.n_parts)
     return distances

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fastml._core.memory import Floats
 from fastml._core.shards import Partition, Shards, add_fields
-from fastml._engines.kmeans.assigning import Assignment
+from fastml._engines.kmeans.assigning import new_assignment
 from fastml._engines.kmeans.lloyd import Clusters, farthest_rows
 from fastml._engines.kmeans.table import Table
 
@@ -126,7 +126,7 @@ def _draw(partition: Partition, rate: float | None, mean: Floats, mean_square: f
     weights = np.ones(partition.n_rows) if partition.weights is None else partition.weights
     odds = rate * weights
     if mean_square:
-        assignment = Assignment(_table_of(partition), 1)
+        assignment = new_assignment(_table_of(partition), 1)
         assignment.move_to(mean[None].copy())
         assignment.update()
         odds *= (1 + assignment.squared_distances() / mean_square) / 2

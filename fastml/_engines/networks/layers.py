@@ -5,6 +5,7 @@ It is stored in panels as wide as the tile.
 """
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ class Network(Struct):
 class Layout:
     """For layers of these sizes, the input's among them, and so many rows at once."""
 
-    def __init__(self, sizes: list[int], is_single: bool, n_rows: int, *, is_sparse: bool) -> None:
+    def __init__(self, sizes: Sequence[int], is_single: bool, n_rows: int, *, is_sparse: bool) -> None:
         self.is_single, self.is_sparse, self.width = is_single, is_sparse, widths_for(is_single)[1]
         self.layers: list[Layer] = []
         # An odd number of panels keeps rows from competing for the same sets of the processor's cache.
@@ -64,14 +65,13 @@ class Layout:
             self.n_parameters += (n_inputs + 1) * self._rounded(n_outputs)
             self.n_flipped += self._rounded(n_inputs) * n_outputs * (index > 0)
             self.layers.append(layer)
+        self._records = as_records(self.layers)
 
     def _rounded(self, size: int) -> int:
         return size + self.width - 1 & -self.width
 
     def new_network(self, activation: str, parameters: Values) -> Network:
-        network = Network(
-            layers=as_records(self.layers), activation=ACTIVATIONS.index(activation), parameters=parameters
-        )
+        network = Network(layers=self._records, activation=ACTIVATIONS.index(activation), parameters=parameters)
         network.values, network.is_sparse = new_values(self.n_values, self.is_single), self.is_sparse
         return network
 

@@ -1,5 +1,6 @@
 """The scores of new rows."""
 
+import functools
 import itertools
 import math
 from typing import Any
@@ -19,6 +20,7 @@ from fastml._engines.networks.passes import PASSES
 
 _PRODUCTS_WORTH_A_THREAD, _PRODUCTS_PER_CALL = 1 << 18, 1 << 31
 _FEW_ROWS = 8
+_layout_for = functools.lru_cache(Layout)  # Making one takes as long as scoring some hundred rows.
 _IN_NUMPY: dict[str, Any] = {"identity": np.positive, "logistic": expit, "tanh": np.tanh, "relu": lambda x: x.clip(0)}
 
 
@@ -58,7 +60,7 @@ def scores_of(
     n_rows, passes = X.shape[0], PASSES[is_single]
     n_products = X.size * sizes[1] // n_rows + sum(map(math.prod, itertools.pairwise(sizes[1:]))) + 100
     n_parts = count_parts(n_threads, n_rows // BLOCK, n_rows * n_products // _PRODUCTS_WORTH_A_THREAD)
-    layout = Layout(sizes, is_single, (2 * n_parts - 1) * BLOCK, is_sparse=not isinstance(X, np.ndarray))
+    layout = _layout_for(tuple(sizes), is_single, (2 * n_parts - 1) * BLOCK, is_sparse=not isinstance(X, np.ndarray))
     network = layout.new_network(activation, parameters if isinstance(parameters, Values) else layout.pack(*parameters))
     network.points, network.rows = as_points(X), np.arange(n_rows, dtype=np.int32)
     job = _Scoring(network=network, forward=passes.forward, write=passes.write, n_parts=n_parts)

@@ -35,20 +35,16 @@ def fit_trees(
     *,
     n_threads: int,
     bootstrap: Bootstrap | None = None,
-    balances_samples: bool = False,
     ccp_alpha: float = 0.0,
     report: Report | None = None,
 ) -> list[Tree]:
-    """Grow a tree per seed. Each is a step, and a stop leaves out the later ones.
-
-    With a bootstrap, `balances_samples` gives all classes the same weight within each tree's draw.
-    """
+    """Grow a tree per seed. Each is a step, and a stop leaves out the later ones."""
     table, cancellation = encode_table(problem, rules, n_threads), Cancellation()
     if len(seeds) * problem.n_rows * rules.max_features < CELLS_WORTH_A_THREAD:
         n_threads = 0
     rows_per_tree = min(problem.n_rows, bootstrap.n_draws) if bootstrap else problem.n_rows
     batch_size = max(1, min(_BATCH_ROWS // problem.n_rows, math.ceil(len(seeds) / (3 * n_threads or 1))))
-    if balances_samples:  # Each tree then has weights of its own.
+    if bootstrap and bootstrap.balances_classes:  # Each tree then has weights of its own.
         batch_size = 1
     batches = [seeds[start : start + batch_size] for start in range(0, len(seeds), batch_size)]
     shares_one_tree = len(seeds) == 1 and n_threads > 1 and not rules.max_splits
@@ -64,7 +60,7 @@ def fit_trees(
 
     def grow_batch(batch: Sequence[int]) -> list[Tree]:
         with borrowed(growers) as grower:
-            roots = _plant(grower, problem, batch, bootstrap, balances_samples)
+            roots = _plant(grower, problem, batch, bootstrap)
             grow_branches(grower, roots)
             return [] if cancellation.requested else finish(grower, roots)
 
@@ -73,7 +69,7 @@ def fit_trees(
             grow_batch, batches, n_threads, cancellation, functools.partial(collect_batches, report=report)
         )
     with borrowed(growers) as grower:
-        roots = _plant(grower, problem, seeds, bootstrap, balances_samples)
+        roots = _plant(grower, problem, seeds, bootstrap)
     _grow_together(growers, roots, n_threads, cancellation)
     return collect(finish(grower, roots), report)
 
@@ -100,16 +96,14 @@ def borrowed[Worker](growers: queue.SimpleQueue[Worker]) -> Iterator[Worker]:
         growers.put(grower)
 
 
-def _plant(
-    grower: Grower, problem: Problem, seeds: Sequence[int], bootstrap: Bootstrap | None, balances_samples: bool
-) -> NDArray[Any]:
+def _plant(grower: Grower, problem: Problem, seeds: Sequence[int], bootstrap: Bootstrap | None) -> NDArray[Any]:
     """Fill the grower's sample with each tree's rows; return the root branches."""
     source = Source(n_rows=problem.n_rows, targets=problem.targets)
     if bootstrap is None:
         source.weights = problem.weights
     else:
         source.n_draws, source.cumulative, source.guide = bootstrap.n_draws, bootstrap.cumulative, bootstrap.guide
-        if balances_samples:
+        if bootstrap.balances_classes:
             source.weights = balancing_weights(problem.targets.T.astype(np.intp), bootstrap.counts(seeds[0]))
     return plant_from(grower, source, seeds)
 

@@ -22,6 +22,7 @@ class Bootstrap(NamedTuple):
     n_draws: int
     cumulative: NDArray[np.float64]  # Weights scaled to a mean of 1 and summed; empty if all equal.
     guide: NDArray[np.int32]  # For each whole number, the first row whose `cumulative` is above it.
+    balances_classes: bool = False  # Whether all classes get the same weight within each tree's draw.
 
     @classmethod
     def over(cls, n_rows: int, n_draws: int, weights: NDArray[np.float64] | None) -> Bootstrap:

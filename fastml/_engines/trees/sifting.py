@@ -185,7 +185,7 @@ def sift(job: Sifting, part: int) -> None:
     for first in range(start, stop, BLOCK):
         size, output = min(BLOCK, stop - first), walk.sums[first * walk.n_sums :]
         invoke(job.fill, job, first, size, planes)
-        has_missing = _has_missing(planes[: sieve.n_numeric * BLOCK])
+        has_missing = not len(sieve.set_bits) and _has_missing(planes[: sieve.n_numeric * BLOCK])
         for column in range(walk.n_sums):
             for row in range(size):
                 sums[column * BLOCK + row] = output[row * walk.n_sums + column]

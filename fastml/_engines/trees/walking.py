@@ -73,7 +73,7 @@ def _walk_dense(walk: Walk, part: int, X: Cells) -> None:
     if stop - start < _FEW_ROWS:
         for row in range(start, stop):
             for tree in range(walk.first_tree, walk.stop_tree, BLOCK):
-                _walk_block(walk, X, row, tree, min(BLOCK, walk.stop_tree - tree), n_levels, lanes, True)
+                _walk_block(walk, X, (row, tree), min(BLOCK, walk.stop_tree - tree), n_levels, lanes, True)
         return
     for first in range(start, stop, walk.rows_per_pass):
         last = min(first + walk.rows_per_pass, stop)
@@ -82,17 +82,18 @@ def _walk_dense(walk: Walk, part: int, X: Cells) -> None:
                 _divide_rows(walk, X, first, last, tree, part)
             else:
                 for row in range(first, last, BLOCK):
-                    n_levels = _walk_block(walk, X, row, tree, min(BLOCK, last - row), n_levels, lanes, False)
+                    n_levels = _walk_block(walk, X, (row, tree), min(BLOCK, last - row), n_levels, lanes, False)
 
 
 @helper
 def _walk_block(
-    walk: Walk, X: Cells, row: int, tree: int, size: int, n_levels: int, lanes: Int64s, across_trees: bool
+    walk: Walk, X: Cells, first: tuple[int, int], size: int, n_levels: int, lanes: Int64s, across_trees: bool
 ) -> int:
-    """Walk `size` rows from `row` on through one tree, or one row through `size` trees.
+    """From the first row and tree on, walk `size` rows through one tree, or one row through `size` trees.
 
     Arrivals are first swept out after `n_levels`. Return a better such number for the next block.
     """
+    row, tree = first
     at, reached, trees, X = lanes[BLOCK:], lanes[2 * BLOCK :], walk.trees[tree:], X[row * walk.row_stride :]
     tree_step, row_step, n_walking = int(across_trees), int(not across_trees), 0
     for lane in range(size):
