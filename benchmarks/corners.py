@@ -58,6 +58,7 @@ _SETTINGS = {
 }
 _QUADRATIC = "SVC", "SVR", "TSNE", "AgglomerativeClustering", "ProximityImputer"  # These get a tenth of the rows,
 _LEAST_ROWS = 1000  # but no fewer than so many.
+_MANY_ROWS = 1_000_000  # From here on, ensembles get two members, and all but the neighbours' methods get all rows.
 _FORMS: dict[str, Callable[[Any], Any]] = {
     "float64": np.asarray,
     "float32": np.float32,
@@ -126,9 +127,13 @@ def _times(
     library: str, name: str, X: Any, y: Any, options: dict[str, Any], setting: dict[str, Any] | None = None
 ) -> dict[str, float]:
     model, compiles = _new(library, name).set_params(**setting or {}), library == "fastml"
+    queries = X[:20_000]
+    if X.shape[0] >= _MANY_ROWS:
+        model.set_params(**{each: 2 for each in model.get_params() if each == "n_estimators"})
+        queries = X[:2000] if "Neighbors" in name else X
     times = {"fit": _best(lambda: model.fit(X, y, **options), compiles=compiles)}
     for method in (each for each in _METHODS if hasattr(model, each)):
-        times[method] = _best(functools.partial(getattr(model, method), X[:20_000]), compiles=compiles)
+        times[method] = _best(functools.partial(getattr(model, method), queries), compiles=compiles)
     return times
 
 

@@ -17,12 +17,14 @@ from fastml._core.simd import (
     call_llvm,
     constant_lanes,
     emit_load,
+    lane_of,
     load,
     store,
     sum_of,
     zip_lanes,
 )
 
+_HAS_FAST_MASKS = cpu.has("avx512f")  # A masked store of AVX2 takes AMD's CPUs some twenty cycles.
 _SPLITTER = 2.0**27 + 1  # Cuts a float into halves whose products are exact.
 
 
@@ -63,8 +65,30 @@ def store_some(span: Any, index: int, vector: Vector, count: int) -> None:
     """Write up to `count` lanes from `span[index]` on."""
     if count >= LANES:
         store(span, index, vector)
-    else:
+    elif _HAS_FAST_MASKS:
         _store_some(span, index, vector, count)
+    else:
+        for lane in range(LANES - 1):
+            if lane < count:
+                span[index + lane] = lane_of(vector, lane)
+
+
+@intrinsic
+def _fenced(typing: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        n_words = vector.n_lanes * vector.element.bitwidth // 32
+        words = builder.bitcast(values[0], ir.VectorType(ir.FloatType(), n_words))
+        return builder.bitcast(
+            call_llvm(builder, f"llvm.arithmetic.fence.v{n_words}f32", words.type, words), values[0].type
+        )
+
+    return vector(vector), emit
+
+
+@helper
+def store_whole(span: Any, index: int, vector: Vector) -> None:
+    """Do as `store`, for lanes that `where` partly took from the same place. LLVM would make that a masked store."""
+    store(span, index, _fenced(vector))
 
 
 @intrinsic

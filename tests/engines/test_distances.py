@@ -13,7 +13,7 @@ from fastml._core.jit import kernel
 from fastml._core.memory import Float64s, Int32s, Records
 from fastml._core.rows import round_up
 from fastml._core.simd import lane_of, padded
-from fastml._engines.distances import codes, searching
+from fastml._engines.distances import codes, matrix, searching
 from fastml._engines.distances.codes import WIDTH, Format, Frame, Note
 from fastml._engines.distances.matrix import all_distances
 from fastml._engines.distances.points import as_points
@@ -46,6 +46,16 @@ def test_distances_equal_direct_differences(metric, p, seed, name, width, dtype,
     expected = naive.distances(X[:n_queries], X, metric, p)
     assert_allclose(found, expected, rtol=1e-12, atol=2e-15 * (metric == "cosine"))
     assert_array_equal(found.diagonal(), expected.diagonal())
+
+
+@every_metric
+@given(seed=seeds, name=tables, width=st.sampled_from([24, 45, 259]), dtype=dtypes, n_rows=st.integers(1, 700))
+def test_a_table_mirrored_against_itself_equals_measuring_both_ways(metric, p, seed, name, width, dtype, n_rows):
+    X, kind = naive.hard_table(name, n_rows + 30, width, seed, dtype)[:n_rows], kind_of(metric, p)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(matrix, "_CELLS_PER_CALL", 1 << seed % 28)
+        mirrored = all_distances(X, X, *kind, dtype, 1 + seed % 3)
+    assert_array_equal(mirrored, all_distances(X.copy(), X, *kind, dtype, 1), strict=True)
 
 
 @every_metric

@@ -11,7 +11,7 @@ import numpy as np
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s, Int32s, Records, Routine, Struct, invoke
 from fastml._core.random import below, random_bits
-from fastml._core.rows import round_up
+from fastml._core.rows import round_up, store_whole
 from fastml._core.simd import LANES, Vector, absolute, floats, largest, load, maximum, minimum, padded, store
 from fastml._core.threads import run_parallel
 from fastml._engines.distances.codes import (
@@ -111,8 +111,8 @@ def _fill_box(points: Points, rows: Int32s, lows: Float64s, highs: Float64s) -> 
         prefetch_row(points, rows[min(i + 8, len(rows) - 1)])
         for column in range(0, points.n_columns, LANES):
             values = coordinates(points, rows[i], column)
-            store(lows, column, minimum(values, load(lows, column)))
-            store(highs, column, maximum(values, load(highs, column)))
+            store_whole(lows, column, minimum(values, load(lows, column)))
+            store_whole(highs, column, maximum(values, load(highs, column)))
 
 
 @helper

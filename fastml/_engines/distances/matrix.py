@@ -17,6 +17,7 @@ from fastml._core.simd import (
     Vector,
     floats,
     lane_numbers,
+    lane_of,
     load,
     mask_bits,
     maximum,
@@ -27,7 +28,7 @@ from fastml._core.simd import (
     where,
 )
 from fastml._core.threads import batches, count_parts, part_between, run_parallel
-from fastml._core.tile import HEIGHT, register_tile
+from fastml._core.tile import BEST_HEIGHT, HEIGHT, register_tile
 from fastml._core.words import pack_singles
 from fastml._engines.distances.collecting import Request
 from fastml._engines.distances.metrics import (
@@ -44,12 +45,12 @@ from fastml._engines.distances.metrics import (
     gather_column,
     new_metric,
 )
-from fastml._engines.distances.points import Matrix, Points, as_points, value_at
+from fastml._engines.distances.points import Matrix, Points, as_points, value_at, values_at
 from fastml._engines.distances.sparse import SparseIndex
 
 _CELLS_PER_CALL = 1 << 27
 _CELLS_WORTH_A_THREAD = 1 << 16
-_MOST_QUERIES, _QUERY_CELLS = 256, 1 << 17  # So many queries share the cost of gathering a strip (see `kdtree`).
+_MOST_QUERIES, _QUERY_CELLS = 240, 1 << 17  # So many queries share the cost of gathering a strip (see `kdtree`).
 _CHUNK_CELLS = 4096  # Rows are met this much at a time, to stay in the cache for the next queries.
 _FEWEST_QUERIES, _MOST_COLUMNS = 16, 1 << 16  # For strips.
 _COLUMNS_WORTH_A_MIRROR = 24  # With fewer, copying a distance takes as long as measuring it.
@@ -110,7 +111,7 @@ def all_distances(queries: Matrix, X: Matrix, kind: int, p: float, dtype: Any, n
     (n_rows, n_columns), n_queries, normalises = X.shape, len(queries), kind == COSINE
     n_parts, ranges = _share_out(n_queries, X, n_threads)
     distances, chunk = np.empty((n_queries, n_rows), dtype), round_up(min(max(_CHUNK_CELLS // n_columns, 1), n_rows))
-    n_at_once = min(max(_QUERY_CELLS // n_columns & -HEIGHT, _FEWEST_QUERIES), _MOST_QUERIES, n_queries)
+    n_at_once = min(max(_QUERY_CELLS // (n_columns * BEST_HEIGHT), 2) * BEST_HEIGHT, _MOST_QUERIES, n_queries)
     job = _Filling(metric=new_metric(kind, n_columns, p), n_parts=n_parts, chunk=chunk, n_at_once=n_at_once)
     job.queries, job.points = as_points(queries, normalises), as_points(X, normalises)
     if distances.itemsize == 4:
@@ -121,7 +122,11 @@ def all_distances(queries: Matrix, X: Matrix, kind: int, p: float, dtype: Any, n
     fills_strips = n_queries >= _FEWEST_QUERIES and 2 * n_rows > LANES
     job.has_strips = fills_strips and kind != MINKOWSKI and n_columns <= _MOST_COLUMNS
     job.meet, width = (_STRIP_MEETERS[kind, n_columns >= WIDE], n_columns) if job.has_strips else (_meet_rows, 0)
-    sizes = {"queries": (n_at_once + HEIGHT) * width, "strips": chunk * width, "sums": chunk + HEIGHT * LANES * LANES}
+    sizes = {
+        "queries": (n_at_once + BEST_HEIGHT) * width,
+        "strips": chunk * width,
+        "sums": chunk + BEST_HEIGHT * LANES * LANES,
+    }
     job.desks = as_records(
         [
             _Desk(rows=padded(chunk, np.int32), **{name: padded(size, np.float64) for name, size in sizes.items()})
@@ -164,11 +169,20 @@ def _mirror(distances: Float64s | Int32s, n_rows: int, row: int, start: int, sto
 @helper
 def _copy_queries(queries: Points, start: int, stop: int, copies: Float64s) -> None:
     """A wide row's sums take the columns in turn. In these copies and in strips, each sum's columns lie together."""
-    width, n_sums, place = queries.n_columns, LANES if queries.n_columns >= WIDE else 1, 0
+    width, size, place = queries.n_columns, (stop - start) * queries.n_columns, 0
+    if width < WIDE:
+        for index in range(0, size, LANES):
+            store(copies, index, values_at(queries, start * width + index, size - index))
+        return
+    depth, n_longer = width >> LANE_BITS, width & LANES - 1
     for query in range(start, stop):
-        for lane in range(n_sums):
-            for index in range(query * width + lane, (query + 1) * width, n_sums):
-                copies[place], place = value_at(queries, index), place + 1
+        for step in range(depth):
+            values = values_at(queries, query * width + step * LANES, LANES)
+            for lane in range(LANES):
+                copies[place + lane * depth + min(lane, n_longer) + step] = lane_of(values, lane)
+        for lane in range(n_longer):
+            copies[place + lane * (depth + 1) + depth] = value_at(queries, (query + 1) * width - n_longer + lane)
+        place += width
 
 
 @kernel
@@ -186,13 +200,13 @@ def _keep_sums(sums: Float64s, query: int, totals: Vector) -> None:
 
 def _strip_meeter(kind: int, is_wide: bool) -> Kernel:
     terms, n_sums = EUCLIDEAN if kind == SQUARED else kind, LANES if is_wide else 1
-    add_terms = add_wide_terms if is_wide else add_narrow_terms
+    add_terms, height = (add_wide_terms, BEST_HEIGHT) if is_wide else (add_narrow_terms, HEIGHT)
 
     @helper
     def add(values: Vector, own: float, totals: Vector) -> Vector:
         return add_terms(values, own, totals, terms)
 
-    tile = register_tile(LANES, add, _keep_sums)
+    tile = register_tile(LANES, add, _keep_sums, height)
 
     def meet_strips(job: _Filling, desk: _Desk, start: int, stop: int, rows: Int32s) -> None:
         width, place = job.points.n_columns, 0
@@ -201,17 +215,18 @@ def _strip_meeter(kind: int, is_wide: bool) -> Kernel:
                 for column in range(lane, width, n_sums):
                     store(desk.strips, place, gather_column(job.points, desk.rows[i:], column))
                     place += LANES
-        for query in range(start, stop, HEIGHT):
+        for query in range(start, stop, height):
             for i in range(0, len(rows), LANES):
                 own, strip = desk.queries[(query - start) * width :], desk.strips[i * width :]
                 for lane in range(n_sums):
                     depth = (width - lane + LANES - 1) >> LANE_BITS if is_wide else width
                     tile(desk.sums[lane * LANES :], (own, 1, width), (strip, LANES), depth)
                     own, strip = own[depth:], strip[depth * LANES :]
-                for j in range(min(HEIGHT, stop - query)):
-                    sums = desk.sums[j * LANES * LANES :]
-                    totals = _folded(sums, terms) if is_wide else load(sums, 0)
-                    _keep(job, query + j, rows[i], _finished(job, desk, query + j, i, totals, kind))
+                for j in range(height):
+                    if query + j < stop:
+                        sums = desk.sums[j * LANES * LANES :]
+                        totals = _folded(sums, terms) if is_wide else load(sums, 0)
+                        _keep(job, query + j, rows[i], _finished(job, desk, query + j, i, totals, kind))
 
     return Kernel(meet_strips, variant=f"{kind}_{is_wide}")
 

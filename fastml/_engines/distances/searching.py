@@ -121,7 +121,7 @@ class Searcher:
         else:
             searches = [self._search(points, k, None, n_threads).request for _, points in self._readable(queries)]
             distances, rows = _joined([each.distances for each in searches]), _joined([each.rows for each in searches])
-        if (rows[0, -1] if len(rows) == 1 else rows[:, -1].max()) == NO_ROW:
+        if (rows.item(-1) if len(rows) == 1 else rows[:, -1].max()) == NO_ROW:
             raise ValueError("The fitted rows have been changed since the fit. Fit again.")
         return distances, rows
 

@@ -7,7 +7,7 @@ from fastml._core.jit import Kernel, helper
 from fastml._core.memory import Float64s
 from fastml._core.precision import Values, span_of
 from fastml._core.random import below, random_bits
-from fastml._core.rows import filled_like, fused, load_floats, narrow, store_some, widen
+from fastml._core.rows import filled_like, fused, load_floats, narrow, store_some, store_whole, widen
 from fastml._core.simd import LANES, Vector, load, loader, maximum, store, where
 from fastml._core.tile import BEST_HEIGHT, register_tile, widths_for
 from fastml._core.vector_math import new_decay, new_tanh
@@ -120,7 +120,7 @@ def _passes(is_single: bool) -> Passes:
                 mask = mask_for(network, index, place + i) if network.n_masks else outputs[:0]
                 for j in range(0, layer.n_outputs, LANES):
                     some = activated(load(own, j), activation)
-                    store(own, j, some * load(mask, j) if len(mask) else some)
+                    store_whole(own, j, some * load(mask, j) if len(mask) else some)
                 own[layer.n_outputs] = 1.0
 
     def backward(network: Network, place: int, count: int, flipped: Values, deltas: Values) -> None:
@@ -137,7 +137,7 @@ def _passes(is_single: bool) -> Passes:
                     some, value = load(own, j), load(values, j)
                     if len(mask):
                         some, value = some * load(mask, j), value * network.kept_share
-                    store(own, j, times_slope(some, value, activation))
+                    store_whole(own, j, times_slope(some, value, activation))
 
     def write(network: Network, place: int, count: int, scores: Float64s) -> None:
         layer = network.layers[len(network.layers) - 1]

@@ -7,6 +7,7 @@ from fastml._core.jit import helper, kernel
 from fastml._core.memory import Float64s, Int32s
 from fastml._core.ordering import heap_pop, heap_push
 from fastml._core.random import below, random_fraction
+from fastml._core.rows import store_whole
 from fastml._core.simd import LANES, add_pair, floats, ints, largest, load, mask_bits, maximum, store, where
 from fastml._engines.trees.state import PLANE, Draw, Grower
 
@@ -39,7 +40,7 @@ def arrange_missing(grower: Grower) -> None:
         entries.low, entries.high = min(entries.low, new_key), max(entries.high, new_key)
     for i in range(0, entries.size, LANES):
         keys = load(entries.keys, i)
-        store(entries.keys, i, where(keys != missing_key, keys, new_key))
+        store_whole(entries.keys, i, where(keys != missing_key, keys, new_key))
 
 
 @kernel
