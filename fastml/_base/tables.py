@@ -52,7 +52,7 @@ def find_categorical(estimator: Any, X: Any, declared: Any) -> set[int]:
     indices = set() if is_declared is None else set(np.flatnonzero(is_declared).tolist())
     if estimator._finds_all_categories and (is_frame(X) or X.dtype.kind in "OUS"):
         indices.update(i for i, each in enumerate(columns_of(X)) if each.looks_categorical() or each.looks_discrete())
-    elif is_frame(X) and _plain_type(X) is None:
+    elif is_frame(X) and plain_type(X) is None:
         indices.update(index for index, column in enumerate(columns_of(X)) if column.looks_categorical())
     return indices
 
@@ -60,7 +60,7 @@ def find_categorical(estimator: Any, X: Any, declared: Any) -> set[int]:
 def read_table(estimator: Any, X: Any, categories: Categories) -> tuple[Matrix, bool]:
     """Return X as an array or canonical CSR array, and whether it has missing values."""
     # scikit-learn's checks cost more than predicting a row does, so the usual cases skip them.
-    if not (_is_plain_array(X) and not categories and _matches_training(estimator, None, X.shape[1])):
+    if not (is_plain_array(X) and not categories and _matches_training(estimator, None, X.shape[1])):
         X = _convert(estimator, X, categories, is_training=False, reset=False)
     return X, _has_missing(estimator, X)
 
@@ -68,7 +68,7 @@ def read_table(estimator: Any, X: Any, categories: Categories) -> tuple[Matrix, 
 def read_matrix(estimator: Any, X: Any, *, reset: bool) -> Matrix:
     """Return X as an array of numbers in any layout, or in CSR form with sound indices. Its values go unread."""
     check_size(X)
-    if _is_plain_array(X) or _is_sound_csr(X):
+    if is_plain_array(X) or _is_sound_csr(X):
         if reset:
             vars(estimator).pop("feature_names_in_", None)
             estimator.n_features_in_ = X.shape[1]
@@ -106,7 +106,11 @@ def _canonical(X: Matrix) -> Matrix:
 
 def read_points(estimator: Any, X: Any, *, reset: bool, finite: bool | str = True) -> Matrix:
     """Return X as a C-contiguous array or canonical CSR array of floats, without losing any digit."""
-    X = read_matrix(estimator, X, reset=reset)
+    return to_points(estimator, read_matrix(estimator, X, reset=reset), finite=finite)
+
+
+def to_points(estimator: Any, X: Matrix, *, finite: bool | str = True) -> Matrix:
+    """Do the rest of `read_points` for what `read_matrix` returns."""
     X = as_float_rows(X if isinstance(X, np.ndarray) else _canonical(scipy.sparse.csr_array(X)))
     values = X if isinstance(X, np.ndarray) else np.ascontiguousarray(X.data)
     if finite and not is_finite(values, vars(estimator).get("n_jobs")):
@@ -133,9 +137,11 @@ def as_float_rows(X: Matrix) -> Matrix:
     dtype = _FLOAT32 if X.dtype in _TYPES_EXACT_IN_FLOAT32 else _FLOAT64
     if not isinstance(X, np.ndarray):
         return X.astype(dtype, copy=False)
-    return (
-        X if X.dtype == dtype and (flags := X.flags).c_contiguous and flags.aligned else np.array(X, dtype, order="C")
-    )
+    return X if is_float_rows(X) else np.array(X, dtype, order="C")
+
+
+def is_float_rows(X: NDArray[Any]) -> bool:
+    return X.dtype in (_FLOAT64, _FLOAT32) and (flags := X.flags).c_contiguous and flags.aligned
 
 
 def count_categories(estimator: Any) -> NDArray[np.intp]:
@@ -163,7 +169,7 @@ def check_sides(*sides: int) -> None:
         raise ValueError(f"X has {max(sides)} rows or columns, but at most {MAX_SIDE} rows and columns are supported.")
 
 
-def _is_plain_array(X: Any) -> bool:
+def is_plain_array(X: Any) -> bool:
     return type(X) is np.ndarray and _has_numbers(X)
 
 
@@ -187,9 +193,9 @@ def _convert(estimator: Any, X: Any, categories: Categories, *, is_training: boo
             values = X.to_numpy(object if categories else None)
             if values.dtype == object and not is_training:
                 values = few_rows_to_matrix(values.tolist(), categories)
-            if _is_plain_array(values):
+            if is_plain_array(values):
                 return values
-        if categories or (dtype := _plain_type(X)) is None:
+        if categories or (dtype := plain_type(X)) is None:
             return to_matrix(columns_of(X), categories, is_training)
         return X.to_numpy(dtype) if is_pandas_dataframe(X) else X.to_numpy()
     if scipy.sparse.issparse(X):
@@ -203,7 +209,7 @@ def _convert(estimator: Any, X: Any, categories: Categories, *, is_training: boo
         by_column = np.asarray(X).dtype == object  # It may hold dates, or pandas' own missing value.
     if by_column and not isinstance(X, np.ndarray):
         X = np.array(X, dtype=object)
-    if not (_is_plain_array(X) or (scipy.sparse.issparse(X) and X.format == sparse_format and _has_numbers(X))):
+    if not (is_plain_array(X) or (scipy.sparse.issparse(X) and X.format == sparse_format and _has_numbers(X))):
         types = None if by_column else _NUMBER_TYPES
         X = check_array(X, sparse_format, dtype=types, ensure_all_finite=False, estimator=estimator, input_name="X")
     if reset or not _matches_training(estimator, None, X.shape[1]):
@@ -219,7 +225,7 @@ def _names_of(frame: Any) -> list[Any]:
     return (frame if is_polars_dataframe(frame) else nw.from_native(frame)).columns
 
 
-def _plain_type(frame: Any) -> np.dtype[Any] | None:
+def plain_type(frame: Any) -> np.dtype[Any] | None:
     """Return the common type of a frame of plain numbers, which converts in one step."""
     if is_polars_dataframe(frame):
         names = {type(dtype).__name__ for dtype in frame.dtypes}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit, logit, softmax
+from scipy.special import logit
 
 from fastml._core.jit import helper
 from fastml._core.simd import Vector, absolute, floats, maximum, minimum, where
@@ -138,17 +138,13 @@ class Loss(NamedTuple):
     name: str
     terms: Callable[[Vector, Vector, float], Terms]
     link: Transform = _same  # From predictions to scores, both with a column per score.
-    inverse_link: Transform = _same
+    inverse_link: Transform = _same  # Only for numbers. Classes' probabilities come from kernels.
     is_smooth: bool = True  # Otherwise the best constant comes from a quantile, and not from a Newton step.
 
     @property
     def has_curvature(self) -> bool:
         """Whether the second derivative differs between rows."""
         return self.is_smooth and self.name != "squared_error"
-
-    def probabilities(self, scores: NDArray[np.float64]) -> NDArray[np.float64]:
-        """Return a column per class. Two classes have one score, for the second."""
-        return self.inverse_link(scores if self.name == "multinomial" else scores * [-1.0, 1.0])
 
 
 LOSSES = {
@@ -160,9 +156,9 @@ LOSSES = {
         Loss("huber", _huber, is_smooth=False),
         Loss("poisson", _poisson, np.log, np.exp),
         Loss("gamma", _gamma, np.log, np.exp),
-        Loss("binomial", _binomial, logit, expit),
-        Loss("exponential", _exponential, lambda share: logit(share) / 2, lambda raw: expit(2 * raw)),
-        Loss("multinomial", _multinomial, _centred_log, lambda raw: softmax(raw, axis=-1)),
+        Loss("binomial", _binomial, logit),
+        Loss("exponential", _exponential, lambda share: logit(share) / 2),
+        Loss("multinomial", _multinomial, _centred_log),
     )
 }
 LINEAR_LOSSES = {name: LOSSES[name] for name in ("squared_error", "absolute_error", "huber", "binomial")} | {
@@ -179,7 +175,7 @@ LINEAR_LOSSES = {name: LOSSES[name] for name in ("squared_error", "absolute_erro
 
 
 def probabilities_to_scores(loss: Loss, probabilities: NDArray[Any]) -> NDArray[np.float64]:
-    """Undo `Loss.probabilities`."""
+    """Take a column per class. Two classes get one score, for the second."""
     tiny = np.finfo(np.float64).eps
     clipped = np.clip(probabilities, tiny, 1 - tiny, dtype=np.float64)
     return loss.link(clipped if loss.name == "multinomial" else clipped[..., 1:])

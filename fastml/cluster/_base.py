@@ -11,8 +11,9 @@ from sklearn.utils import check_array
 
 from fastml._base.estimator import require_fitted
 from fastml._base.lazy import is_lazy
+from fastml._base.pieces import answer_rows
 from fastml._base.progress import Reporting
-from fastml._base.tables import is_plain_row, read_points, result_type
+from fastml._base.tables import is_plain_row, read_matrix, read_points, result_type, to_points
 from fastml._base.targets import Weights, read_weights, rows_with_weight
 from fastml._base.warning import warn
 from fastml._core.threads import thread_count
@@ -140,16 +141,15 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         """Return each row's nearest centre, and of equally near ones the first."""
         if is_plain_row(self, X) and (winner := winner_for(X, vars(self).get("cluster_centers_"))) >= 0:
             return np.array([winner], np.int32)
-        return self._label(X, measures=False)[0]
+        centres = self._centres(for_sparse=issparse(X))
+        return answer_rows(self, X, lambda rows: self._label(rows, centres)[0], needs_rows=True)
 
-    def _label(self, X: Any, *, measures: bool, sample_weight: Any = None) -> tuple[NDArray[np.int32], float]:
-        centres, rows = self._centres(for_sparse=issparse(X)), read_points(self, X, reset=False, finite=False)
-        weights = None if sample_weight is None else read_weights(sample_weight, rows)
+    def _label(self, matrix: Matrix, centres: NDArray[Any], **options: Any) -> tuple[NDArray[np.int32], float]:
         try:
-            return label_rows(rows, centres, thread_count(None), measures=measures, weights=weights)
+            return label_rows(to_points(self, matrix, finite=False), centres, thread_count(None), **options)
         except ValueError:  # The engine notices NaN and infinities in passing, but cannot name them.
             self._centres()
-            read_points(self, X, reset=False)
+            to_points(self, matrix)
             raise
 
     def transform(self, X: Any) -> NDArray[Any]:
@@ -157,15 +157,21 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         return self._distances(X)
 
     def _distances(self, X: Any) -> NDArray[Any]:
-        centres, rows = self._centres(), read_points(self, X, reset=False)
-        dtype = np.result_type(result_type(X), result_type(self.cluster_centers_))
-        if isinstance(rows, np.ndarray):
-            return all_distances(rows, centres, EUCLIDEAN, 2.0, dtype, thread_count(None))
-        return sparse_distances(rows, centres, thread_count(None)).astype(dtype, copy=False)
+        centres = self._centres()
+
+        def measure(matrix: Matrix) -> NDArray[Any]:
+            rows, dtype = to_points(self, matrix), np.result_type(result_type(X), result_type(self.cluster_centers_))
+            if isinstance(rows, np.ndarray):
+                return all_distances(rows, centres, EUCLIDEAN, 2.0, dtype, thread_count(None))
+            return sparse_distances(rows, centres, thread_count(None)).astype(dtype, copy=False)
+
+        return answer_rows(self, X, measure, needs_rows=True)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return minus the weighted sum of the rows' squared distances to their nearest centres."""
-        return -self._label(X, measures=True, sample_weight=sample_weight)[1]
+        centres, matrix = self._centres(for_sparse=issparse(X)), read_matrix(self, X, reset=False)
+        weights = None if sample_weight is None else read_weights(sample_weight, matrix)
+        return -self._label(matrix, centres, measures=True, weights=weights)[1]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

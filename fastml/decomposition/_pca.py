@@ -10,8 +10,9 @@ from sklearn.utils import check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from fastml._base.docstrings import documented
-from fastml._base.estimator import Estimator
+from fastml._base.estimator import Estimator, require_fitted
 from fastml._base.passes import linear_scores, solving
+from fastml._base.pieces import answer_rows
 from fastml._base.tables import float_type, read_matrix, read_new_rows
 from fastml._core.blas import one_blas_thread
 from fastml._core.memory import Floats
@@ -155,8 +156,11 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
 
     def transform(self, X: Any) -> NDArray[Any]:
         """Return the centred rows' coordinates along the components."""
-        rows = read_new_rows(self, X, "components_")
-        axes, dtype = self.components_, np.result_type(float_type(X, rows), self.components_)
+        require_fitted(self, "components_")
+        return answer_rows(self, X, lambda rows: self._project(rows, float_type(X, rows)))
+
+    def _project(self, rows: Any, given_type: type) -> NDArray[Any]:
+        axes, dtype = self.components_, np.result_type(given_type, self.components_)
         if not len(axes):
             return np.empty((rows.shape[0], 0), dtype)
         deviations = self._deviations()

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import softmax
 from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import check_random_state
@@ -22,6 +21,7 @@ from fastml._base.targets import encode_labels, number_labels, read_single_targe
 from fastml._base.tree_backed import trees_of
 from fastml._base.tree_docs import with_tree_docs
 from fastml._core.quantiles import row_medians
+from fastml._engines.linear.deciding import logistic, softmax
 from fastml._engines.trees.predicting import Predictor
 from fastml._engines.trees.problem import Matrix, by_row
 from fastml._engines.trees.sampling import Bootstrap
@@ -237,8 +237,9 @@ class AdaBoostClassifier(ClassifierMixin, BaseAdaBoost):
         return self.classes_.take(decisions > 0 if decisions.ndim == 1 else decisions.argmax(axis=1))
 
     def _probabilities_of(self, decisions: NDArray[np.float64]) -> NDArray[np.float64]:
-        columns = decisions[:, None] * [-0.5, 0.5] if decisions.ndim == 1 else decisions
-        return softmax(columns / max(self.n_classes_ - 1, 1), axis=1)
+        if decisions.ndim == 1:
+            return logistic(decisions[:, None], self._n_threads())
+        return softmax(decisions / max(self.n_classes_ - 1, 1), self._n_threads())
 
     def decision_function(self, X: Any) -> NDArray[np.float64]:
         """Return the weighted votes per class, or for two classes the second's lead, of shape (n_samples,)."""

@@ -29,6 +29,7 @@ from fastml._engines.boosting.columns import Rows
 from fastml._engines.boosting.fitting import Boosting
 from fastml._engines.boosting.state import Rules
 from fastml._engines.boosting.workspace import Task
+from fastml._engines.linear.deciding import logistic, softmax
 from fastml._engines.trees.problem import Matrix, by_row
 from fastml._sklearn_bridge import Interval, StrOptions, check_monotonic_constraints
 from fastml.ensemble._boosting_rows import Labelled, Split, hold_out
@@ -100,7 +101,7 @@ class BaseBoosting(Reporting, TreeBacked):
         y, weights = self._learn_targets(y, weights, continues)
         if not continues:
             self._random_seed = self._draw_seed()
-        elif LOSSES[str(earlier_loss)].inverse_link is not self._loss.inverse_link:
+        elif LOSSES[str(earlier_loss)].link is not self._loss.link:
             raise ValueError(f"warm_start cannot change to loss={self.loss!r}, whose scores have another meaning.")
         return y, weights
 
@@ -280,7 +281,10 @@ class BoostedClassifier(ClassifierMixin, BaseBoosting):
         return self.classes_.take(scores.argmax(axis=1) if self.n_classes_ > 2 else scores[:, 0] > 0, mode="clip")
 
     def _probabilities_of(self, scores: NDArray[np.float64]) -> NDArray[np.float64]:
-        return self._loss.probabilities(scores) if self.n_classes_ > 1 else np.ones_like(scores)
+        """The scores stay as they are, as later rounds add to them."""
+        if self.n_classes_ == 2:
+            return logistic(scores * (2.0 if self._loss_name == "exponential" else 1.0), self._n_threads())
+        return softmax(scores.copy(), self._n_threads())
 
     def decision_function(self, X: Any) -> NDArray[np.float64]:
         """Return raw scores of shape (n_samples, n_classes), or for two classes the second's, of shape (n_samples,)."""

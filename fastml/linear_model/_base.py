@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
-from fastml._base.estimator import Estimator
+from fastml._base.estimator import Estimator, require_fitted
 from fastml._base.passes import linear_scores
-from fastml._base.tables import float_type, read_matrix, read_new_rows, result_type
+from fastml._base.pieces import answer_rows
+from fastml._base.tables import float_type, read_matrix, result_type
 from fastml._base.targets import Weights, read_single_target, read_targets, read_usable_weights
 from fastml._core.memory import Floats
 from fastml._core.threads import thread_count
@@ -59,9 +60,14 @@ class LinearModel(Estimator):
         """Return a column per score."""
         if "n_features_in_" not in vars(self) and "coef_" in vars(self):  # Coefficients may be all that a user has set.
             self.n_features_in_ = self._dense_coef().shape[1]
-        X, coef = read_new_rows(self, given, "coef_"), self._dense_coef()
-        dtype = float_type(given, X) if keeps_type and coef.dtype == np.float32 else np.float64
-        return linear_scores(self, X, coef, self._intercepts(), dtype)
+        require_fitted(self, "coef_")
+        coef, intercepts = self._dense_coef(), self._intercepts()
+
+        def score(X: Any) -> NDArray[Any]:
+            dtype = float_type(given, X) if keeps_type and coef.dtype == np.float32 else np.float64
+            return linear_scores(self, X, coef, intercepts, dtype)
+
+        return answer_rows(self, given, score)
 
     def _start_point(self, origin: Floats, n_scores: int) -> Floats:
         """Return the fitted model as a row per score, of coefficients and then the score at an origin."""

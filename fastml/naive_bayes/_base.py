@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import ClassifierMixin
 
-from fastml._base.estimator import Estimator
+from fastml._base.estimator import Estimator, require_fitted
 from fastml._base.passes import naming_bad_values
-from fastml._base.tables import read_matrix, read_new_rows
+from fastml._base.pieces import answer_rows
+from fastml._base.tables import read_matrix
 from fastml._base.targets import Weights, read_labels, read_more_labels, read_usable_weights
 from fastml._base.warning import warn
 from fastml._core.memory import Floats
@@ -98,7 +99,10 @@ class NaiveBayes(ClassifierMixin, Estimator):
 
     def _scores(self, given: Any, *, are_relative: bool) -> Floats:
         """Relative scores leave out any powers of a vanishing `alpha` that all possible classes of a row share."""
-        X = read_new_rows(self, given, "classes_")
+        require_fitted(self, "classes_")
+        return answer_rows(self, given, lambda X: self._scores_of(X, are_relative))
+
+    def _scores_of(self, X: Any, are_relative: bool) -> Floats:
         self._check_density(X)
         (scores, powers), log_priors = self._log_likelihoods(X), self._log_priors()
         if log_priors.min() == -np.inf:
