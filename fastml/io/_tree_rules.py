@@ -68,7 +68,10 @@ _FIELDS = record(
 
 
 def check_tree(packed: Any, outer: Sizes, *, is_lean: bool = False) -> None:
-    """`outer` has the "features", the "categorical" ones and the values' "columns". A lean tree has no statistics."""
+    """`outer` has the "features", the values' "columns", and how many categories each "categorical" feature has.
+
+    A lean tree has no statistics.
+    """
     _FIELDS(packed, sizes := {name: outer[name] for name in ("features", "columns")})
     n_splits, n_leaves, n_nodes = sizes["splits"], sizes["splits"] + 1, 2 * sizes["splits"] + 1
     agree(sizes, "leaves", n_leaves)
@@ -81,18 +84,27 @@ def check_tree(packed: Any, outer: Sizes, *, is_lean: bool = False) -> None:
     require(("joints" in packed) == outer.get("is_multiway", False), "is the wrong kind of tree")
     _, (_, is_categorical, has_large_set) = flags_of(packed["bits"], n_splits)
     if is_categorical.any() or has_large_set.any():
-        features = unpack_array(packed["features"], np.int64)[is_categorical]
-        is_sound = outer["categorical"] >= set(features.tolist()) and is_categorical[has_large_set].all()
+        features, which = np.unique(unpack_array(packed["features"], np.int64)[is_categorical], return_inverse=True)
+        is_sound = outer["categorical"].keys() >= set(features.tolist()) and is_categorical[has_large_set].all()
         require(is_sound, "tests the categories of a column of numbers")
-        _check_sets(packed, is_categorical, has_large_set)
+        counts = np.array([outer["categorical"][each] for each in features.tolist()])[which]
+        ends = _ends_of_sets(packed, is_categorical, has_large_set)
+        require((ends <= counts).all(), "has a set with a category that its column lacks")
 
 
-def _check_sets(packed: dict[str, Any], is_categorical: Any, has_large_set: Any) -> None:
+def _ends_of_sets(packed: dict[str, Any], is_categorical: Any, has_large_set: Any) -> Any:
+    """Check the sets, and return one more than the last category that each has room for."""
     boxed, sets = unpack_array(packed["thresholds"], np.float64), unpack_array(packed["categories"], np.int64)
     require(is_within(boxed[is_categorical], 0, 2**BOX_BITS - 1), "has a set of categories out of range")
     starts = boxed[has_large_set].astype(np.int64)
     require(is_within(starts, 0, len(sets) - 1), "has a set of categories that is missing")
-    require(sets[starts].all() and (starts + np.abs(sets[starts]) < len(sets)).all(), "has a set that is cut short")
+    lengths = sets[starts]
+    lasts = starts + np.abs(lengths)
+    require(lengths.all() and (lasts < len(sets)).all(), "has a set that is cut short")
+    ends, words = np.frexp(boxed)[1].astype(np.int64), np.append(sets % 2**32, 0)
+    largest_listed = np.maximum.reduceat(words, np.column_stack([starts + 1, lasts + 1]).ravel())[::2]
+    ends[has_large_set] = np.where(lengths < 0, largest_listed + 1, 32 * (lengths - 1) + np.frexp(words[lasts])[1])
+    return ends[is_categorical]
 
 
 @once
@@ -107,7 +119,7 @@ def categories(value: Any, sizes: Sizes) -> None:
         with at(column):
             require(type(column) is int and 0 <= column < sizes["features"], "is not a column")
             _codes(codes, sizes)
-    sizes["categorical"] = value.keys()
+    sizes["categorical"] = {column: len(codes) for column, codes in value.items()}
 
 
 _SAMPLING = record(

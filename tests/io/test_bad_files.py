@@ -12,7 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastml.io import load
+from fastml.io import load, save
+from fastml.tree import DecisionTreeClassifier, export_text
 from tests.saved.make import FOLDER, describe, first_of_each_class
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -162,3 +163,15 @@ def test_the_cause_is_named(spoil, words, path):
     with pytest.raises(ValueError, match=words):
         load(path)
     assert "this" not in sys.modules
+
+
+@pytest.mark.parametrize("chosen", [[3, 9], [3, 47], [3, 48], [3, 63], [3, 64], [3, 900]], ids=str)
+def test_a_set_may_hold_only_categories_that_its_column_has(chosen, path):
+    """These sets lie in a node, in bits and in a list."""
+    X = np.arange(chosen[-1] + 1).repeat(3)[:, None]
+    model = DecisionTreeClassifier(categorical_features=[0]).fit(X, np.isin(X[:, 0], chosen))
+    save(model, path)
+    assert f"{{3, {chosen[-1]}}}" in export_text(load(path))
+    model._categories[0].popitem()
+    with pytest.raises(ValueError, match="a category that its column lacks"):
+        save(model, path)
