@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 from narwhals.dependencies import is_pandas_dataframe
 from numpy.typing import NDArray
+from sklearn import config_context, get_config
 
 from fastml._base.columns import columns_of
 from fastml._base.tables import check_size, is_float_rows, is_plain_array, plain_type, read_matrix
+from fastml._core.slicing import slices
 from fastml._core.threads import map_tasks, most_threads, thread_count
 
 _PIECE_CELLS, _LEAST_PIECE_ROWS = 1 << 20, 1 << 12
@@ -24,23 +26,24 @@ def answer_rows(estimator: Any, X: Any, answer: Callable[[Any], NDArray[Any]], *
 
     `needs_rows` says that `answer` copies whatever is not floats in C order.
     """
-    check_size(X)
     shape: Any = getattr(X, "shape", ())
     n_rows, n_columns = shape if len(shape) == 2 else (0, 0)
     is_large = n_rows >= _LEAST_ROWS and n_rows * n_columns >= _LEAST_CELLS
     if not (is_large and (piece_of := _cutter(X, needs_rows))):
         return answer(read_matrix(estimator, X, reset=False))
-    n_pieces = min(n_rows * n_columns // _PIECE_CELLS, n_rows // _LEAST_PIECE_ROWS)
+    check_size(X)
     read_matrix(estimator, X[:1] if isinstance(X, np.ndarray) else X.head(1), reset=False)  # Checks the columns.
     sample = answer(piece_of(slice(1)))
-    answers = np.empty((n_rows, *sample.shape[1:]), sample.dtype)
+    if 2 * sample.size > n_columns:  # Copying the answers would then cost what the pieces save.
+        return answer(piece_of(slice(None)))
+    answers, settings = np.empty((n_rows, *sample.shape[1:]), sample.dtype), get_config()
 
-    def fill(piece: int) -> None:
-        rows = slice(n_rows * piece // n_pieces, n_rows * (piece + 1) // n_pieces)
-        with most_threads.set(1):
+    def fill(rows: slice) -> None:
+        with most_threads.set(1), config_context(**settings):
             answers[rows] = answer(piece_of(rows))
 
-    map_tasks(fill, range(n_pieces), thread_count(vars(estimator).get("n_jobs")))
+    pieces = slices(n_rows, n_columns, max(_PIECE_CELLS, _LEAST_PIECE_ROWS * n_columns))
+    map_tasks(fill, list(pieces), thread_count(vars(estimator).get("n_jobs")))
     return answers
 
 

@@ -140,6 +140,7 @@ class Loss(NamedTuple):
     link: Transform = _same  # From predictions to scores, both with a column per score.
     inverse_link: Transform = _same  # Only for numbers. Classes' probabilities come from kernels.
     is_smooth: bool = True  # Otherwise the best constant comes from a quantile, and not from a Newton step.
+    odds_factor: float = 1.0  # For classes: their log-odds are this times the scores.
 
     @property
     def has_curvature(self) -> bool:
@@ -157,7 +158,7 @@ LOSSES = {
         Loss("poisson", _poisson, np.log, np.exp),
         Loss("gamma", _gamma, np.log, np.exp),
         Loss("binomial", _binomial, logit),
-        Loss("exponential", _exponential, lambda share: logit(share) / 2),
+        Loss("exponential", _exponential, lambda share: logit(share) / 2, odds_factor=2.0),
         Loss("multinomial", _multinomial, _centred_log),
     )
 }

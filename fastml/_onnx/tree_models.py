@@ -51,7 +51,7 @@ def write_boosted_regressor(graph: Graph, model: BoostedRegressor, layout: Layou
 def write_boosted_classifier(graph: Graph, model: BoostedClassifier, layout: Layout) -> None:
     scores, n_classes = _boosted_scores(graph, model, layout), len(model.classes_)
     write_labels(graph, [winner(graph, scores, n_classes)], [model.classes_])
-    log_odds = graph.add("Mul", scores, 2.0) if model._loss_name == "exponential" else scores
+    log_odds = scores if model._loss.odds_factor == 1 else graph.add("Mul", scores, model._loss.odds_factor)
     write_values(graph, "predict_proba", softmax(graph, log_odds, n_classes), n_classes, keeps_column=True)
     write_values(graph, "decision_function", scores, model.n_trees_per_iteration_)
 

@@ -28,7 +28,6 @@ from fastml._engines.linkage.ward import ward_edges
 _SMALL = 1024  # Up to so many rows, all linkages take the matrix, and so settle ties as SciPy does.
 _LARGEST = 1e290  # Sums of distances must stay finite.
 _BAND = 256
-_MIRRORED_FROM = 48  # Columns. With fewer, measuring a pair twice costs less than copying it.
 _ROWS_PER_COLUMN, _MOST_IN_MATRIX = 8, 8192  # Up to these, Ward's matrix is at most some times X, and saves time.
 
 
@@ -57,8 +56,8 @@ class _Distances:
         return self.between([row], slice(None))
 
     def matrix(self) -> Floats:
-        if self.native and self.X.shape[1] < _MIRRORED_FROM:
-            return self.between(slice(None), slice(None))
+        if self.native:
+            return all_distances(self.X, self.X, *self.native, np.float64, self.n_threads)
         size = len(self.X)
         matrix = np.empty((size, size))
         for start in range(0, size, _BAND):

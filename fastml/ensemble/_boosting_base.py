@@ -280,11 +280,11 @@ class BoostedClassifier(ClassifierMixin, BaseBoosting):
     def _labels_of(self, scores: NDArray[np.float64]) -> NDArray[Any]:
         return self.classes_.take(scores.argmax(axis=1) if self.n_classes_ > 2 else scores[:, 0] > 0, mode="clip")
 
-    def _probabilities_of(self, scores: NDArray[np.float64]) -> NDArray[np.float64]:
-        """The scores stay as they are, as later rounds add to them."""
-        if self.n_classes_ == 2:
-            return logistic(scores * (2.0 if self._loss_name == "exponential" else 1.0), self._n_threads())
-        return softmax(scores.copy(), self._n_threads())
+    def _probabilities_of(self, scores: NDArray[np.float64], *, takes_logs: bool = False) -> NDArray[np.float64]:
+        """The scores are spoilt."""
+        if self._loss.odds_factor != 1:
+            scores *= self._loss.odds_factor
+        return (logistic if self.n_classes_ == 2 else softmax)(scores, self._n_threads(), takes_logs=takes_logs)
 
     def decision_function(self, X: Any) -> NDArray[np.float64]:
         """Return raw scores of shape (n_samples, n_classes), or for two classes the second's, of shape (n_samples,)."""
@@ -300,8 +300,8 @@ class BoostedClassifier(ClassifierMixin, BaseBoosting):
         return self._probabilities_of(self._raw_predict(X))
 
     def predict_log_proba(self, X: Any) -> NDArray[np.float64]:
-        """Return the logarithm of `predict_proba`."""
-        return np.log(self.predict_proba(X))
+        """Return the logarithms of `predict_proba`, which stay finite where that is zero."""
+        return self._probabilities_of(self._raw_predict(X), takes_logs=True)
 
     def staged_predict(self, X: Any) -> Iterator[NDArray[Any]]:
         """Yield `predict` after each round."""

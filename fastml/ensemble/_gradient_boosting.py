@@ -152,7 +152,7 @@ class GradientBoostingClassifier(BoostedClassifier, BaseClassicBoosting):
         return probabilities_to_scores(self._loss, np.asarray(estimator.predict_proba(X)))
 
     def _constant_estimator(self) -> Any:
-        return constant_classifier(self._probabilities_of(self._baseline[None])[0])
+        return constant_classifier(self._probabilities_of(self._baseline[None].copy())[0])
 
     def staged_decision_function(self, X: Any) -> Iterator[NDArray[np.float64]]:
         """Yield the raw scores after each round, of shape (n_samples, n_trees_per_iteration_)."""

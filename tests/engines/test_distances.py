@@ -49,7 +49,7 @@ def test_distances_equal_direct_differences(metric, p, seed, name, width, dtype,
 
 
 @every_metric
-@given(seed=seeds, name=tables, width=st.sampled_from([24, 45, 259]), dtype=dtypes, n_rows=st.integers(1, 700))
+@given(seed=seeds, name=tables, width=st.sampled_from([32, 45, 259]), dtype=dtypes, n_rows=st.integers(1, 700))
 def test_a_table_mirrored_against_itself_equals_measuring_both_ways(metric, p, seed, name, width, dtype, n_rows):
     X, kind = naive.hard_table(name, n_rows + 30, width, seed, dtype)[:n_rows], kind_of(metric, p)
     with pytest.MonkeyPatch.context() as patch:

@@ -313,3 +313,12 @@ def test_held_out_rows_follow_the_classes(n_rows):
     assert_array_equal(np.sort(order), np.arange(n_rows))
     assert 0 in order[:n_training]
     assert_allclose(np.bincount(labels[order[n_training:]]), np.bincount(labels) / 10, atol=1)
+
+
+@pytest.mark.parametrize(("loss", "factor"), [("log_loss", 1), ("exponential", 2)])
+def test_log_probabilities_stay_finite(loss, factor):
+    X, y = np.arange(40.0)[:, None], np.arange(40) // 20
+    model = GradientBoostingClassifier(loss=loss, n_estimators=1, learning_rate=1000).fit(X, y)
+    log_odds = factor * model.decision_function(X)
+    assert np.abs(log_odds).min() > 800
+    assert_allclose(model.predict_log_proba(X), -np.logaddexp(0, log_odds[:, None] * [1, -1]))

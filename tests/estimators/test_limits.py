@@ -1,11 +1,15 @@
-"""Sizes past a stated limit are refused before anything of that size is made."""
+"""Sizes past a stated limit are refused before anything of that size is made. Those below it work."""
 
 import numpy as np
+import psutil
 import pytest
 import scipy.sparse
+from numpy.testing import assert_allclose
 from sklearn.linear_model import Ridge
 
+from fastml.cluster import KMeans
 from fastml.ensemble import BaggingRegressor, HistGradientBoostingRegressor, RandomForestRegressor
+from fastml.linear_model import LinearRegression
 from fastml.metrics import pairwise_distances
 from fastml.neighbors import NearestNeighbors
 from fastml.svm import SVR
@@ -75,3 +79,18 @@ def test_indices_that_overflowed_a_narrow_type(kind):
     rows.indices = rows.indices.astype(np.int16)
     with pytest.raises(ValueError, match="indices"):
         model.predict(rows)
+
+
+@pytest.mark.skipif(psutil.virtual_memory().total < 12e9, reason="The system must promise 8.6 GB, though none is used.")
+@pytest.mark.parametrize(
+    "model",
+    [LinearRegression(), KMeans(2), DecisionTreeRegressor(), HistGradientBoostingRegressor(max_iter=5)],
+    ids=repr,
+)
+def test_rows_that_lie_past_two_billion_cells(model):
+    some = np.random.default_rng(0).normal(size=(64, 1024)).astype(np.float32)
+    many = np.zeros((2**21 + 64, 1024), np.float32)
+    many[-64:] = some
+    expected = model.fit(some, some[:, 5]).predict(some)
+    assert np.ptp(expected) > 0
+    assert_allclose(model.predict(many)[-64:], expected, rtol=1e-5)

@@ -53,7 +53,7 @@ _CELLS_WORTH_A_THREAD = 1 << 16
 _MOST_QUERIES, _QUERY_CELLS = 240, 1 << 17  # So many queries share the cost of gathering a strip (see `kdtree`).
 _CHUNK_CELLS = 4096  # Rows are met this much at a time, to stay in the cache for the next queries.
 _FEWEST_QUERIES, _MOST_COLUMNS = 16, 1 << 16  # For strips.
-_COLUMNS_WORTH_A_MIRROR = 24  # With fewer, copying a distance takes as long as measuring it.
+_COLUMNS_WORTH_A_MIRROR = 32  # With fewer, copying a distance takes as long as measuring it.
 
 
 class _Desk(Struct):

@@ -1,7 +1,8 @@
 """What a distance between dense rows is, to the last bit. Everything else only avoids calling `measure`.
 
 Terms are float64 differences. Rows of fewer than `WIDE` columns add them up in order, with no fused
-operations. Wider rows keep a sum for each lane of a vector, and fuse each product with its addition.
+operations. Wider rows keep a sum for each lane of a vector, and fuse each product with its addition if
+the CPU can.
 """
 
 import math

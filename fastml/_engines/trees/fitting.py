@@ -24,7 +24,7 @@ from fastml._engines.trees.workspace import new_grower, new_sample
 
 _BATCH_ROWS = 1 << 17  # Small trees grow in batches of about this size, to spread Python's cost.
 CELLS_WORTH_A_THREAD = 1 << 13
-_CELLS_WORTH_A_WAIT = 1 << 17  # A thread for an unshared tree serves only to let Ctrl-C through.
+_CELLS_WORTH_A_WAIT = 1 << 17  # A thread for one small tree serves only to let Ctrl-C through.
 _MOST_UNSHARED_ROWS = 1024
 MAX_SHARED_LEVELS = 24  # A node that is still large by then heads a chain, which threads cannot share.
 _NO_LIMIT = -1
@@ -42,16 +42,16 @@ def fit_trees(
 ) -> list[Tree]:
     """Grow a tree per seed. Each is a step, and a stop leaves out the later ones."""
     table, cancellation = encode_table(problem, rules, n_threads), Cancellation()
-    is_unshared = len(seeds) == 1 and bool(rules.max_splits or problem.n_rows <= _MOST_UNSHARED_ROWS)
+    is_small_tree = len(seeds) == 1 and problem.n_rows <= _MOST_UNSHARED_ROWS
     n_cells = len(seeds) * problem.n_rows * rules.max_features
-    if n_cells < (_CELLS_WORTH_A_WAIT if is_unshared else CELLS_WORTH_A_THREAD):
+    if n_cells < (_CELLS_WORTH_A_WAIT if is_small_tree else CELLS_WORTH_A_THREAD):
         n_threads = 0
     rows_per_tree = min(problem.n_rows, bootstrap.n_draws) if bootstrap else problem.n_rows
     batch_size = max(1, min(_BATCH_ROWS // problem.n_rows, math.ceil(len(seeds) / (3 * n_threads or 1))))
     if bootstrap and bootstrap.balances_classes:  # Each tree then has weights of its own.
         batch_size = 1
     batches = [seeds[start : start + batch_size] for start in range(0, len(seeds), batch_size)]
-    shares_one_tree = len(seeds) == 1 and n_threads > 1 and not is_unshared
+    shares_one_tree = len(seeds) == 1 and n_threads > 1 and not (rules.max_splits or is_small_tree)
 
     growers: queue.SimpleQueue[Grower] = queue.SimpleQueue()
     for index in range(n_threads if shares_one_tree else min(n_threads or 1, len(batches))):
