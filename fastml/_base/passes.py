@@ -57,11 +57,14 @@ def linear_scores(
 
 def _few_scores(X: Any, coef: NDArray[Any], shift: Floats | None) -> Floats | None:
     if type(X) is not np.ndarray:
-        if not (X.nnz * len(coef) <= 4 * _FEW_PRODUCTS and shift is None and is_finite(X.data)):
+        if X.nnz * len(coef) > 4 * _FEW_PRODUCTS or shift is not None:
             return None
         if X.shape[0] == 1:
-            return np.dot(coef[:, X.indices], X.data.astype(np.float64))[None]
-        return X @ coef.T.astype(np.float64, order="C") if coef.size <= _FEW_PRODUCTS else None
+            return np.dot(coef[:, X.indices], X.data.astype(np.float64))[None] if is_finite(X.data) else None
+        if coef.size > _FEW_PRODUCTS:
+            return None
+        scores = X @ coef.T.astype(np.float64, order="C")
+        return scores if is_finite(scores) else None  # SciPy skips no product, so any bad value shows.
     if X.size * len(coef) > _FEW_PRODUCTS or not is_finite(X):
         return None
     rows = X.astype(np.float64, copy=False) if shift is None else np.subtract(X, shift, dtype=np.float64)

@@ -128,3 +128,13 @@ def test_nearly_parallel_columns_reach_the_minimum(shared):
     model = ElasticNet(0.002).fit(X, y)
     gradient = (model.predict(X) - y) @ X / len(y) + 0.001 * model.coef_
     assert naive.violation(gradient, model.coef_, 0.001).max() < 1e-6
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("n_rows", [1, 30])
+def test_a_bad_sparse_value_is_refused_where_its_coefficient_is_zero(value, n_rows):
+    X = np.random.default_rng(0).normal(size=(30, 3))
+    model, X[0, 2] = Lasso(0.5).fit(X, 3 * X[:, 0]), value
+    assert model.coef_[2] == 0
+    with pytest.raises(ValueError, match="Input X contains"):
+        model.predict(scipy.sparse.csr_array(X[:n_rows]))
