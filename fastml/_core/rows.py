@@ -24,7 +24,7 @@ from fastml._core.simd import (
     zip_lanes,
 )
 
-_HAS_FAST_MASKS = cpu.has("avx512f")  # A masked store of AVX2 takes AMD's CPUs some twenty cycles.
+_HAS_SLOW_MASKS = cpu.has("avx") and not cpu.has("avx512f")  # Such a masked store is microcoded on AMD's CPUs.
 _SPLITTER = 2.0**27 + 1  # Cuts a float into halves whose products are exact.
 
 
@@ -65,7 +65,7 @@ def store_some(span: Any, index: int, vector: Vector, count: int) -> None:
     """Write up to `count` lanes from `span[index]` on."""
     if count >= LANES:
         store(span, index, vector)
-    elif _HAS_FAST_MASKS:
+    elif not _HAS_SLOW_MASKS:
         _store_some(span, index, vector, count)
     else:
         for lane in range(LANES - 1):
@@ -75,12 +75,13 @@ def store_some(span: Any, index: int, vector: Vector, count: int) -> None:
 
 @intrinsic
 def _fenced(typing: Any, vector: Any) -> Any:
+    """Return the same lanes, but hide from LLVM how they were made."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         n_words = vector.n_lanes * vector.element.bitwidth // 32
         words = builder.bitcast(values[0], ir.VectorType(ir.FloatType(), n_words))
-        return builder.bitcast(
-            call_llvm(builder, f"llvm.arithmetic.fence.v{n_words}f32", words.type, words), values[0].type
-        )
+        fenced = call_llvm(builder, f"llvm.arithmetic.fence.v{n_words}f32", words.type, words)
+        return builder.bitcast(fenced, values[0].type)
 
     return vector(vector), emit
 
@@ -88,7 +89,7 @@ def _fenced(typing: Any, vector: Any) -> Any:
 @helper
 def store_whole(span: Any, index: int, vector: Vector) -> None:
     """Do as `store`, for lanes that `where` partly took from the same place. LLVM would make that a masked store."""
-    store(span, index, _fenced(vector))
+    store(span, index, _fenced(vector) if _HAS_SLOW_MASKS else vector)
 
 
 @intrinsic
