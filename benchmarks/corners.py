@@ -129,7 +129,8 @@ def _times(
     model, compiles = _new(library, name).set_params(**setting or {}), library == "fastml"
     queries = X[:20_000]
     if X.shape[0] >= _MANY_ROWS:
-        model.set_params(**{each: 2 for each in model.get_params() if each == "n_estimators"})
+        if "n_estimators" in model.get_params():
+            model.set_params(n_estimators=2)
         queries = X[:2000] if "Neighbors" in name else X
     times = {"fit": _best(lambda: model.fit(X, y, **options), compiles=compiles)}
     for method in (each for each in _METHODS if hasattr(model, each)):

@@ -50,7 +50,7 @@ def _watch_new_estimators(base: ModuleType, _undo: contextlib.ExitStack) -> None
         inherited = super(base.BaseEstimator, kind).__new__
         if inherited is not object.__new__:
             return inherited(kind, *arguments, **parameters)
-        if kind.__init__ is object.__init__ and (arguments or parameters):  # `object` no longer checks this.
+        if kind.__init__ is object.__init__ and (arguments or parameters):  # `object` leaves this check to us.
             raise TypeError(f"{kind.__name__}() takes no arguments")
         return inherited(kind)
 

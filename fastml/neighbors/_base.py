@@ -190,8 +190,7 @@ class KNeighborsQueries(BaseNeighbors, KNeighborsMixin):
                 f"Expected n_neighbors {'<' if X is None else '<='} n_samples_fit, but n_neighbors = {k}, "
                 f"n_samples_fit = {self.n_samples_fit_}, n_samples = {n_queries}"
             )
-        if n_queries > 1:
-            require_memory(16 * n_queries * int(k), "The neighbours", "Pass fewer rows at a time.")
+        require_memory(16 * n_queries * int(k), "The neighbours", "Pass fewer rows at a time.")
         found = self._searcher().nearest(queries, int(k), thread_count(self.n_jobs) if n_queries > 1 else 1)
         return found if return_distance else found[1]
 

@@ -77,3 +77,14 @@ def test_pieces_follow_scikit_learns_settings(monkeypatch):
     with config_context(assume_finite=True):
         assert np.isnan(model.transform(spoilt)[-1]).all()
     assert counts == [9]
+
+
+@pytest.mark.parametrize("kind", [Ridge, K_MEANS])
+def test_a_frame_that_only_looks_like_one_array_is_copied_once(kind, monkeypatch):
+    table, sizes, convert = pd.DataFrame(X), [], pd.DataFrame.to_numpy
+    table[2] = 2 * table[2]
+    model = kind().fit(table, y)
+    cut_small_tables(monkeypatch)
+    monkeypatch.setattr(pd.DataFrame, "to_numpy", lambda self, *given: sizes.append(len(self)) or convert(self, *given))
+    model.predict(table)
+    assert sizes.count(len(X)) == 1
