@@ -201,13 +201,14 @@ def _read_points(path: Path, target: str) -> tuple[Any, Any]:
     return np.ascontiguousarray(X.select_dtypes("number").dropna(axis=1), np.float64), y
 
 
-def _case_from_file(path: Path, target: str, model: str, most_rows: int | None) -> Case:
+def _case_from_file(path: Path, target: str, model: str, most_rows: int | None, n_test_rows: int | None) -> Case:
     table = functools.partial(_read_table if model in _MODELS[:4] else _read_points, path, target)
     X, y = table()
-    n_rows, has_classes = len(X[:most_rows]) * 3 // 4, y.dtype.kind != "f"
+    n_used, has_classes = len(X[:most_rows]), y.dtype.kind != "f"
+    n_rows = n_used - n_test_rows if n_test_rows else n_used * 3 // 4
     work = functools.partial(_first_rows, table, most_rows), n_rows, X.shape[1]
     if model == "neighbours":
-        return search(*work, len(X[n_rows:most_rows]), 5)
+        return search(*work, n_used - n_rows, 5)
     if model in LINEAR_MODELS:
         n_classes = len(set(y)) if model.startswith(("logistic", "sgdc", "gaussian", "multi", "bern", "cat")) else 0
         return dataclasses.replace(linear(model, *work, n_classes), n_classes=0)
@@ -250,12 +251,13 @@ def main() -> None:
     parser.add_argument("--csv", nargs=2, metavar=("FILE", "TARGET"), help="run on this table instead")
     parser.add_argument("--model", default="forest", choices=_MODELS, help="with --csv: what to run")
     parser.add_argument("--rows", type=int, help="with --csv: use only so many")
+    parser.add_argument("--test-rows", type=int, help="with --csv: hold out so many, in place of a quarter")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the ratios of the fits, as SVG or PNG")
     arguments = parser.parse_args()
     cases = {name: case for name, case in CASES.items() if any(fnmatch.fnmatch(name, p) for p in arguments.patterns)}
     if arguments.csv:
         path, target = Path(arguments.csv[0]), arguments.csv[1]
-        cases = {path.name: _case_from_file(path, target, arguments.model, arguments.rows)}
+        cases = {path.name: _case_from_file(path, target, arguments.model, arguments.rows, arguments.test_rows)}
     if not cases:
         parser.error(f"no case matches; there are: {', '.join(CASES)}")
 
