@@ -236,11 +236,9 @@ class C45Classifier(MultiwayTree):
 
     def _mean_values(self, X: Any) -> NDArray[np.float64]:
         predictor, (X, has_missing) = self._predictor(), read_table(self, X, self._categories)
-        means = predictor.sum_values(X, has_missing, self._n_threads())
         if has_missing:
-            rows = np.flatnonzero(np.isnan(_dense(X)).any(axis=1))
-            means[rows] = self._sharer().mean_values(X[rows], self._n_threads())
-        return means
+            return self._sharer().mean_values(_dense(X), self._n_threads())
+        return predictor.sum_values(X, False, self._n_threads())
 
     def _pruned(self, X: Matrix, has_missing: bool, y: NDArray[Any], weights: NDArray[Any]) -> Tree:
         if not has_missing:

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from fastml._engines.multiway import growing
+from fastml._engines.multiway import growing, sharing
 from fastml._engines.multiway.state import Policy
 from fastml._engines.trees.error_pruning import upper_error_limits
 from fastml._engines.trees.problem import Problem
@@ -48,6 +48,19 @@ def test_c45_equals_the_textbook(table, penalty, confidence):
     if confidence:
         naive.prune_pessimistically(expected, confidence)
     assert_same_model(model.fit(X, y, weights), expected, X, 0)
+
+
+@pytest.mark.parametrize("n_categories", [9, 150])
+def test_c45_gives_a_row_the_same_answer_in_any_company(n_categories, monkeypatch):
+    X, y, weights = make_table(1, 3000, 0.15, 3, n_categories)
+    model = C45Classifier(categorical_features=CATEGORICAL, confidence=None).fit(X, y, weights)
+    together, is_whole = model.predict_proba(X), ~np.isnan(X).any(axis=1)
+    assert_array_equal(together[~is_whole], together[~is_whole].round(sharing.DECIMALS))
+    assert_array_equal(together[is_whole], model.predict_proba(X[is_whole]))
+    assert_array_equal(together[:200], [model.predict_proba(row[None])[0] for row in X[:200]])
+    for name, value in {"_ROWS_PER_PASS": 36, "_MOST_CELLS": 5000, "_SURE_STEPS": 10**5}.items():
+        monkeypatch.setattr(sharing, name, value)
+    assert_array_equal(model._sharer().mean_values(X, 3), together)
 
 
 @given(tables, st.sampled_from([1, 8]))

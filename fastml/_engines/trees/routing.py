@@ -2,7 +2,7 @@
 
 from fastml._core.jit import helper
 from fastml._core.memory import Bytes, Float32s, Float64s, Int32s, Int64s, Records, Struct
-from fastml._core.simd import add_pair, where
+from fastml._core.simd import LANES, Vector, add_pair, lane_of, mask_bits, where
 from fastml._core.threads import part_bounds
 from fastml._engines.trees.category_sets import contains
 from fastml._engines.trees.store import BOX_BITS, HAS_LARGE_SET, IS_CATEGORICAL, MISSING_GOES_LEFT, StoredNode, unbox
@@ -78,14 +78,31 @@ def number_goes_left(node: StoredNode, value: float) -> bool:
 
 
 @helper
+def lanes_going_left(tree: TreeView, node: StoredNode, values: Vector) -> int:
+    """Return a bit for each value."""
+    if node.test & IS_CATEGORICAL:
+        found = 0
+        for lane in range(LANES):
+            found |= goes_left(tree, node, lane_of(values, lane)) << lane
+        return found
+    missing_bits = where(node.test & MISSING_GOES_LEFT != 0, -1, 0)
+    return mask_bits(values <= node.threshold) | ~mask_bits(values == values) & missing_bits
+
+
+@helper
 def record(walk: Walk, row: int, tree: int, leaf: int) -> None:
     if len(walk.leaves):
         walk.leaves[row * len(walk.trees) + tree] = leaf
         return
     values = walk.trees[tree].values[unbox(walk.trees[tree].nodes[leaf].threshold) * walk.width :]
-    sums, column = walk.sums[row * walk.n_sums + walk.trees[tree].first_column :], walk.width & 1
+    add_values(walk.sums[row * walk.n_sums + walk.trees[tree].first_column :], values, walk.width, 1.0)
+
+
+@helper
+def add_values(sums: Float64s, values: Float64s, width: int, share: float) -> None:
+    column = width & 1
     if column:
-        sums[0] += values[0]
-    while column < walk.width:
-        add_pair(sums, column, values[column], values[column + 1])
+        sums[0] += share * values[0]
+    while column < width:
+        add_pair(sums, column, share * values[column], share * values[column + 1])
         column += 2

@@ -9,18 +9,19 @@
 from fastml._core.jit import helper, kernel
 from fastml._core.memory import Bytes, Int32s, Int64s, Records
 from fastml._core.ordering import partition
-from fastml._core.simd import LANE_BITS, LANES, gather, ints, mask_bits, store, where
+from fastml._core.simd import LANE_BITS, LANES, gather, ints, store, where
 from fastml._engines.trees.routing import (
     Cells,
     TreeView,
     Walk,
     goes_left,
     is_wanted,
+    lanes_going_left,
     number_goes_left,
     record,
     rows_of_part,
 )
-from fastml._engines.trees.store import FEATURE_MASK, IS_CATEGORICAL, MISSING_GOES_LEFT, StoredNode
+from fastml._engines.trees.store import FEATURE_MASK, StoredNode
 
 BLOCK = 128
 LANES_PER_PART = 3 * BLOCK
@@ -172,14 +173,5 @@ def _test_rows(
     tree: TreeView, node: StoredNode, column: Cells, stride: int, rows: Int32s, size: int, bits: Bytes
 ) -> None:
     """Set the bits of the rows that go left."""
-    if node.test & IS_CATEGORICAL:
-        for i in range(0, size, LANES):
-            found = 0
-            for lane in range(LANES):
-                found |= goes_left(tree, node, column[rows[i + lane] * stride] * 1.0) << lane
-            bits[i >> LANE_BITS] = found
-        return
-    missing_bits = where(node.test & MISSING_GOES_LEFT != 0, -1, 0)
     for i in range(0, size, LANES):
-        values = gather(column, rows[i:], stride)
-        bits[i >> LANE_BITS] = mask_bits(values <= node.threshold) | ~mask_bits(values == values) & missing_bits
+        bits[i >> LANE_BITS] = lanes_going_left(tree, node, gather(column, rows[i:], stride))
