@@ -23,6 +23,7 @@ from fastml.svm._base import KernelMachine, with_shared_docs
 
 _UNSET = "deprecated"  # scikit-learn's default.
 _ROWS_WORTH_SCREENING = 64
+_CELLS_WORTH_SCREENING = 1 << 19  # Of support vectors. Even one row then gains from reading half the bytes.
 
 
 def _has_probabilities(model: Any) -> bool:
@@ -169,7 +170,8 @@ class SVC(ClassifierMixin, KernelMachine):
 
     def _rough_scores(self, X: Any) -> NDArray[np.float64]:
         """Return scores with the right signs: in float32, but for the rows where one is too close to call."""
-        is_worth_it = X.shape[0] >= _ROWS_WORTH_SCREENING and self._formula[0] == "rbf" and len(self.support_)
+        is_large = X.shape[0] >= _ROWS_WORTH_SCREENING or self.support_vectors_.size >= _CELLS_WORTH_SCREENING
+        is_worth_it = is_large and self._formula[0] == "rbf" and len(self.support_)
         if not is_worth_it or (margins := self._margins()) is None:
             return self._scores(X)
         scores = self._scores(X, is_single=True)

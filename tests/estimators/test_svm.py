@@ -71,7 +71,7 @@ def test_tied_votes_go_to_the_first_class_or_by_score():
     assert_allclose(ours.decision_function(new), theirs.decision_function(new), atol=1e-5)
 
 
-def test_labels_follow_the_exact_score_right_at_the_boundary():
+def test_labels_follow_the_exact_score_right_at_the_boundary(monkeypatch):
     X, y = data(600)
     model = SVC().fit(X, y)
     low, high = (X[model.predict(X) == label][:100] for label in (0, 1))
@@ -79,6 +79,21 @@ def test_labels_follow_the_exact_score_right_at_the_boundary():
         is_high = model.decision_function(middle := (low + high) / 2)[:, None] > 0
         low, high = np.where(is_high, low, middle), np.where(is_high, middle, high)
     assert_array_equal(model.predict(np.r_[low, high]), np.repeat([0, 1], 100))
+    monkeypatch.setattr("fastml.svm._classifier._CELLS_WORTH_SCREENING", 1)
+    assert [model.predict(row[None])[0] for row in np.r_[low, high]] == [0] * 100 + [1] * 100
+
+
+@pytest.mark.usefixtures("_stays_sparse")
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize("n_classes", [2, 4])
+def test_threads_that_share_the_support_vectors_change_no_score(form, n_classes, monkeypatch):
+    X, y = data(3000, n_classes)
+    model = SVC(C=0.05, decision_function_shape="ovo").fit(form(X), y)
+    together = model.decision_function(form(X[:50]))
+    monkeypatch.setattr("fastml._engines.svm.scoring._CYCLES_WORTH_A_THREAD", 1)
+    monkeypatch.setattr("fastml.svm._base.thread_count", lambda _: 3)
+    for n_rows in (1, 5, 9):
+        assert_array_equal(model.decision_function(form(X[:n_rows])), together[:n_rows])
 
 
 @pytest.mark.parametrize("n_classes", [2, 4])

@@ -8,7 +8,8 @@ from fastml._core.memory import Float64s, Int64s, Records, Struct, as_records, i
 from fastml._core.precision import Values, new_values, span_of
 from fastml._core.rows import filled_like, fused, halves_of, load_floats, widen
 from fastml._core.simd import LANES, floats, load_16, sum_of
-from fastml._core.threads import batches, count_parts, part_between, run_parallel
+from fastml._core.threads import batches, count_parts, part_between, part_bounds, run_parallel
+from fastml._core.tile import BEST_HEIGHT
 from fastml._engines.distances.points import Matrix, as_points, in_form
 from fastml._engines.svm.functions import Function, Space, fill
 from fastml._engines.svm.sides import Side
@@ -24,9 +25,7 @@ class _Machines(Struct):
     right: Side
     coef: Float64s
     n_lines: int
-    n_scores: int
     cuts: Int64s  # Into pieces that lie in one class and in one chunk.
-    targets: Int64s  # Per piece and line, the score.
 
 
 class _Desk(Struct):
@@ -39,8 +38,11 @@ class _Job(Struct):
     desks: Records[_Desk]
     starts: Int64s
     scores: Float64s
+    n_scores: int
+    targets: Int64s  # Per piece and line, the score.
     start: int
     stop: int
+    shares_chunks: bool  # Among the parts, in place of the rows.
 
 
 def _scorer(is_single: bool) -> Kernel:
@@ -50,6 +52,10 @@ def _scorer(is_single: bool) -> Kernel:
         machines, desk, n_parts = job.machines, job.desks[part], len(job.desks)
         function, right = machines.function, machines.right
         start, stop = part_between(job.start, job.stop, part, n_parts)
+        first_chunk, stop_chunk = 0, len(machines.cuts)
+        if job.shares_chunks:
+            start, stop = job.start, job.stop
+            first_chunk, stop_chunk = part_bounds(-(-right.size // right.chunk), part, n_parts)
         for first in range(start, stop, len(job.starts)):
             starts = job.starts[: stop - first]
             for i in range(len(starts)):
@@ -57,12 +63,14 @@ def _scorer(is_single: bool) -> Kernel:
             invoke(function.prepare, function.frame, desk.left, 0, len(starts))
             for piece in range(len(machines.cuts) - 1):
                 begin, count = machines.cuts[piece], machines.cuts[piece + 1] - machines.cuts[piece]
+                if not first_chunk <= begin // right.chunk < stop_chunk:
+                    continue
                 if begin % right.chunk == 0:
                     fill(function, desk.left, 0, starts, right, begin // right.chunk, desk.values)
                 values, whole = span(desk.values)[begin % right.chunk :], count & -2 * LANES
                 for line in range(machines.n_lines):
                     coef = machines.coef[line * right.size + begin :]
-                    scores = job.scores[machines.targets[piece * machines.n_lines + line] :]
+                    scores = job.scores[job.targets[piece * machines.n_lines + line] :]
                     for i in range(len(starts)):
                         own, sums, rest = values[starts[i] :], filled_like(widen(load_16(values, 0)), 0.0), floats(0.0)
                         for j in range(0, whole, 2 * LANES):
@@ -70,7 +78,7 @@ def _scorer(is_single: bool) -> Kernel:
                         for j in range(whole, count, LANES):
                             rest = fused(load_floats(own, j, count - j), load_floats(coef, j, count - j), rest)
                         low, high = halves_of(sums)
-                        scores[(first + i) * machines.n_scores] += sum_of(low + high + rest)
+                        scores[(first + i) * job.n_scores] += sum_of(low + high + rest)
 
     return Kernel(score, variant=str(is_single))
 
@@ -104,14 +112,14 @@ class Scorer:
         self._machines = machines = _Machines(function=function, right=space.arranged(function, rows, is_single, 1))
         machines.coef = np.ascontiguousarray(coef)
         machines.n_lines = len(coef)
-        machines.n_scores = int(numbers.max()) + 1
+        self._n_scores = int(numbers.max()) + 1
         ends = np.cumsum(counts, dtype=np.int64)
         machines.cuts = np.union1d(np.arange(0, len(rows) + 1, machines.right.chunk), ends)
-        machines.targets = numbers[ends.searchsorted(machines.cuts[:-1], "right")]
+        self._targets = numbers[ends.searchsorted(machines.cuts[:-1], "right")]
 
     def scores(self, X: Matrix, n_threads: int) -> NDArray[np.float64]:
         """Return a column per pair of classes, without the intercepts."""
-        scores = np.zeros((X.shape[0], self._machines.n_scores))
+        scores = np.zeros((X.shape[0], self._n_scores))
         for start, some in in_form(X, self._space.is_dense):
             self._add(some, scores[start : start + some.shape[0]], n_threads)
         return scores
@@ -119,7 +127,8 @@ class Scorer:
     def _add(self, X: Matrix, scores: NDArray[np.float64], n_threads: int) -> None:
         space, right, points, n_rows = self._space, self._machines.right, as_points(X), len(scores)
         cycles, group = int(right.size * space.cost) + 1, min(_GROUP if right.chunk <= 1024 else LANES, n_rows)
-        n_parts = count_parts(n_threads, n_rows * cycles // _CYCLES_WORTH_A_THREAD, n_rows)
+        n_multiplied = max(n_rows, BEST_HEIGHT) if space.is_dense else n_rows  # A tile is never done in part.
+        n_parts = count_parts(n_threads, n_multiplied * cycles // _CYCLES_WORTH_A_THREAD)
         desks = [
             _Desk(
                 left=space.new_left(points, group, self._is_single),
@@ -127,8 +136,14 @@ class Scorer:
             )
             for _ in range(n_parts)
         ]
-        job = _Job(
-            machines=self._machines, desks=as_records(desks), starts=np.arange(group) * right.chunk, scores=scores
-        )
+        job = _Job(machines=self._machines, desks=as_records(desks), starts=np.arange(group) * right.chunk)
+        targets = self._targets.ravel()
+        # So few rows take no longer than reading the support vectors does. Each piece's sums are then kept apart,
+        # to be added in the usual order.
+        job.shares_chunks = n_parts > 1 and n_rows <= BEST_HEIGHT
+        job.scores = np.zeros((n_rows, len(targets))) if job.shares_chunks else scores
+        job.targets, job.n_scores = np.arange(len(targets)) if job.shares_chunks else targets, job.scores.shape[1]
         for job.start, job.stop in batches(0, n_rows, n_parts * group * max(_CYCLES_PER_CALL // (group * cycles), 1)):
             run_parallel(_SCORERS[self._is_single], job, n_parts)
+        for row in range(n_rows if job.shares_chunks else 0):
+            scores[row] = np.bincount(targets, job.scores[row], self._n_scores)
