@@ -9,13 +9,10 @@ from numpy.typing import NDArray
 from sklearn.utils import assert_all_finite
 
 from fastml._core.blas import one_blas_thread
-from fastml._core.memory import Floats
 from fastml._core.threads import thread_count
-from fastml._engines.distances.points import is_finite
+from fastml._engines.linear.few_rows import few_scores
 from fastml._engines.linear.products import product
 from fastml._engines.linear.table import NotFiniteError, Table
-
-_FEW_PRODUCTS = 1 << 13  # NumPy is then done before a pass is set up, and BLAS keeps to one thread.
 
 
 def as_table(estimator: Any, X: Any, **options: Any) -> Table:
@@ -46,26 +43,8 @@ def linear_scores(
     if coef.ndim != 2 or coef.shape[1] != X.shape[1]:
         raise ValueError(f"X has {X.shape[1]} features, but the coefficients have shape {coef.shape}.")
     is_single = bool(options.pop("is_single", False))
-    shift = options.get("shift")
     is_plain = options.get("threshold") is None
-    if is_plain and (scores := _few_scores(X, coef, shift)) is not None:
-        scores += intercepts
-        return scores.astype(dtype, copy=False)
+    if is_plain and (scores := few_scores(X, coef, intercepts, dtype, options.get("shift"))) is not None:
+        return scores
     with naming_bad_values(estimator, X):
         return product(as_table(estimator, X, **options), coef, intercepts, dtype, is_single=is_single)
-
-
-def _few_scores(X: Any, coef: NDArray[Any], shift: Floats | None) -> Floats | None:
-    if type(X) is not np.ndarray:
-        if X.nnz * len(coef) > 4 * _FEW_PRODUCTS or shift is not None:
-            return None
-        if X.shape[0] == 1:
-            return np.dot(coef[:, X.indices], X.data.astype(np.float64))[None] if is_finite(X.data) else None
-        if coef.size > _FEW_PRODUCTS:
-            return None
-        scores = X @ coef.T.astype(np.float64, order="C")
-        return scores if is_finite(scores) else None  # SciPy skips no product, so any bad value shows.
-    if X.size * len(coef) > _FEW_PRODUCTS or not is_finite(X):
-        return None
-    rows = X.astype(np.float64, copy=False) if shift is None else np.subtract(X, shift, dtype=np.float64)
-    return np.dot(rows, coef.T)

@@ -77,9 +77,18 @@ def read_matrix(estimator: Any, X: Any, *, reset: bool) -> Matrix:
     return _convert(estimator, X, {}, is_training=False, reset=reset)
 
 
+def is_plain_csr(estimator: Any, X: Any) -> bool:
+    """Whether `read_matrix` would return X as it is, if its indices are sound."""
+    return _is_csr_of_numbers(X) and _matches_training(estimator, None, X.shape[1])
+
+
+def _is_csr_of_numbers(X: Any) -> bool:
+    return type(X) is not np.ndarray and scipy.sparse.issparse(X) and X.format == "csr" and _has_numbers(X)
+
+
 def _is_sound_csr(X: Any) -> bool:
     """SciPy's own check reads the indices twice, and takes longer than a product with one row."""
-    if not (scipy.sparse.issparse(X) and X.format == "csr" and _has_numbers(X)):
+    if not _is_csr_of_numbers(X):
         return False
     starts, columns = X.indptr, X.indices
     return (

@@ -12,12 +12,13 @@ from sklearn.utils.validation import check_is_fitted
 from fastml._base.estimator import Estimator, require_fitted
 from fastml._base.passes import linear_scores
 from fastml._base.pieces import answer_rows
-from fastml._base.tables import float_type, read_matrix, result_type
+from fastml._base.tables import float_type, is_plain_csr, read_matrix, result_type
 from fastml._base.targets import Weights, read_single_target, read_targets, read_usable_weights
 from fastml._core.memory import Floats
 from fastml._core.threads import thread_count
 from fastml._engines.linear.deciding import winners
 from fastml._engines.linear.design import Solution
+from fastml._engines.linear.few_rows import few_scores
 from fastml._sklearn_bridge import Interval, as_configured_sparse
 
 NOT_NEGATIVE = Interval(Real, 0, None, closed="left")
@@ -63,11 +64,13 @@ class LinearModel(Estimator):
         require_fitted(self, "coef_")
         coef, intercepts = self._dense_coef(), self._intercepts()
 
-        def score(X: Any) -> NDArray[Any]:
-            dtype = float_type(given, X) if keeps_type and coef.dtype == np.float32 else np.float64
-            return linear_scores(self, X, coef, intercepts, dtype)
+        def type_for(X: Any) -> type:
+            return float_type(given, X) if keeps_type and coef.dtype == np.float32 else np.float64
 
-        return answer_rows(self, given, score)
+        # Checking the indices beforehand would take longer than the product.
+        if is_plain_csr(self, given) and (scores := few_scores(given, coef, intercepts, type_for(given))) is not None:
+            return scores
+        return answer_rows(self, given, lambda X: linear_scores(self, X, coef, intercepts, type_for(X)))
 
     def _start_point(self, origin: Floats, n_scores: int) -> Floats:
         """Return the fitted model as a row per score, of coefficients and then the score at an origin."""

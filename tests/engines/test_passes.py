@@ -12,6 +12,7 @@ from scipy.special import log_softmax
 from fastml._core.blas import one_blas_thread
 from fastml._engines.linear import deciding
 from fastml._engines.linear.direct import direct_product
+from fastml._engines.linear.few_rows import few_scores
 from fastml._engines.linear.gradients import Differentiator
 from fastml._engines.linear.moments import moments_of
 from fastml._engines.linear.products import product
@@ -68,6 +69,30 @@ def test_products(drawn, n_scores, is_single):
     for bad, count in ((rows, n_scores), (np.asfortranarray(rows), 1)):
         with pytest.raises(NotFiniteError):
             direct_product(bad, coef[:count], intercepts[:count], plain)
+
+
+@given(st.integers(0, 10**6), st.integers(1, 30), score_counts, *map(st.sampled_from, (["f4", "f8"], ["i4", "i8"])))
+def test_products_of_a_few_sparse_rows(seed, n_rows, n_scores, dtype, index_type):
+    random = np.random.default_rng(seed)
+    X = scipy.sparse.random_array((n_rows, 50), density=0.03, format="csr", dtype=random.choice(["f4", "f8"]), rng=seed)
+    X.indices, X.indptr = X.indices.astype(index_type), X.indptr.astype(index_type)
+    coef, intercepts = random.normal(size=(n_scores, 50)).astype(dtype), random.normal(size=n_scores)
+    assert_allclose(few_scores(X, coef, intercepts, float), X.toarray().astype(float) @ coef.T + intercepts, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("part", "place", "value"),
+    [
+        *(("indices", 4, value) for value in (-1, 3, 2**32)),
+        *(("indptr", *each) for each in ((0, -1), (0, 1), (1, -1), (1, 7), (1, 10), (3, 8), (3, 10))),
+        *(("data", 4, value) for value in (np.nan, np.inf)),
+    ],
+)
+def test_a_few_sparse_rows_with_a_fault_get_no_scores(part, place, value):
+    X, coef = scipy.sparse.csr_array((np.ones(9), np.arange(9) % 3, np.arange(4) * 3)), np.zeros((2, 3))
+    assert_array_equal(few_scores(X, coef, 1.0, float), np.ones((3, 2)))
+    getattr(X, part)[place] = value
+    assert few_scores(X, coef, 1.0, float) is None
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])

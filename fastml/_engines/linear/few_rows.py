@@ -1,0 +1,82 @@
+"""Products of so few rows that they are done before a pass would be set up."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastml._core.jit import helper, kernel
+from fastml._core.memory import Float32s, Float64s, Floats, Int64s
+from fastml._engines.distances.points import is_finite
+
+_FEW_PRODUCTS = 1 << 13  # BLAS then keeps to one thread.
+
+
+def few_scores(X: Any, coef: NDArray[Any], intercepts: Any, dtype: Any, shift: Floats | None = None) -> Any:
+    """Return `(X - shift) @ coef.T + intercepts`.
+
+    Too many products give None. So do bad values, and bad indices in a CSR array, which the long way then names.
+    """
+    if type(X) is np.ndarray:
+        scores = _dense_products(X, coef, shift)
+    else:
+        scores = _sparse_products(X, coef) if shift is None else None
+    if scores is None:
+        return None
+    scores += intercepts
+    return scores.astype(dtype, copy=False)
+
+
+def _dense_products(X: NDArray[Any], coef: NDArray[Any], shift: Floats | None) -> Floats | None:
+    if X.size * len(coef) > _FEW_PRODUCTS or not is_finite(X):
+        return None
+    rows = X.astype(np.float64, copy=False) if shift is None else np.subtract(X, shift, dtype=np.float64)
+    return np.dot(rows, coef.T)
+
+
+def _sparse_products(X: Any, coef: NDArray[Any]) -> Floats | None:
+    starts, columns, values, n_rows = X.indptr, X.indices, X.data, X.shape[0]
+    is_readable = (
+        coef.shape[1:] == X.shape[1:]
+        and coef.dtype in _KERNELS
+        and coef.flags.carray
+        and starts.dtype.kind == columns.dtype.kind == "i"
+        and starts.shape == (n_rows + 1,)
+        and columns.shape == values.shape == (starts[-1],)
+    )
+    if not is_readable or max(len(values), n_rows) * len(coef) > 4 * _FEW_PRODUCTS:
+        return None
+    parts = map(np.ascontiguousarray, (starts, columns, values), (np.int64, np.int64, np.float64))
+    products = np.empty((n_rows, len(coef)))
+    return products if _KERNELS[coef.dtype](*parts, coef, len(coef), products) else None
+
+
+@helper
+def _multiply(starts: Int64s, columns: Int64s, values: Float64s, coef: Any, n_scores: int, products: Float64s) -> bool:
+    """Return whether the indices were sound and the products finite. No product is skipped, so any bad value shows."""
+    n_columns, zero = len(coef) // n_scores, 0.0
+    for row in range(len(starts) - 1):
+        if not starts[row] <= starts[row + 1] <= len(values) or starts[0] != 0:
+            return False
+        for score in range(n_scores):
+            factors, total = coef[score * n_columns :], 0.0
+            for entry in range(starts[row], starts[row + 1]):
+                if not 0 <= columns[entry] < n_columns:
+                    return False
+                total += values[entry] * factors[columns[entry]]
+            products[row * n_scores + score] = total
+            zero += total * 0.0
+    return zero == 0
+
+
+@kernel
+def _by_singles(starts: Int64s, columns: Int64s, values: Float64s, coef: Float32s, n: int, products: Float64s) -> bool:
+    return _multiply(starts, columns, values, coef, n, products)
+
+
+@kernel
+def _by_doubles(starts: Int64s, columns: Int64s, values: Float64s, coef: Float64s, n: int, products: Float64s) -> bool:
+    return _multiply(starts, columns, values, coef, n, products)
+
+
+_KERNELS = {np.dtype(np.float32): _by_singles, np.dtype(np.float64): _by_doubles}
