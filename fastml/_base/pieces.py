@@ -60,6 +60,5 @@ def _cutter(X: Any, needs_rows: bool) -> Callable[[slice], NDArray[Any]] | None:
 
 
 def _is_one_array(frame: Any) -> bool:
-    """A guess, on which only speed depends."""
-    first, last = frame.iloc[:, 0].to_numpy(), frame.iloc[:, -1].to_numpy()
-    return first.base is last.base and frame.dtypes.nunique() == 1
+    """Only then does pandas convert a row without copying it."""
+    return np.may_share_memory(frame.iloc[:1].to_numpy(), frame.iloc[:, 0].to_numpy())

@@ -158,10 +158,10 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
 
     def _distances(self, X: Any) -> NDArray[Any]:
         centres = self._centres()
+        dtype = np.result_type(result_type(X), result_type(self.cluster_centers_))
 
         def measure(matrix: Matrix) -> NDArray[Any]:
-            rows, dtype = to_points(self, matrix), np.result_type(result_type(X), result_type(self.cluster_centers_))
-            if isinstance(rows, np.ndarray):
+            if isinstance(rows := to_points(self, matrix), np.ndarray):
                 return all_distances(rows, centres, EUCLIDEAN, 2.0, dtype, thread_count(None))
             return sparse_distances(rows, centres, thread_count(None)).astype(dtype, copy=False)
 

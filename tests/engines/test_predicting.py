@@ -40,7 +40,7 @@ def test_work_split_over_many_calls(fitted, monkeypatch):
     model, X = fitted
     expected = model.predict_proba(X)
     monkeypatch.setattr("fastml._engines.trees.predicting._PAIRS_PER_CALL", 700)
-    monkeypatch.setattr("fastml._engines.trees.predicting._CONVERTED_CELLS", 5000)
+    monkeypatch.setattr("fastml._core.slicing._CONVERTED_CELLS", 5000)
     for form in FORMS.values():
         assert_array_equal(model.predict_proba(form(X)), expected)
 

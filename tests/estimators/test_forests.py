@@ -172,7 +172,7 @@ def test_weights_that_overflow_are_refused():
 def test_a_dense_copy_of_a_well_filled_matrix_changes_nothing(kind, dtype, monkeypatch):
     X, signal = table(5000)
     X, y = scipy.sparse.csr_array((30 * X).astype(dtype)), target_for(kind(), signal)
-    monkeypatch.setattr("fastml._engines.trees.predicting._CONVERTED_CELLS", 7000)
+    monkeypatch.setattr("fastml._core.slicing._CONVERTED_CELLS", 7000)
     model = kind(4, random_state=0).fit(X, y)
     found = output(model, X)
     monkeypatch.setattr("fastml._core.density.LEAST_FILL", 2)

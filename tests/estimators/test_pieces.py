@@ -80,11 +80,10 @@ def test_pieces_follow_scikit_learns_settings(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", [Ridge, K_MEANS])
-def test_a_frame_that_only_looks_like_one_array_is_copied_once(kind, monkeypatch):
-    table, sizes, convert = pd.DataFrame(X), [], pd.DataFrame.to_numpy
+def test_a_frame_with_a_replaced_column_is_cut(kind, monkeypatch):
+    table = pd.DataFrame(X)
     table[2] = 2 * table[2]
     model = kind().fit(table, y)
-    cut_small_tables(monkeypatch)
-    monkeypatch.setattr(pd.DataFrame, "to_numpy", lambda self, *given: sizes.append(len(self)) or convert(self, *given))
-    model.predict(table)
-    assert sizes.count(len(X)) == 1
+    whole, counts = model.predict(table), cut_small_tables(monkeypatch)
+    assert_allclose(model.predict(table), whole, atol=1e-12)
+    assert counts == [9]

@@ -1,7 +1,7 @@
 """Tables of points as kernels see them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,11 @@ from fastml._core.memory import Float32s, Float64s, Int32s, Int64s, Struct
 from fastml._core.ordering import last_up_to
 from fastml._core.rows import load_floats
 from fastml._core.simd import LANES, Vector, absolute, floats, largest, maximum, sum_of
-from fastml._core.slicing import slices
+from fastml._core.slicing import converted
 from fastml._core.spans import prefetch
 from fastml._core.threads import part_bounds, run_parallel, thread_count
 
 Matrix = Any  # A C-contiguous array of finite float32 or float64, or a canonical CSR array of those.
-_CONVERTED_CELLS = 1 << 22
 _FEW_VALUES, _VALUES_WORTH_THREADS = 64, 1 << 18
 _PREFETCHED_LINES = 8  # The hardware follows a longer row by itself.
 
@@ -150,10 +149,8 @@ def cell_of(points: Points, row: int, column: int) -> float:
     return value_at(points, entry) if count and points.columns[entry] == column else 0.0
 
 
-def in_form(X: Matrix, is_dense: bool) -> Iterator[tuple[int, Matrix]]:
-    """Yield first rows and the rows from there on, converted a piece at a time if X has the other form."""
+def in_form(X: Matrix, is_dense: bool) -> Iterable[tuple[int, Matrix]]:
+    """Return first rows and the rows from there on, converted a piece at a time if X has the other form."""
     if isinstance(X, np.ndarray) == is_dense:
-        yield 0, X
-        return
-    for rows in slices(X.shape[0], X.shape[1], _CONVERTED_CELLS):
-        yield rows.start, X[rows].toarray() if is_dense else scipy.sparse.csr_array(X[rows])
+        return [(0, X)]
+    return converted(X, lambda rows: rows.toarray() if is_dense else scipy.sparse.csr_array(rows))

@@ -2,7 +2,7 @@
 
 import functools
 import queue
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fastml._core.density import is_well_filled
 from fastml._core.jit import Kernel
 from fastml._core.memory import marshal
-from fastml._core.slicing import slices
+from fastml._core.slicing import converted
 from fastml._core.threads import count_parts, run_parallel
 from fastml._engines.trees import sifting, walking
 from fastml._engines.trees.problem import Matrix
@@ -23,7 +23,6 @@ _SIFTED_PAIRS_PER_CALL = 1 << 23
 _PAIRS_WORTH_A_THREAD = 1 << 10
 _ROWS_WORTH_SIFTING = 256
 _ROWS_WORTH_A_SIEVE = 6000  # Building it pays once so many have come, in however many calls.
-_CONVERTED_CELLS = 1 << 22  # Input that the kernels can't read is converted this much at a time.
 _MAX_ROWS_PER_PASS = 1 << 17
 _DEEP_BYTES, _CELLS_PER_WALK = 1 << 13, 32  # A walk down so large a tree costs what writing so many cells does.
 
@@ -152,15 +151,11 @@ def _give_sparse(walk: Walk, X: Matrix) -> Kernel:
     return walking.walk_sparse
 
 
-def _readable_blocks(X: Matrix, densifies: bool) -> Iterator[tuple[int, Matrix]]:
-    """Yield first rows, and from there on contiguous floats or a CSR array."""
+def _readable_blocks(X: Matrix, densifies: bool) -> Iterable[tuple[int, Matrix]]:
+    """Return first rows, and from there on contiguous floats or a CSR array."""
     is_dense = isinstance(X, np.ndarray)
     is_readable = not is_dense or (X.flags.forc and X.flags.aligned and X.dtype in (np.float32, np.float64))
     if is_readable and not densifies:
-        yield 0, X
-        return
+        return [(0, X)]
     dtype = np.float32 if np.can_cast(X.dtype, np.float32) else np.float64
-    for rows in slices(X.shape[0], X.shape[1], _CONVERTED_CELLS):
-        some = X if rows.stop - rows.start == X.shape[0] else X[rows]  # Slicing copies a sparse table.
-        some = some.astype(dtype, copy=is_dense)
-        yield rows.start, some if is_dense else some.toarray()
+    return converted(X, lambda rows: rows.astype(dtype) if is_dense else rows.astype(dtype, copy=False).toarray())
