@@ -205,6 +205,8 @@ def _case_from_file(path: Path, target: str, model: str, most_rows: int | None, 
     table = functools.partial(_read_table if model in _MODELS[:4] else _read_points, path, target)
     X, y = table()
     n_used, has_classes = len(X[:most_rows]), y.dtype.kind != "f"
+    if n_test_rows and n_test_rows >= n_used:
+        raise SystemExit(f"--test-rows leaves none of the {n_used} rows for training.")
     n_rows = n_used - n_test_rows if n_test_rows else n_used * 3 // 4
     work = functools.partial(_first_rows, table, most_rows), n_rows, X.shape[1]
     if model == "neighbours":

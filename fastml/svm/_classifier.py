@@ -170,8 +170,11 @@ class SVC(ClassifierMixin, KernelMachine):
 
     def _rough_scores(self, X: Any) -> NDArray[np.float64]:
         """Return scores with the right signs: in float32, but for the rows where one is too close to call."""
-        is_large = X.shape[0] >= _ROWS_WORTH_SCREENING or self.support_vectors_.size >= _CELLS_WORTH_SCREENING
-        is_worth_it = is_large and self._formula[0] == "rbf" and len(self.support_)
+        is_worth_it = (
+            self._formula[0] == "rbf"
+            and len(self.support_)
+            and (X.shape[0] >= _ROWS_WORTH_SCREENING or self.support_vectors_.size >= _CELLS_WORTH_SCREENING)
+        )
         if not is_worth_it or (margins := self._margins()) is None:
             return self._scores(X)
         scores = self._scores(X, is_single=True)

@@ -54,6 +54,7 @@ def test_c45_equals_the_textbook(table, penalty, confidence):
 def test_c45_gives_a_row_the_same_answer_in_any_company(n_categories, monkeypatch):
     X, y, weights = make_table(1, 3000, 0.15, 3, n_categories)
     model = C45Classifier(categorical_features=CATEGORICAL, confidence=None).fit(X, y, weights)
+    X[1000:2000] = np.nan  # These fill the lists.
     together, is_whole = model.predict_proba(X), ~np.isnan(X).any(axis=1)
     assert_array_equal(together[~is_whole], together[~is_whole].round(sharing.DECIMALS))
     assert_array_equal(together[is_whole], model.predict_proba(X[is_whole]))

@@ -77,6 +77,8 @@ def test_products_of_a_few_sparse_rows(seed, n_rows, n_scores, dtype, index_type
     X = scipy.sparse.random_array((n_rows, 50), density=0.03, format="csr", dtype=random.choice(["f4", "f8"]), rng=seed)
     X.indices, X.indptr = X.indices.astype(index_type), X.indptr.astype(index_type)
     coef, intercepts = random.normal(size=(n_scores, 50)).astype(dtype), random.normal(size=n_scores)
+    coef = np.asarray(coef, order=random.choice(["C", "F"]))
+    coef.flags.writeable = False
     assert_allclose(few_scores(X, coef, intercepts, float), X.toarray().astype(float) @ coef.T + intercepts, atol=1e-12)
 
 

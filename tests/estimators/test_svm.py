@@ -87,9 +87,11 @@ def test_labels_follow_the_exact_score_right_at_the_boundary(monkeypatch):
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
 @pytest.mark.parametrize("n_classes", [2, 4])
 def test_threads_that_share_the_support_vectors_change_no_score(form, n_classes, monkeypatch):
+    monkeypatch.setattr("fastml._engines.svm.functions._LEAST_SPARSE_CHUNK", 100)
     X, y = data(3000, n_classes)
     model = SVC(C=0.05, decision_function_shape="ovo").fit(form(X), y)
     together = model.decision_function(form(X[:50]))
+    assert len(model.support_) >= 3 * model._scorer(False)._machines.right.chunk
     monkeypatch.setattr("fastml._engines.svm.scoring._CYCLES_WORTH_A_THREAD", 1)
     monkeypatch.setattr("fastml.svm._base.thread_count", lambda _: 3)
     for n_rows in (1, 5, 9):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastml._core.jit import helper, kernel
+from fastml._core.jit import Kernel
 from fastml._core.memory import Float32s, Float64s, Floats, Int64s
 from fastml._engines.distances.points import is_finite
 
@@ -39,7 +39,8 @@ def _sparse_products(X: Any, coef: NDArray[Any]) -> Floats | None:
     is_readable = (
         coef.shape[1:] == X.shape[1:]
         and coef.dtype in _KERNELS
-        and coef.flags.carray
+        and coef.flags.forc
+        and coef.flags.aligned
         and starts.dtype.kind == columns.dtype.kind == "i"
         and starts.shape == (n_rows + 1,)
         and columns.shape == values.shape == (starts[-1],)
@@ -48,35 +49,32 @@ def _sparse_products(X: Any, coef: NDArray[Any]) -> Floats | None:
         return None
     parts = map(np.ascontiguousarray, (starts, columns, values), (np.int64, np.int64, np.float64))
     products = np.empty((n_rows, len(coef)))
-    return products if _KERNELS[coef.dtype](*parts, coef, len(coef), products) else None
+    flat, step = (coef, 1) if coef.flags.c_contiguous else (coef.T, len(coef))
+    return products if _KERNELS[coef.dtype](*parts, flat, step, products) else None
 
 
-@helper
-def _multiply(starts: Int64s, columns: Int64s, values: Float64s, coef: Any, n_scores: int, products: Float64s) -> bool:
-    """Return whether the indices were sound and the products finite. No product is skipped, so any bad value shows."""
-    n_columns, zero = len(coef) // n_scores, 0.0
-    for row in range(len(starts) - 1):
-        if not starts[row] <= starts[row + 1] <= len(values) or starts[0] != 0:
-            return False
-        for score in range(n_scores):
-            factors, total = coef[score * n_columns :], 0.0
-            for entry in range(starts[row], starts[row + 1]):
-                if not 0 <= columns[entry] < n_columns:
-                    return False
-                total += values[entry] * factors[columns[entry]]
-            products[row * n_scores + score] = total
-            zero += total * 0.0
-    return zero == 0
+def _multiplier(span: Any, name: str) -> Kernel:
+    def multiply(starts: Int64s, columns: Int64s, values: Float64s, coef: span, step: int, products: Float64s) -> bool:
+        """`step` leads from one column's coefficient to the next's.
+
+        Return whether the indices were sound and the products finite. No product is skipped, so any bad value shows.
+        """
+        n_scores = len(products) // (len(starts) - 1)
+        n_columns, zero = len(coef) // n_scores, 0.0
+        for row in range(len(starts) - 1):
+            if not starts[row] <= starts[row + 1] <= len(values) or starts[0] != 0:
+                return False
+            for score in range(n_scores):
+                factors, total = coef[score * (n_columns if step == 1 else 1) :], 0.0
+                for entry in range(starts[row], starts[row + 1]):
+                    if not 0 <= columns[entry] < n_columns:
+                        return False
+                    total += values[entry] * factors[columns[entry] * step]
+                products[row * n_scores + score] = total
+                zero += total * 0.0
+        return zero == 0
+
+    return Kernel(multiply, variant=name)
 
 
-@kernel
-def _by_singles(starts: Int64s, columns: Int64s, values: Float64s, coef: Float32s, n: int, products: Float64s) -> bool:
-    return _multiply(starts, columns, values, coef, n, products)
-
-
-@kernel
-def _by_doubles(starts: Int64s, columns: Int64s, values: Float64s, coef: Float64s, n: int, products: Float64s) -> bool:
-    return _multiply(starts, columns, values, coef, n, products)
-
-
-_KERNELS = {np.dtype(np.float32): _by_singles, np.dtype(np.float64): _by_doubles}
+_KERNELS = {np.dtype(name): _multiplier(span, name) for name, span in {"f4": Float32s, "f8": Float64s}.items()}

@@ -15,7 +15,7 @@ from fastml._engines.trees.routing import TreeView, add_values, lanes_going_left
 from fastml._engines.trees.statistics import family, node_depths, node_weights
 from fastml._engines.trees.store import FEATURE_MASK, Tree, unbox
 
-_MOST_CELLS = 1 << 22
+_MOST_CELLS, _MOST_ENTRIES = 1 << 22, 1 << 23  # Of converted rows, and in all lists.
 _ROWS_PER_PASS = 1 << 14  # With fewer, the nodes' lists get too short. With more, the rows leave the cache.
 _SURE_STEPS = 1 << 28  # Of a row at a node. So many leave Python time to see Ctrl-C.
 _PADDING = 2 * LANES
@@ -68,7 +68,7 @@ class Sharer:
     def _run(self, X: NDArray[Any], n_parts: int, per_row: dict[str, NDArray[Any]], **outputs: Any) -> None:
         job = _Sharing(tree=self._view, left_shares=self.left_shares, n_features=X.shape[1], n_parts=n_parts, **outputs)
         job.width, n_levels, step = self.tree.values.shape[1], self.depth + 1, _MOST_CELLS // X.shape[1] + 1
-        job.rows_per_pass = min(_ROWS_PER_PASS, len(X), _MOST_CELLS // n_levels) + 1
+        job.rows_per_pass = min(_ROWS_PER_PASS, min(len(X), step, _MOST_ENTRIES // n_levels) // n_parts) + 1
         size = n_parts * n_levels * (job.rows_per_pass + _PADDING)
         job.rows, job.shares = np.empty(size, np.int32), np.empty(size)
         job.waiting = np.empty(n_parts * (n_levels + _PADDING), _Visit.dtype())

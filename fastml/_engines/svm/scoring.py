@@ -127,8 +127,12 @@ class Scorer:
     def _add(self, X: Matrix, scores: NDArray[np.float64], n_threads: int) -> None:
         space, right, points, n_rows = self._space, self._machines.right, as_points(X), len(scores)
         cycles, group = int(right.size * space.cost) + 1, min(_GROUP if right.chunk <= 1024 else LANES, n_rows)
-        n_multiplied = max(n_rows, BEST_HEIGHT) if space.is_dense else n_rows  # A tile is never done in part.
-        n_parts = count_parts(n_threads, n_multiplied * cycles // _CYCLES_WORTH_A_THREAD)
+        is_tiled = space.is_dense and not space.is_given  # A tile is never done in part.
+        n_parts = count_parts(n_threads, max(n_rows, BEST_HEIGHT * is_tiled) * cycles // _CYCLES_WORTH_A_THREAD)
+        # So few rows take no longer than reading the support vectors does. Each piece's sums are then kept apart,
+        # to be added in the usual order.
+        shares_chunks = n_rows <= BEST_HEIGHT and 1 < n_parts <= right.size // right.chunk
+        n_parts = n_parts if shares_chunks else min(n_parts, n_rows)
         desks = [
             _Desk(
                 left=space.new_left(points, group, self._is_single),
@@ -137,13 +141,10 @@ class Scorer:
             for _ in range(n_parts)
         ]
         job = _Job(machines=self._machines, desks=as_records(desks), starts=np.arange(group) * right.chunk)
-        targets = self._targets.ravel()
-        # So few rows take no longer than reading the support vectors does. Each piece's sums are then kept apart,
-        # to be added in the usual order.
-        job.shares_chunks = n_parts > 1 and n_rows <= BEST_HEIGHT
-        job.scores = np.zeros((n_rows, len(targets))) if job.shares_chunks else scores
-        job.targets, job.n_scores = np.arange(len(targets)) if job.shares_chunks else targets, job.scores.shape[1]
+        targets, job.shares_chunks = self._targets.ravel(), shares_chunks
+        job.scores = np.zeros((n_rows, len(targets))) if shares_chunks else scores
+        job.targets, job.n_scores = np.arange(len(targets)) if shares_chunks else targets, job.scores.shape[1]
         for job.start, job.stop in batches(0, n_rows, n_parts * group * max(_CYCLES_PER_CALL // (group * cycles), 1)):
             run_parallel(_SCORERS[self._is_single], job, n_parts)
-        for row in range(n_rows if job.shares_chunks else 0):
+        for row in range(n_rows if shares_chunks else 0):
             scores[row] = np.bincount(targets, job.scores[row], self._n_scores)
