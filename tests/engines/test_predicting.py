@@ -5,6 +5,7 @@ import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
+from fastml._engines.trees.predicting import Predictor
 from fastml.ensemble import RandomForestClassifier, RandomForestRegressor
 from tests.naive import trees as naive
 from tests.support import table, target_for
@@ -43,6 +44,18 @@ def test_work_split_over_many_calls(fitted, monkeypatch):
     monkeypatch.setattr("fastml._core.slicing._CONVERTED_CELLS", 5000)
     for form in FORMS.values():
         assert_array_equal(model.predict_proba(form(X)), expected)
+
+
+@pytest.mark.parametrize("form", list(FORMS)[:-1])
+def test_sorting_the_rows_changes_no_sum(fitted, form, monkeypatch):
+    model, X = fitted
+    expected, sizes, add = model.predict_proba(X), [], Predictor._add_sorted
+    for name, value in {"_SORTED_CELLS": 2500 * X.shape[1], "_MAX_SORTED_ROWS_PER_PASS": 300}.items():
+        monkeypatch.setattr(f"fastml._engines.trees.predicting.{name}", value)
+    monkeypatch.setattr(Predictor, "_repays_sorting", lambda *_: True)
+    monkeypatch.setattr(Predictor, "_add_sorted", lambda self, X, *rest: sizes.append(len(X)) or add(self, X, *rest))
+    assert_array_equal(model.predict_proba(FORMS[form](X)), expected)
+    assert sizes == [2500, 2500, 1000]
 
 
 def test_one_row_through_more_trees_than_a_block_holds():

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fastml._core.density import is_well_filled
 from fastml._core.jit import Kernel
 from fastml._core.memory import marshal
-from fastml._core.slicing import converted
+from fastml._core.slicing import converted, slices
 from fastml._core.threads import count_parts, run_parallel
 from fastml._engines.trees import sifting, walking
 from fastml._engines.trees.problem import Matrix
@@ -23,7 +23,8 @@ _SIFTED_PAIRS_PER_CALL = 1 << 23
 _PAIRS_WORTH_A_THREAD = 1 << 10
 _ROWS_WORTH_SIFTING = 256
 _ROWS_WORTH_A_SIEVE = 6000  # Building it pays once so many have come, in however many calls.
-_MAX_ROWS_PER_PASS = 1 << 17
+_MAX_ROWS_PER_PASS, _MAX_SORTED_ROWS_PER_PASS = 1 << 17, 1 << 14
+_ROWS_WORTH_SORTING, _TREE_BYTES_WORTH_SORTING, _SORTED_CELLS = 1 << 15, 1 << 19, 1 << 23
 _DEEP_BYTES, _CELLS_PER_WALK = 1 << 13, 32  # A walk down so large a tree costs what writing so many cells does.
 
 
@@ -55,6 +56,10 @@ class Predictor:
         if type(X) is np.ndarray and len(X) == 1 and in_bag is None:
             return self._sum_one_row(X, start)
         sums = np.full((X.shape[0], self._n_sums), start)
+        if in_bag is None and self._repays_sorting(X, n_threads):
+            for rows in slices(*X.shape, _SORTED_CELLS):
+                self._add_sorted(np.ascontiguousarray(X[rows]), has_missing, n_threads, sums[rows])
+            return sums
         outputs = {"sums": sums} if in_bag is None else {"sums": sums, "in_bag": in_bag.view(np.uint8)}
         self._run(X, has_missing, n_threads, outputs, range(len(self.trees)))
         return sums
@@ -71,6 +76,19 @@ class Predictor:
         leaves = np.empty((X.shape[0], len(self.trees)), np.int64)
         self._run(X, has_missing, n_threads, {"leaves": leaves}, range(len(self.trees)))
         return leaves
+
+    def _repays_sorting(self, X: Matrix, n_threads: int) -> bool:
+        """Sorting and copying take one thread as long as some trees do."""
+        is_large = X.shape[0] >= _ROWS_WORTH_SORTING and self._bytes_per_tree >= _TREE_BYTES_WORTH_SORTING
+        return is_large and isinstance(X, np.ndarray) and len(self.trees) >= n_threads * (8 + X.shape[1] // 8)
+
+    def _add_sorted(self, X: NDArray[Any], has_missing: bool, n_threads: int, sums: NDArray[np.float64]) -> None:
+        """Rows that are neighbours in the first tree take like paths in the others, whose nodes then stay cached."""
+        leaves = Predictor(self.trees[:1], self._n_categories).find_leaves(X, has_missing, n_threads).ravel()
+        order = (leaves * 2**16 // len(self.trees[0].nodes)).astype(np.uint16).argsort(kind="stable")  # By radix.
+        outputs = {"sums": sums.take(order, axis=0)}
+        self._run(X.take(order, axis=0), has_missing, n_threads, outputs, range(len(self.trees)), is_sorted=True)
+        sums[order] = outputs["sums"]
 
     def _new_walk(self, n_parts: int) -> Walk:
         return Walk(trees=self._views, width=self.width, n_sums=self._n_sums, n_parts=n_parts)
@@ -93,11 +111,20 @@ class Predictor:
     def _sieve(self) -> sifting.Sieve | None:
         return sifting.build_sieve(self.trees, self._views, self._n_categories)
 
-    def _run(self, X: Matrix, has_missing: bool, n_threads: int, per_row: dict[str, Any], trees: range) -> None:
+    def _run(
+        self,
+        X: Matrix,
+        has_missing: bool,
+        n_threads: int,
+        per_row: dict[str, Any],
+        trees: range,
+        is_sorted: bool = False,
+    ) -> None:
         repays_dense_rows = self._bytes_per_tree > _DEEP_BYTES and X.shape[1] <= _CELLS_PER_WALK * len(trees)
         for start, block in _readable_blocks(X, repays_dense_rows and is_well_filled(X)):
             n_rows, is_dense = block.shape[0], isinstance(block, np.ndarray)
             walk = self._new_walk(count_parts(n_threads, n_rows, n_rows * len(trees) // _PAIRS_WORTH_A_THREAD))
+            walk.is_sorted = is_sorted
             for name, array in per_row.items():
                 setattr(walk, name, array[start : start + n_rows])
             is_plain_sum = per_row.keys() == {"sums"} and len(trees) == len(self.trees)
@@ -125,9 +152,8 @@ class Predictor:
             walk.tests = walking.NUMERIC_TESTS
         # Rows and tree compete for the cache: the larger the tree, the more rows it pays to wait for.
         worthwhile = max(32 * self._bytes_per_tree, 1 << 19) // (n_features * X.itemsize)
-        walk.rows_per_pass = rows_per_pass = min(
-            max(worthwhile, walking.BLOCK), _MAX_ROWS_PER_PASS, n_rows // n_parts + 1
-        )
+        most = _MAX_SORTED_ROWS_PER_PASS if walk.is_sorted else _MAX_ROWS_PER_PASS
+        walk.rows_per_pass = rows_per_pass = min(max(worthwhile, walking.BLOCK), most, n_rows // n_parts + 1)
         walk.lanes = np.empty(n_parts * walking.LANES_PER_PART, np.int64)
         if rows_per_pass > walking.BLOCK:
             walk.bits = np.empty(n_parts * (rows_per_pass + walking.LIST_PADDING), np.uint8)

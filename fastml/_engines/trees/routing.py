@@ -37,6 +37,7 @@ class Walk(Struct):
     row_stride: int
     column_stride: int
     rows_per_pass: int  # How many rows go through a tree before the next tree's turn.
+    is_sorted: bool  # Whether rows that are alike lie together, so that a pass reaches only some of a tree.
     tests: int  # Which kinds of decision can arise.
     lanes: Int64s  # Work space per part, as are the next two, which are unset for few rows.
     lists: Int32s

@@ -29,6 +29,7 @@ LIST_PADDING = 2 * LANES
 LISTS_PER_PART = 4
 _FEW_ROWS = 16  # With fewer, a block is one row in many trees, and not many rows in one tree.
 _NODES_PER_LISTED_ROW = 3  # With more, lists get too short to pay for visiting their nodes.
+_NODES_PER_SORTED_ROW = 16
 _LEVELS_PER_SWEEP = 3
 
 # What a block's steps must handle; each is slower than the one before.
@@ -78,8 +79,9 @@ def _walk_dense(walk: Walk, part: int, X: Cells) -> None:
         return
     for first in range(start, stop, walk.rows_per_pass):
         last = min(first + walk.rows_per_pass, stop)
+        most_nodes = (last - first) * (_NODES_PER_SORTED_ROW if walk.is_sorted else _NODES_PER_LISTED_ROW)
         for tree in range(walk.first_tree, walk.stop_tree):
-            if len(walk.lists) and len(walk.trees[tree].nodes) <= _NODES_PER_LISTED_ROW * (last - first):
+            if len(walk.lists) and len(walk.trees[tree].nodes) <= most_nodes:
                 _divide_rows(walk, X, first, last, tree, part)
             else:
                 for row in range(first, last, BLOCK):
