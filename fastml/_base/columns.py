@@ -82,7 +82,9 @@ class PandasColumn(ArrayColumn):
 
     def numbers(self) -> NDArray[Any]:
         dtype = self.values.dtype
-        if isinstance(dtype, np.dtype) or dtype.kind in "OUS" or dtype.name.startswith(("date32", "date64")):
+        if isinstance(dtype, np.dtype):  # NumPy would first look for other interfaces, which pandas is slow to deny.
+            return ArrayColumn(self.values.values).numbers()
+        if dtype.kind in "OUS" or dtype.name.startswith(("date32", "date64")):
             return super().numbers()
         if dtype.kind in "Mm":
             resolution = np.dtype(f"{dtype.kind}8[us]")
