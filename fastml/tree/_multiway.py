@@ -236,9 +236,14 @@ class C45Classifier(MultiwayTree):
 
     def _mean_values(self, X: Any) -> NDArray[np.float64]:
         predictor, (X, has_missing) = self._predictor(), read_table(self, X, self._categories)
+        # The sharer gives whole rows the same values, but slowly. Where they are few, that beats picking them out.
+        if has_missing and _has_gap(_dense(X)[:: X.shape[0] // 256 + 1]).mean() > 0.25:
+            return self._sharer().mean_values(X, self._n_threads())
+        means = predictor.sum_values(X, has_missing, self._n_threads())
         if has_missing:
-            return self._sharer().mean_values(_dense(X), self._n_threads())
-        return predictor.sum_values(X, False, self._n_threads())
+            rows = np.flatnonzero(_has_gap(X))
+            means[rows] = self._sharer().mean_values(X[rows], self._n_threads())
+        return means
 
     def _pruned(self, X: Matrix, has_missing: bool, y: NDArray[Any], weights: NDArray[Any]) -> Tree:
         if not has_missing:
@@ -251,6 +256,10 @@ class C45Classifier(MultiwayTree):
         tallies = np.zeros((len(self._tree.nodes), self.n_classes_))
         self._sharer().tally(_dense(X), labels, weights, tallies)
         return tallies
+
+
+def _has_gap(X: NDArray[Any]) -> NDArray[np.bool_]:
+    return np.isnan(X).any(axis=1)
 
 
 def _dense(X: Matrix) -> NDArray[Any]:

@@ -58,6 +58,8 @@ def test_c45_gives_a_row_the_same_answer_in_any_company(n_categories, monkeypatc
     together, is_whole = model.predict_proba(X), ~np.isnan(X).any(axis=1)
     assert_array_equal(together[~is_whole], together[~is_whole].round(sharing.DECIMALS))
     assert_array_equal(together[is_whole], model.predict_proba(X[is_whole]))
+    mostly_whole = is_whole | (np.arange(len(X)) < 100)
+    assert_array_equal(together[mostly_whole], model.predict_proba(X[mostly_whole]))
     assert_array_equal(together[:200], [model.predict_proba(row[None])[0] for row in X[:200]])
     for name, value in {"_ROWS_PER_PASS": 36, "_MOST_CELLS": 5000, "_SURE_STEPS": 10**5}.items():
         monkeypatch.setattr(sharing, name, value)

@@ -57,7 +57,7 @@ class Predictor:
             return self._sum_one_row(X, start)
         sums = np.full((X.shape[0], self._n_sums), start)
         if in_bag is None and self._repays_sorting(X, n_threads):
-            for rows in slices(*X.shape, _SORTED_CELLS):
+            for rows in slices(len(X), X.shape[1], _SORTED_CELLS):
                 self._add_sorted(np.ascontiguousarray(X[rows]), has_missing, n_threads, sums[rows])
             return sums
         outputs = {"sums": sums} if in_bag is None else {"sums": sums, "in_bag": in_bag.view(np.uint8)}
