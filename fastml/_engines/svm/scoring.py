@@ -141,10 +141,11 @@ class Scorer:
             for _ in range(n_parts)
         ]
         job = _Job(machines=self._machines, desks=as_records(desks), starts=np.arange(group) * right.chunk)
-        targets, job.shares_chunks = self._targets.ravel(), shares_chunks
-        job.scores = np.zeros((n_rows, len(targets))) if shares_chunks else scores
-        job.targets, job.n_scores = np.arange(len(targets)) if shares_chunks else targets, job.scores.shape[1]
+        job.scores, job.targets, job.shares_chunks = scores, self._targets, shares_chunks
+        if shares_chunks:
+            job.scores, job.targets = np.zeros((n_rows, self._targets.size)), np.arange(self._targets.size)
+        job.n_scores = job.scores.shape[1]
         for job.start, job.stop in batches(0, n_rows, n_parts * group * max(_CYCLES_PER_CALL // (group * cycles), 1)):
             run_parallel(_SCORERS[self._is_single], job, n_parts)
-        for row in range(n_rows if shares_chunks else 0):
-            scores[row] = np.bincount(targets, job.scores[row], self._n_scores)
+        if shares_chunks:
+            scores[:] = [np.bincount(self._targets.ravel(), sums, self._n_scores) for sums in job.scores]

@@ -29,7 +29,7 @@ LIST_PADDING = 2 * LANES
 LISTS_PER_PART = 4
 _FEW_ROWS = 16  # With fewer, a block is one row in many trees, and not many rows in one tree.
 _NODES_PER_LISTED_ROW = 3  # With more, lists get too short to pay for visiting their nodes.
-_NODES_PER_SORTED_ROW = 16
+_NODES_PER_SORTED_ROW = 16  # Sorted rows reach fewer of them.
 _LEVELS_PER_SWEEP = 3
 
 # What a block's steps must handle; each is slower than the one before.
