@@ -48,3 +48,14 @@ def test_cells_stand_in_well_on_any_number_of_threads(n_components, is_own, spre
     ):
         assert np.linalg.norm(own - exact) < 0.03 * np.linalg.norm(exact)
         assert_array_equal(own, threaded)
+
+
+def test_points_that_mix_in_one_step_still_get_short_lists():
+    random = np.random.default_rng(0)
+    places = with_stride(10 * random.normal(size=(20_000, 2)))
+    places[0] = 1e6  # Its leaf must not hide the growth of the others.
+    forces = TreeForces(scipy.sparse.eye_array(20_000, dtype="f4", format="csr"), places, places, 2, 1, angle=0.5)
+    forces.update()
+    random.shuffle(places[1:])
+    forces.update()
+    assert 0 < forces._job.lists["count"][0] < 2000

@@ -75,6 +75,10 @@ def sort_into_cells(cells: Cells, n_threads: int) -> None:
     cells.n_leaves, cells.rows, cells.starts = splits.n_leaves, splits.rows, splits.starts
 
 
+def squared_leaf_sizes(cells: Cells) -> NDArray[np.float32]:
+    return cells.squared_sizes[cells.n_leaves : 2 * cells.n_leaves]
+
+
 def new_masses(cells: Cells) -> Masses:
     pitch = cells.pitch + cells.node_pitch + 4 * LANES
     masses = Masses(pitch=pitch, places=padded(cells.n_axes * pitch, "f4"), masses=padded(pitch, "f4"))

@@ -27,12 +27,13 @@ from fastml._engines.embedding.cells import (
     new_cells,
     new_masses,
     sort_into_cells,
+    squared_leaf_sizes,
 )
 
 Singles = NDArray[np.float32]
 _STEP = 2 * LANES
 _ROWS_WORTH_A_THREAD = 128
-_CALLS_PER_SORT = 10
+_CALLS_PER_SORT, _MOST_GROWTH = 10, 2
 _LEAVES_AT_ONCE = 8
 
 
@@ -109,13 +110,31 @@ class TreeForces(Forces):
 
     def update(self, *, needs_strains: bool = False) -> None:
         job, self._n_calls = self._job, self._n_calls + 1
-        if job.is_own and self._n_calls % _CALLS_PER_SORT == 0:
-            sort_into_cells(job.cells, self._n_parts)
-        if job.is_own or self._n_calls == 1:
-            run_parallel(_measure, job, self._n_parts)
-            measure_inner_nodes(job.cells)
+        if self._n_calls == 1:
+            self._measure_fresh_cells()
+        elif job.is_own:
+            self._measure_cells()
+            # When a large embedding first unfolds, the leaves come to overlap within a few steps. Each would then
+            # list all points.
+            if self._n_calls % _CALLS_PER_SORT == 0 or self._spread() > _MOST_GROWTH * self._fresh_spread:
+                sort_into_cells(job.cells, self._n_parts)
+                self._measure_fresh_cells()
         job.needs_strains = needs_strains
         run_parallel(_exert, job, self._n_parts)
+
+    def _measure_cells(self) -> None:
+        run_parallel(_measure, self._job, self._n_parts)
+        measure_inner_nodes(self._job.cells)
+
+    def _measure_fresh_cells(self) -> None:
+        self._measure_cells()
+        squares = squared_leaf_sizes(self._job.cells).astype(np.float64)
+        self._leaf_weights = 1 / (squares + np.median(squares) + 1e-30)  # So that a few wide leaves hide no others.
+        self._fresh_spread = self._spread()
+
+    def _spread(self) -> float:
+        """It doesn't use BLAS, whose sums depend on its threads."""
+        return float(np.einsum("i,i", squared_leaf_sizes(self._job.cells), self._leaf_weights))
 
 
 @kernel
