@@ -33,7 +33,7 @@ from fastml._engines.embedding.cells import (
 Singles = NDArray[np.float32]
 _STEP = 2 * LANES
 _ROWS_WORTH_A_THREAD = 128
-_CALLS_PER_SORT, _MOST_GROWTH = 10, 2
+_CALLS_PER_SORT, _MOST_GROWTH = 10, 16  # Of the leaves' areas.
 _LEAVES_AT_ONCE = 8
 
 
