@@ -34,6 +34,7 @@ Singles = NDArray[np.float32]
 _STEP = 2 * LANES
 _ROWS_WORTH_A_THREAD = 128
 _CALLS_PER_SORT, _MOST_GROWTH = 10, 16  # Of the leaves' areas.
+_ROWS_WORTH_WATCHING = 1 << 13  # With fewer, some steps over all pairs cost less than watching for that growth.
 _LEAVES_AT_ONCE = 8
 
 
@@ -106,31 +107,28 @@ class TreeForces(Forces):
         job.neighbours = np.pad(affinities.indices.astype(np.int32, copy=False), (0, _STEP))
         job.shares = np.pad(affinities.data, (0, _STEP))
         job.pulls, job.pushes, job.sums, job.strains = self.pulls, self.pushes, self.sums, self.strains
+        self._watches_growth = job.is_own and len(self.moving) >= _ROWS_WORTH_WATCHING
         del self.affinities
 
     def update(self, *, needs_strains: bool = False) -> None:
         job, self._n_calls = self._job, self._n_calls + 1
-        if self._n_calls == 1:
-            self._measure_fresh_cells()
-        elif job.is_own:
-            self._measure_cells()
-            # When a large embedding first unfolds, the leaves come to overlap within a few steps. Each would then
-            # list all points.
-            if self._n_calls % _CALLS_PER_SORT == 0 or self._spread() > _MOST_GROWTH * self._fresh_spread:
-                sort_into_cells(job.cells, self._n_parts)
-                self._measure_fresh_cells()
+        is_due = job.is_own and self._n_calls % _CALLS_PER_SORT == 0
+        if not is_due and (job.is_own or self._n_calls == 1):
+            self._measure_cells(are_fresh=self._n_calls == 1)
+        # When an embedding first unfolds, the leaves come to overlap within a few steps. Each would list all points.
+        if is_due or (self._watches_growth and self._spread() > _MOST_GROWTH * self._fresh_spread):
+            sort_into_cells(job.cells, self._n_parts)
+            self._measure_cells(are_fresh=True)
         job.needs_strains = needs_strains
         run_parallel(_exert, job, self._n_parts)
 
-    def _measure_cells(self) -> None:
+    def _measure_cells(self, *, are_fresh: bool) -> None:
         run_parallel(_measure, self._job, self._n_parts)
         measure_inner_nodes(self._job.cells)
-
-    def _measure_fresh_cells(self) -> None:
-        self._measure_cells()
-        squares = squared_leaf_sizes(self._job.cells).astype(np.float64)
-        self._leaf_weights = 1 / (squares + np.median(squares) + 1e-30)  # So that a few wide leaves hide no others.
-        self._fresh_spread = self._spread()
+        if are_fresh and self._watches_growth:
+            squares = squared_leaf_sizes(self._job.cells).astype(np.float64)
+            self._leaf_weights = 1 / (squares + np.median(squares) + 1e-30)  # So that wide leaves hide no others.
+            self._fresh_spread = self._spread()
 
     def _spread(self) -> float:
         """It doesn't use BLAS, whose sums depend on its threads."""
