@@ -50,12 +50,18 @@ def test_cells_stand_in_well_on_any_number_of_threads(n_components, is_own, spre
         assert_array_equal(own, threaded)
 
 
-def test_points_that_mix_in_one_step_still_get_short_lists():
+def forces_after_mixing(n_threads):
     random = np.random.default_rng(0)
-    places = with_stride(10 * random.normal(size=(20_000, 2)))
+    places, shares = with_stride(10 * random.normal(size=(20_000, 2))), scipy.sparse.eye_array(20_000, dtype="f4")
     places[0] = 1e6  # Its leaf must not hide the growth of the others.
-    forces = TreeForces(scipy.sparse.eye_array(20_000, dtype="f4", format="csr"), places, places, 2, 1, angle=0.5)
+    forces = TreeForces(shares.tocsr(), places, places, 2, n_threads, angle=0.5)
     forces.update()
     random.shuffle(places[1:])
     forces.update()
-    assert 0 < forces._job.lists["count"][0] < 2000
+    return forces
+
+
+def test_points_that_mix_in_one_step_still_get_short_lists():
+    alone, shared = forces_after_mixing(1), forces_after_mixing(3)
+    assert 0 < alone._job.lists["count"][0] < 2000
+    assert_array_equal(shared.pushes, alone.pushes)

@@ -49,12 +49,14 @@ def test_work_split_over_many_calls(fitted, monkeypatch):
 @pytest.mark.parametrize("form", list(FORMS)[:-1])
 def test_sorting_the_rows_changes_no_sum(fitted, form, monkeypatch):
     model, X = fitted
-    expected, sizes, add = model.predict_proba(X), [], Predictor._add_sorted
-    for name, value in {"_SORTED_CELLS": 2500 * X.shape[1], "_MAX_SORTED_ROWS_PER_PASS": 300}.items():
+    predictor = Predictor(model._fitted_trees() * 4, model._category_counts(), n_groups=2)
+    starts = np.random.default_rng(0).normal(size=(len(X), 2 * model.n_classes_))
+    expected, sizes, add = predictor.sum_values(X, True, 2, starts), [], Predictor._add_sorted
+    limits = {"_SORTED_CELLS": 2500 * (X.shape[1] + starts.shape[1]), "_MAX_SORTED_ROWS_PER_PASS": 300}
+    for name, value in (limits | {"_ROWS_WORTH_SORTING": 2500, "_TREE_BYTES_WORTH_SORTING": 1}).items():
         monkeypatch.setattr(f"fastml._engines.trees.predicting.{name}", value)
-    monkeypatch.setattr(Predictor, "_repays_sorting", lambda *_: True)
     monkeypatch.setattr(Predictor, "_add_sorted", lambda self, X, *rest: sizes.append(len(X)) or add(self, X, *rest))
-    assert_array_equal(model.predict_proba(FORMS[form](X)), expected)
+    assert_array_equal(predictor.sum_values(FORMS[form](X), True, 2, starts), expected)
     assert sizes == [2500, 2500, 1000]
 
 

@@ -57,7 +57,7 @@ class Predictor:
             return self._sum_one_row(X, start)
         sums = np.full((X.shape[0], self._n_sums), start)
         if in_bag is None and self._repays_sorting(X, n_threads):
-            for rows in slices(len(X), X.shape[1], _SORTED_CELLS):
+            for rows in slices(len(X), X.shape[1] + self._n_sums, _SORTED_CELLS):
                 self._add_sorted(np.ascontiguousarray(X[rows]), has_missing, n_threads, sums[rows])
             return sums
         outputs = {"sums": sums} if in_bag is None else {"sums": sums, "in_bag": in_bag.view(np.uint8)}
@@ -79,8 +79,13 @@ class Predictor:
 
     def _repays_sorting(self, X: Matrix, n_threads: int) -> bool:
         """Sorting and copying take one thread as long as some trees do."""
-        is_large = X.shape[0] >= _ROWS_WORTH_SORTING and self._bytes_per_tree >= _TREE_BYTES_WORTH_SORTING
-        return is_large and isinstance(X, np.ndarray) and len(self.trees) >= n_threads * (8 + X.shape[1] // 8)
+        n_copied = X.shape[1] + self._n_sums  # Per row.
+        return (
+            isinstance(X, np.ndarray)
+            and min(len(X), _SORTED_CELLS // n_copied) >= _ROWS_WORTH_SORTING
+            and self._bytes_per_tree >= _TREE_BYTES_WORTH_SORTING
+            and len(self.trees) >= n_threads * (8 + n_copied // 8)
+        )
 
     def _add_sorted(self, X: NDArray[Any], has_missing: bool, n_threads: int, sums: NDArray[np.float64]) -> None:
         """Rows that are neighbours in the first tree take like paths in the others, whose nodes then stay cached."""
