@@ -54,7 +54,7 @@ def _cutter(X: Any, needs_rows: bool) -> Callable[[slice], NDArray[Any]] | None:
     if (dtype := plain_type(X)) is None:
         return None
     if is_pandas_dataframe(X) and _is_one_array(X):
-        return _cutter(X.to_numpy(), needs_rows) if needs_rows else None
+        return _cutter(X.to_numpy(), needs_rows)
     columns = [column.numbers() for column in columns_of(X)]
     return lambda rows: np.array([column[rows] for column in columns], dtype).T
 

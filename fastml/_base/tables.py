@@ -14,7 +14,7 @@ from sklearn.utils.validation import validate_data
 from fastml._base.columns import Categories, columns_of, few_rows_to_matrix, is_frame, to_matrix, to_numbers
 from fastml._base.estimator import require_fitted
 from fastml._base.lazy import refuse_lazy
-from fastml._engines.distances.points import is_finite
+from fastml._engines.distances.points import is_finite, parts_agree
 from fastml._engines.trees.problem import MAX_SIDE, Matrix
 from fastml._sklearn_bridge import resolve_categorical_features
 
@@ -92,11 +92,9 @@ def _is_sound_csr(X: Any) -> bool:
         return False
     starts, columns = X.indptr, X.indices
     return (
-        starts.shape == (X.shape[0] + 1,)
+        parts_agree(X)
         and starts[0] == 0
-        and columns.shape == X.data.shape == (starts[-1],)
         and (starts[:-1] <= starts[1:]).all()
-        and columns.dtype.kind == starts.dtype.kind == "i"
         and columns.itemsize >= 4  # Or a negative one could pass the next test.
         and columns.view(f"u{columns.itemsize}").max(initial=0) < X.shape[1]
     )

@@ -154,3 +154,13 @@ def in_form(X: Matrix, is_dense: bool) -> Iterable[tuple[int, Matrix]]:
     if isinstance(X, np.ndarray) == is_dense:
         return [(0, X)]
     return converted(X, lambda rows: rows.toarray() if is_dense else scipy.sparse.csr_array(rows))
+
+
+def parts_agree(X: Matrix) -> bool:
+    """Whether a CSR array's three parts have fitting lengths and types. The indices go unread."""
+    starts, columns = X.indptr, X.indices
+    return (
+        starts.dtype.kind == columns.dtype.kind == "i"
+        and starts.shape == (X.shape[0] + 1,)
+        and columns.shape == X.data.shape == (starts[-1],)
+    )

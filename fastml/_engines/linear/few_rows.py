@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from fastml._core.jit import Kernel
 from fastml._core.memory import Float32s, Float64s, Floats, Int64s
-from fastml._engines.distances.points import is_finite
+from fastml._engines.distances.points import is_finite, parts_agree
 
 _FEW_PRODUCTS = 1 << 13  # BLAS then keeps to one thread.
 
@@ -35,19 +35,12 @@ def _dense_products(X: NDArray[Any], coef: NDArray[Any], shift: Floats | None) -
 
 
 def _sparse_products(X: Any, coef: NDArray[Any]) -> Floats | None:
-    starts, columns, values, n_rows = X.indptr, X.indices, X.data, X.shape[0]
-    is_readable = (
-        coef.shape[1:] == X.shape[1:]
-        and coef.dtype in _KERNELS
-        and coef.flags.forc
-        and coef.flags.aligned
-        and starts.dtype.kind == columns.dtype.kind == "i"
-        and starts.shape == (n_rows + 1,)
-        and columns.shape == values.shape == (starts[-1],)
-    )
-    if not is_readable or max(len(values), n_rows) * len(coef) > 4 * _FEW_PRODUCTS:
+    n_rows = X.shape[0]
+    if max(X.data.size, n_rows) * len(coef) > 4 * _FEW_PRODUCTS or not parts_agree(X):
         return None
-    parts = map(np.ascontiguousarray, (starts, columns, values), (np.int64, np.int64, np.float64))
+    if not (coef.shape[1:] == X.shape[1:] and coef.dtype in _KERNELS and coef.flags.forc and coef.flags.aligned):
+        return None
+    parts = map(np.ascontiguousarray, (X.indptr, X.indices, X.data), (np.int64, np.int64, np.float64))
     products = np.empty((n_rows, len(coef)))
     flat, step = (coef, 1) if coef.flags.c_contiguous else (coef.T, len(coef))
     return products if _KERNELS[coef.dtype](*parts, flat, step, products) else None

@@ -17,7 +17,8 @@ from fastml._engines.multiway.layout import lay_out
 from fastml._engines.multiway.search import choose_feature, score_features
 from fastml._engines.multiway.state import NO_FEATURE, Fork, Job, Policy, Score, Shoot
 from fastml._engines.trees.criteria import CRITERIA
-from fastml._engines.trees.fitting import CELLS_WORTH_A_THREAD, MAX_SHARED_LEVELS, borrowed, encode_table
+from fastml._engines.trees.encoding import encode_dense
+from fastml._engines.trees.fitting import CELLS_WORTH_A_THREAD, MAX_SHARED_LEVELS, borrowed
 from fastml._engines.trees.problem import Problem
 from fastml._engines.trees.splitting import summarize
 from fastml._engines.trees.state import MAX_BINS, Rules
@@ -37,9 +38,16 @@ class _Bunch(NamedTuple):
 
 
 def grow_tree(problem: Problem, policy: Policy, n_threads: int) -> Tree:
-    """Split large nodes level by level, and hand out the others in bunches. X must be dense."""
+    """X must be dense."""
+    # Each step's workspace is freed before the next, which keeps the peak of memory down.
+    forks, values = map(np.concatenate, _grow_forks(problem, policy, n_threads))
+    return lay_out(problem, forks.view(Fork.dtype()), values)
+
+
+def _grow_forks(problem: Problem, policy: Policy, n_threads: int) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
+    """Split large nodes level by level, and hand out the others in bunches. Return each task's forks and values."""
     n_threads = n_threads if problem.X.size >= 8 * CELLS_WORTH_A_THREAD else 0
-    jobs, cancellation = queue.SimpleQueue[Job](), Cancellation()
+    jobs, cancellation = queue.LifoQueue[Job](), Cancellation()
     for job in _new_jobs(problem, policy, n_threads, max(n_threads, 1), cancellation):
         jobs.put(job)
     largest = max(problem.n_rows // (4 * n_threads), 1024) if n_threads > 1 else problem.n_rows
@@ -64,7 +72,7 @@ def grow_tree(problem: Problem, policy: Policy, n_threads: int) -> Tree:
             forks.append(own_forks.view(np.uint8))  # Records concatenate slowly.
             values.append(own_values)
             bunches, n_forks = bunches + remaining, n_forks + len(own_forks)
-    return lay_out(problem, np.concatenate(forks).view(Fork.dtype()), np.concatenate(values))
+    return forks, values
 
 
 def score_table(problem: Problem, n_threads: int) -> list[tuple[NDArray[Any], NDArray[Any], float]]:
@@ -86,13 +94,15 @@ def score_table(problem: Problem, n_threads: int) -> list[tuple[NDArray[Any], ND
 def _root(problem: Problem) -> _Bunch:
     shoots, n_rows = np.zeros(1, Shoot.dtype()), problem.n_rows
     shoots["stop"], shoots["parent"] = n_rows, -1
-    weights = problem.weights if len(problem.weights) else np.ones(n_rows)
+    weights = problem.weights.copy() if len(problem.weights) else np.ones(n_rows)
     return _Bunch(shoots, np.arange(n_rows, dtype=np.int32), problem.targets[0].astype(np.int32), weights)
 
 
 def _new_jobs(problem: Problem, policy: Policy, n_threads: int, count: int, cancellation: Cancellation) -> list[Job]:
     rules = Rules(max_depth=policy.max_depth, min_samples_leaf=1, is_exact=True)
-    table, n_slots = encode_table(problem, rules, max(n_threads, 1)), round_up(max(problem.n_categories, MAX_BINS))
+    # A node reads all its columns in turn, so a copy of the keys by row would gain it nothing.
+    table = encode_dense(problem.X, problem.is_categorical, False, max(n_threads, 1))
+    n_slots = round_up(max(problem.n_categories, MAX_BINS))
     return [
         Job(
             grower=new_grower(problem, table, rules, *new_sample(problem, problem.n_rows), cancellation),
@@ -110,8 +120,8 @@ def _new_jobs(problem: Problem, policy: Policy, n_threads: int, count: int, canc
 
 def _take(job: Job, bunch: _Bunch) -> None:
     job.shoots, job.n_shoots, job.n_forks = _enlarged(bunch.shoots, len(bunch.shoots) + 256), len(bunch.shoots), 0
-    for name in _PILE:
-        setattr(job, name, getattr(bunch, name).copy())
+    for name in _PILE:  # No two bunches overlap, so each is reordered where it lies.
+        setattr(job, name, getattr(bunch, name))
 
 
 def _visit_all(job: Job, bunch: _Bunch, most: int) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -72,12 +72,17 @@ def prune_by_errors(tree: Tree, losses: Losses) -> Tree:
 
 def prune_pessimistically(tree: Tree, confidence: float, case_weight: float) -> Tree:
     """Take each node's errors to be the upper confidence limit of those seen in training."""
+    errors = _expected_errors(tree, confidence, case_weight)
+    return prune_by_errors(tree, Losses(errors, np.full(len(errors), _PESSIMISTIC_SLACK)))
+
+
+def _expected_errors(tree: Tree, confidence: float, case_weight: float) -> NDArray[np.float64]:
     table, errors = node_table(tree), np.zeros(len(tree.nodes))
     is_real = np.flatnonzero((table.weights > 0) & (tree.joints is None or ~tree.joints))
     cases = table.weights[is_real] / case_weight
     seen = cases * (1 - functools.reduce(np.maximum, table.values.T)[is_real])
     errors[is_real] = np.maximum(upper_error_limits(seen, cases, confidence), seen)
-    return prune_by_errors(tree, Losses(errors, np.full(len(errors), _PESSIMISTIC_SLACK)))
+    return errors
 
 
 def upper_error_limits(errors: NDArray[np.float64], cases: NDArray[np.float64], confidence: float) -> NDArray[Any]:

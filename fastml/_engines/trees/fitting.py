@@ -53,7 +53,7 @@ def fit_trees(
     batches = [seeds[start : start + batch_size] for start in range(0, len(seeds), batch_size)]
     shares_one_tree = len(seeds) == 1 and n_threads > 1 and not (rules.max_splits or is_small_tree)
 
-    growers: queue.SimpleQueue[Grower] = queue.SimpleQueue()
+    growers: queue.LifoQueue[Grower] = queue.SimpleQueue()
     for index in range(n_threads if shares_one_tree else min(n_threads or 1, len(batches))):
         if index == 0 or not shares_one_tree:
             sample, splits = new_sample(problem, batch_size * rows_per_tree)
@@ -92,7 +92,8 @@ def encode_table(problem: Problem, rules: Rules, n_threads: int) -> Table:
 
 
 @contextlib.contextmanager
-def borrowed[Worker](growers: queue.SimpleQueue[Worker]) -> Iterator[Worker]:
+def borrowed[Worker](growers: queue.LifoQueue[Worker]) -> Iterator[Worker]:
+    """Lend the one that was used last, whose pages are in memory already."""
     grower = growers.get()
     try:
         yield grower
@@ -128,7 +129,7 @@ def grow_branches(grower: Grower, branches: NDArray[Any]) -> None:
 
 
 def _grow_together(
-    growers: queue.SimpleQueue[Grower], roots: NDArray[Any], n_threads: int, cancellation: Cancellation
+    growers: queue.LifoQueue[Grower], roots: NDArray[Any], n_threads: int, cancellation: Cancellation
 ) -> None:
     """Split large nodes level by level, then hand out whole subtrees, largest first."""
 

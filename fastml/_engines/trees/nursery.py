@@ -27,7 +27,7 @@ class Nursery:
     def __init__(self, problem: Problem, rules: Rules, n_threads: int, ccp_alpha: float) -> None:
         self._problem, self._rules, self._ccp_alpha, self._cancellation = problem, rules, ccp_alpha, Cancellation()
         self._n_threads = n_threads if problem.n_rows * rules.max_features >= CELLS_WORTH_A_THREAD else 0
-        table, self._growers = encode_table(problem, rules, n_threads), queue.SimpleQueue[Grower]()
+        table, self._growers = encode_table(problem, rules, n_threads), queue.LifoQueue[Grower]()
         for _ in range(self._n_threads or 1):
             self._growers.put(
                 new_grower(problem, table, rules, *new_sample(problem, problem.n_rows), self._cancellation)
