@@ -3,7 +3,7 @@
 A vector has `LANES` lanes unless its loader says otherwise, and LLVM spreads them over whatever
 registers the CPU has. Sums therefore run in the same order, and give the same bits, on every machine.
 Vectors take the usual operators, with a vector or a scalar on the other side;
-comparisons give masks. Shuffles, conversions and reductions are for `LANES` lanes only.
+comparisons give masks. Shuffles and reductions are for `LANES` lanes only.
 """
 
 import operator
@@ -233,7 +233,7 @@ def _converter(element: types.Type, instruction: str) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             return getattr(builder, instruction)(values[0], context.get_value_type(signature.return_type))
 
-        return VectorType(element)(vector), emit
+        return VectorType(element, vector.n_lanes)(vector), emit
 
     return convert
 

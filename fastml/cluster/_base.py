@@ -115,10 +115,10 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
     def _centres(self, *, for_sparse: bool = False) -> NDArray[Any]:
         """Return `cluster_centers_`, which users may have changed, as kernels can trust them.
 
-        Sparse rows' centres can be large. Their kernels take float32 too, and notice values that are not finite.
+        Sparse rows' centres can be large. Their kernels notice values that are not finite.
         """
         require_fitted(self, "cluster_centers_")
-        centres = np.asarray(self.cluster_centers_, result_type(self.cluster_centers_) if for_sparse else float, "C")
+        centres = np.asarray(self.cluster_centers_, result_type(self.cluster_centers_), "C")
         self.__dict__.setdefault("n_features_in_", centres.shape[-1])  # Centres may be all that a user has set.
         if not (for_sparse or is_finite(centres)):
             raise ValueError("cluster_centers_ contains NaN or infinity.")
@@ -157,7 +157,7 @@ class BaseKMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin
         return self._distances(X)
 
     def _distances(self, X: Any) -> NDArray[Any]:
-        centres = self._centres()
+        centres = np.asarray(self._centres(), np.float64)
         dtype = np.result_type(result_type(X), result_type(self.cluster_centers_))
 
         def measure(matrix: Matrix) -> NDArray[Any]:

@@ -175,7 +175,7 @@ class MiniBatchKMeans(BaseKMeans):
         """`kept` may hold the last step's tools, which cost more to make than a small step does."""
         random = None if "_stream" in vars(self) else check_random_state(self.random_state)
         if "_counts" in vars(self):
-            centres = self._checked_centres(self._centres(), "centers", len(self._counts))
+            centres = self._checked_centres(np.asarray(self._centres(), np.float64), "centers", len(self._counts))
             self._counts = self._counts.copy()
             # Steps may be smaller than float32 resolves.
             centres = np.where(self._exact_centres.astype(dtype) == centres, self._exact_centres, centres)

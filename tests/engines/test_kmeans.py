@@ -1,5 +1,8 @@
 """Assignment, sums and seeding against plain NumPy."""
 
+import functools
+from unittest import mock
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -11,13 +14,15 @@ from scipy.spatial.distance import cdist
 from fastml._engines.distances.codes import FLOATS
 from fastml._engines.distances.matrix import all_distances
 from fastml._engines.distances.metrics import SQUARED
+from fastml._engines.kmeans import screening
 from fastml._engines.kmeans.assigning import new_assignment
 from fastml._engines.kmeans.lloyd import Clusters, run_lloyd
 from fastml._engines.kmeans.predicting import label_rows
-from fastml._engines.kmeans.screening import UNCLEAR, screen_rows
+from fastml._engines.kmeans.screening import screen_rows, screen_with
 from fastml._engines.kmeans.seeding import kmeans_plus_plus
 from fastml._engines.kmeans.sums import Sums
 from fastml._engines.kmeans.table import Table
+from fastml._engines.kmeans.winners import UNCLEAR, winners_of_few
 from tests.naive import distances as naive
 
 every_form = pytest.mark.parametrize("form", ["shorts", "floats", "sparse"])
@@ -58,17 +63,40 @@ def test_exact_ties_of_sparse_rows_go_to_the_lower_centre(seed, width, k):
     assert_array_equal(assignment.labels, np.square(X[:, None] - X[:k] / 4).sum(axis=2).argmin(axis=1))
 
 
-@given(seed=seeds, name=st.sampled_from(naive.TABLES), width=widths, dtype=dtypes, k=st.integers(2, 140))
-def test_screening_leaves_unclear_what_it_could_get_wrong(seed, name, width, dtype, k):
-    X, random = naive.hard_table(name, 301, width, seed, dtype), np.random.default_rng(seed)
+ROUGH_WAYS = {
+    "singles": functools.partial(screen_with, is_coded=False),
+    "codes": functools.partial(screen_with, is_coded=True),
+    "few": lambda X, centres, n_threads: np.concatenate(
+        [winners_of_few(some, centres.astype(X.dtype), n_threads) for some in np.array_split(X, 14)]
+    ),
+}
+
+
+@pytest.mark.parametrize("way", ROUGH_WAYS)
+@given(seed=seeds, name=st.sampled_from(naive.TABLES), width=widths, dtype=dtypes, k=st.integers(2, 300))
+def test_screening_leaves_unclear_what_it_could_get_wrong(way, seed, name, width, dtype, k):
+    width += {"singles": 0, "codes": 56 * (seed % 2), "few": 15}[way]
+    X, random = naive.hard_table(name, 2001, width, seed, dtype), np.random.default_rng(seed)
     centres, pairs = X[:k].astype(float), random.integers(k, size=(2, 200))
     near_halves = 0.5 + random.normal(size=(200, 1)) * 10.0 ** random.integers(-12, -2, (200, 1))
     X = np.vstack([X, centres[pairs[0]] + near_halves * (centres[pairs[1]] - centres[pairs[0]])], dtype=dtype)
-    nearest, labels = all_distances(X, centres, SQUARED, 2.0, np.float64, 1).argmin(axis=1), screen_rows(X, centres, 3)
+    nearest = all_distances(X, centres, SQUARED, 2.0, np.float64, 1).argmin(axis=1)
+    for rows in (np.s_[-150:], np.r_[:2201, :2201]):
+        assert_array_equal(label_rows(X[rows], centres.astype(dtype), 2)[0], nearest[rows])
+    with mock.patch.object(screening, "_MOST_UNCLEAR", (1, 1)):
+        labels = ROUGH_WAYS[way](X, centres, 3)
     assume(labels is not None)
     assert_array_equal(labels[labels != UNCLEAR], nearest[labels != UNCLEAR])
-    assert name != "normal" or width < 3 or np.mean(labels[:301] == UNCLEAR) < 0.05
-    assert_array_equal(label_rows(np.tile(X, (9, 1)), centres, 2)[0], np.tile(nearest, 9))
+    assert name != "normal" or width < 3 or np.mean(labels[:2001] == UNCLEAR) < 0.05
+
+
+@pytest.mark.parametrize("n_rows", [150, 5000])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_no_way_labels_a_row_with_a_bad_value(n_rows, value):
+    X = naive.hard_table("normal", n_rows, 70, 0, "f4")
+    X[-1, -1] = value
+    with pytest.raises(ValueError, match="too large"):
+        label_rows(X, X[:80], 2)
 
 
 def test_a_far_centre_leaves_the_other_rows_clear():

@@ -121,7 +121,7 @@ class SparseAssignment(Assignment):
         super().__init__(table, centres, keeps_margins=is_repeated)
         job, (n_centres, n_columns) = self.job, centres.shape
         job.desks = as_records([Desk(values=padded(n_centres + 32, np.float64)) for _ in range(job.n_parts)])
-        if table.X.size * LANES > n_columns or is_repeated:
+        if table.X.size > n_columns or is_repeated:
             job.by_column = padded(n_columns * round_up(n_centres), np.float64)
         job.n_nonzero = np.zeros(n_centres, np.int64)
         job.lengths, job.length_errors = np.zeros((2, round_up(n_centres)))

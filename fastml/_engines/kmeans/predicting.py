@@ -9,8 +9,9 @@ from fastml._core.threads import run_parallel
 from fastml._engines.distances.points import Matrix
 from fastml._engines.kmeans import direct, sparse
 from fastml._engines.kmeans.assigning import SparseAssignment, add_up, new_assignment
-from fastml._engines.kmeans.screening import UNCLEAR, screen_rows
+from fastml._engines.kmeans.screening import screen_rows
 from fastml._engines.kmeans.table import Table
+from fastml._engines.kmeans.winners import UNCLEAR, winners_of_few
 
 _BATCH_CELLS, _BATCH_ROWS = 1 << 21, 1 << 16  # New rows are coded this much at a time.
 
@@ -23,19 +24,22 @@ def label_rows(
         assignment = SparseAssignment.fixed(Table(X, None, n_threads), centres)
         assignment.update()
         return assignment.labels, assignment.inertia(weights) if measures else 0.0
-    centres = np.ascontiguousarray(centres, np.float64)
-    is_worth_screening = not measures and not direct.is_quick(X, len(centres))
-    if not is_worth_screening or (labels := screen_rows(X, centres, n_threads)) is None:
+    if measures or direct.is_quick(X, len(centres)) or (labels := _screened(X, centres, n_threads)) is None:
         return _label_exactly(X, centres, n_threads, measures, weights)
     if len(unclear := np.flatnonzero(labels == UNCLEAR)):
         labels[unclear] = _label_exactly(X[unclear], centres, n_threads, False, None)[0]
     return labels, 0.0
 
 
+def _screened(X: NDArray[Any], centres: NDArray[Any], n_threads: int) -> NDArray[np.int32] | None:
+    labels = winners_of_few(X, np.ascontiguousarray(centres), n_threads)
+    return screen_rows(X, centres, n_threads) if labels is None else labels
+
+
 def _label_exactly(
-    X: Matrix, centres: NDArray[np.float64], n_threads: int, measures: bool, weights: Any
+    X: Matrix, centres: NDArray[Any], n_threads: int, measures: bool, weights: Any
 ) -> tuple[NDArray[np.int32], float]:
-    n_rows = len(X)
+    n_rows, centres = len(X), np.ascontiguousarray(centres, np.float64)
     if direct.is_faster(X, len(centres)):
         squares = np.empty(n_rows) if measures else None
         labels = direct.label_directly(X, centres, n_threads, squares)
