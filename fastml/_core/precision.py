@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fastml._core.jit import helper
 from fastml._core.memory import Float32s, Float64s, Struct
 from fastml._core.simd import padded
@@ -16,6 +19,12 @@ class Values(Struct):
 
 def new_values(size: int, is_single: bool) -> Values:
     return Values(singles=padded(size, "f4")) if is_single else Values(doubles=padded(size, "f8"))
+
+
+def as_values(array: NDArray[Any], is_single: bool) -> Values:
+    """Copy only if the type or the layout calls for it. There is no room past the end."""
+    array = np.require(array, "f4" if is_single else "f8", ["C", "A"])
+    return Values(singles=array) if is_single else Values(doubles=array)
 
 
 @helper

@@ -10,6 +10,7 @@ from scipy.special import expit, log_softmax, softmax
 
 from fastml._engines.networks.layers import ACTIVATIONS
 from fastml._engines.networks.outputs import DERIVERS
+from fastml._engines.networks.scoring import scores_of
 from fastml._engines.networks.training import Recipe, Trainer
 
 FUNCTIONS = {"identity": np.positive, "logistic": expit, "tanh": np.tanh, "relu": lambda sums: np.maximum(sums, 0)}
@@ -99,3 +100,14 @@ def test_threads_change_nothing(is_sparse, noise, dtype):
     assert trainer.job.team.size == 3
     for one, other in zip(*results, strict=True):
         assert_array_equal(one, other)
+
+
+@given(layer_sizes, *map(st.sampled_from, ([1, 128, 129, 300], ACTIVATIONS, ["f8", "f4"], "CF")), st.booleans())
+def test_scores_from_plain_arrays_are_numpys(sizes, n_rows, activation, dtype, order, is_sparse):
+    random = np.random.default_rng(0)
+    X = random.normal(size=(n_rows, sizes[0])) * (random.random((n_rows, sizes[0])) < 0.5)
+    parameters = [[np.asarray(each, order=order) for each in part] for part in drawn(sizes, random, dtype)]
+    for each in itertools.chain(*parameters):
+        each.flags.writeable = False
+    found = scores_of(scipy.sparse.csr_array(X) if is_sparse else X, sizes, activation, parameters, dtype == "f4", 3)
+    assert_allclose(found, forward(X, parameters, activation), atol=1e-12 if dtype == "f8" else 2e-5)

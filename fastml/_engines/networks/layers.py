@@ -40,6 +40,8 @@ class Network(Struct):
     points: Points
     rows: Int32s  # Those at hand.
     is_sparse: bool  # Whether the first layer reads the points where they are, and not its inputs.
+    first_coef: Values  # If set, such a layer takes these two as they are, in place of its matrix.
+    first_intercept: Values
     seed: int
     noise: Float64s  # Each row takes a stretch of these two from a random place. Either may be empty.
     masks: Values
@@ -48,9 +50,15 @@ class Network(Struct):
 
 
 class Layout:
-    """For layers of these sizes, the input's among them, and so many rows at once."""
+    """For layers of these sizes, the input's among them, and so many rows at once.
 
-    def __init__(self, sizes: Sequence[int], is_single: bool, n_rows: int, *, is_sparse: bool) -> None:
+    Unless it `packs_first`, the first layer has no matrix among the parameters.
+    """
+
+    def __init__(
+        self, sizes: Sequence[int], is_single: bool, n_rows: int, *, is_sparse: bool, packs_first: bool = True
+    ) -> None:
+        self._first_packed = 0 if packs_first else 1
         self.is_single, self.is_sparse, self.width = is_single, is_sparse, widths_for(is_single)[1]
         self.layers: list[Layer] = []
         # An odd number of panels keeps rows from competing for the same sets of the processor's cache.
@@ -62,7 +70,7 @@ class Layout:
             layer = Layer(n_inputs=n_inputs, n_outputs=n_outputs, start=self.n_parameters, flipped_start=self.n_flipped)
             layer.inputs, layer.outputs = starts[index : index + 2]
             layer.input_pitch, layer.output_pitch = pitches[index : index + 2]
-            self.n_parameters += (n_inputs + 1) * self._rounded(n_outputs)
+            self.n_parameters += (n_inputs + 1) * self._rounded(n_outputs) * (index >= self._first_packed)
             self.n_flipped += self._rounded(n_inputs) * n_outputs * (index > 0)
             self.layers.append(layer)
         self._records = as_records(self.layers)
@@ -73,6 +81,7 @@ class Layout:
     def new_network(self, activation: str, parameters: Values) -> Network:
         network = Network(layers=self._records, activation=ACTIVATIONS.index(activation), parameters=parameters)
         network.values, network.is_sparse = new_values(self.n_values, self.is_single), self.is_sparse
+        network.first_coef = network.first_intercept = Values()
         return network
 
     def array_of(self, values: Values) -> NDArray[Any]:
@@ -90,7 +99,7 @@ class Layout:
 
     def pack(self, coefs: list[NDArray[Any]], intercepts: list[NDArray[Any]]) -> Values:
         values = new_values(self.n_parameters, self.is_single)
-        for layer, coef, intercept in zip(self.layers, coefs, intercepts, strict=True):
+        for layer, coef, intercept in list(zip(self.layers, coefs, intercepts, strict=True))[self._first_packed :]:
             panels = self._panels(values, layer.start, layer.n_inputs + 1, layer.n_outputs)
             self._fill(panels[:-1], coef)
             self._fill(panels[-1:], intercept[None])

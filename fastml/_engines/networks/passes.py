@@ -73,11 +73,15 @@ def _passes(is_single: bool) -> Passes:
     @helper
     def multiply_sparse(network: Network, layer: Layer, outputs: Any, row: int) -> None:
         points, (start, stop) = network.points, extent_of(network.points, row)
-        for j in range(0, layer.n_outputs, width):
-            panel = span(network.parameters)[j * (layer.n_inputs + 1) :]
-            sums = load_panel(panel, layer.n_inputs * width)
+        for first in range(0, layer.n_outputs, width):
+            if len(span(network.first_coef)):  # The last panel then overlaps the one before, to stay in the array.
+                j, step = min(first, layer.n_outputs - width), layer.n_outputs
+                panel, sums = span(network.first_coef)[j:], load_panel(span(network.first_intercept), j)
+            else:
+                j, step, panel = first, width, span(network.parameters)[first * (layer.n_inputs + 1) :]
+                sums = load_panel(panel, layer.n_inputs * width)
             for entry in range(start, stop):
-                sums = fused(load_panel(panel, points.columns[entry] * width), value_at(points, entry), sums)
+                sums = fused(load_panel(panel, points.columns[entry] * step), value_at(points, entry), sums)
             store(outputs, j, sums)
 
     @helper
