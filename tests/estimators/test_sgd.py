@@ -9,6 +9,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import scale
 
 from fastml import linear_model
+from fastml._engines.linear import descending, stepping
 from fastml.linear_model import LinearRegression, SGDClassifier, SGDRegressor
 from tests.naive import linear as naive
 from tests.support import table, target_for
@@ -73,6 +74,17 @@ def test_a_fixed_rate_takes_the_textbooks_steps(form, batch_size, average, kind,
     for model in (whole, pieces):
         assert_allclose(np.append(model.coef_, model.intercept_), expected, atol=1e-12)
         assert len(model.loss_curve_) == 3
+
+
+@pytest.mark.parametrize("width", [128, 517])
+@pytest.mark.parametrize("dtype", ["f8", "f4", "i4"])
+@pytest.mark.parametrize("options", [{"average": True}, {"learning_rate": "pa1"}, {"penalty": "l1"}, {"batch_size": 5}])
+def test_wide_rows_take_the_same_steps_wherever_they_are_read(width, dtype, options, monkeypatch):
+    X = np.random.default_rng(0).integers(-3, 4, (601, width + 2)).astype(dtype)[:, 1:-1]
+    model, y = SGDClassifier(max_iter=2, tol=None, random_state=0, **options), X[:, -3:].argmax(axis=1)
+    found = model.fit(X, y).coef_
+    monkeypatch.setattr(descending, "_layout_of", lambda _: stepping.NARROW)
+    assert_allclose(found, model.fit(X, y).coef_, rtol=1e-6, atol=1e-9)
 
 
 @every_batch

@@ -15,7 +15,7 @@ from fastml._core.simd import LANES, Vector, floats, gather, lane_numbers, load,
 from fastml._core.spans import prefetch
 
 ONE_PANEL = 40  # As `panel_bits`: rows then lie whole, one after the other.
-_LINE, _LONGEST_FETCHED = 64, 1 << 14  # The hardware follows a longer row by itself.
+_LINE, LONGEST_FETCHED = 64, 1 << 14  # The hardware follows a longer row by itself.
 _ROWS_AHEAD = 4
 
 
@@ -125,7 +125,7 @@ def place_of(block: Block, column: int) -> int:
 def fetch(source: Source, first: int, count: int, share: int, n_shares: int) -> None:
     """Start loading a share of some dense rows. Between pieces of arithmetic, this keeps memory busy too."""
     count, step = min(count, source.n_rows - first), source.row_step * source.item_size
-    if source.row_bytes > _LONGEST_FETCHED:
+    if source.row_bytes > LONGEST_FETCHED:
         return
     if source.row_bytes:
         for index in range(first + count * share // n_shares, first + count * (share + 1) // n_shares):

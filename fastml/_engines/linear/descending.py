@@ -12,13 +12,26 @@ from fastml._core.rows import round_up
 from fastml._core.simd import padded
 from fastml._core.threads import run_parallel
 from fastml._engines.linear.gradients import Differentiator
-from fastml._engines.linear.stepping import N_PREPARED, ROWS_AT_ONCE, RUNNERS, SCHEDULES, Epoch, Learner, shuffle
+from fastml._engines.linear.stepping import (
+    DOUBLES,
+    N_PREPARED,
+    NARROW,
+    ROWS_AT_ONCE,
+    RUNNERS,
+    SCHEDULES,
+    SINGLES,
+    SPARSE,
+    WIDE,
+    Epoch,
+    Learner,
+    shuffle,
+)
 from fastml._engines.linear.table import Table, Weights
 
 _MARGIN_LOSSES = {"hinge", "squared_hinge", "perceptron", "binomial", "modified_huber"}  # Their targets are 0 and 1.
 _CURVATURES = {"squared_error": 1.0, "absolute_error": 1.0, "squared_hinge": 2.0, "squared_epsilon_insensitive": 2.0}
 _SPARSE_INTERCEPT_SHARE = 0.01  # Every row moves the intercept, but few move any one coefficient.
-_WIDE = 512
+_WIDE, _WORTH_NO_COPY = 512, 128  # Columns.
 _SAMPLED_ROWS, _POWER_STEPS, _MOST_HALVINGS = 1024, 4, 30
 
 
@@ -54,7 +67,7 @@ class Stochastic:
         self._table = table = _quickest_form(problem.table, settings).with_rows(problem.rows)
         self._job = job = _new_epoch(problem, table, settings)
         self._waiting: list[int] = []
-        self._runner = RUNNERS[settings.loss, settings.batch_size == 1 and not settings.l1, table.is_dense]
+        self._runner = RUNNERS[settings.loss, settings.batch_size == 1 and not settings.l1, _layout_of(table)]
         self._arrays, learners = padded(3 * n_scores * round_up(width), np.float64), []
         self._arrays = self._arrays[: 3 * n_scores * round_up(width)].reshape(3, n_scores, -1)
         self.coef, self.coef_sums = self._arrays[:2, :, :width]
@@ -94,9 +107,17 @@ def _quickest_form(table: Table, settings: Settings) -> Table:
     return table.canonical() if settings.schedule in ("pa1", "pa2") else table
 
 
+def _layout_of(table: Table) -> int:
+    """The table comes from `_quickest_form`, so its values are those of X, and a row's are adjacent."""
+    if not table.is_dense:
+        return SPARSE
+    if table.X.dtype.kind == "f" and table.n_columns >= _WORTH_NO_COPY:
+        return SINGLES if table.X.itemsize == 4 else DOUBLES
+    return WIDE if table.n_columns > _WIDE else NARROW
+
+
 def _new_epoch(problem: Problem, table: Table, settings: Settings) -> Epoch:
     job = Epoch(source=table.source, targets=problem.targets, is_classifier=problem.sides is not None)
-    job.is_wide = table.n_columns > _WIDE
     job.other_target = _other_target(settings)
     for name in ("epsilon", "l1", "l2", "alpha", "power", "average_from"):
         setattr(job, name, getattr(settings, name))

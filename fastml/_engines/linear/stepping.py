@@ -13,7 +13,7 @@ from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.losses import LINEAR_LOSSES, Loss
 from fastml._core.memory import Float64s, Int64s, Records, Struct, invoke
 from fastml._core.random import below, random_bits
-from fastml._core.rows import fused, load_floats
+from fastml._core.rows import fused, load_floats, round_up, widen
 from fastml._core.simd import (
     LANES,
     Vector,
@@ -33,6 +33,7 @@ from fastml._core.simd import (
 from fastml._core.spans import prefetch
 from fastml._core.vector_math import exp, log
 from fastml._engines.linear.blocks import (
+    LONGEST_FETCHED,
     Block,
     Source,
     entries_of,
@@ -45,6 +46,8 @@ from fastml._engines.linear.blocks import (
 
 SCHEDULES = ["constant", "adaptive", "optimal", "invscaling", "pa1", "pa2"]
 _ADAPTIVE, _OPTIMAL, _PA1 = (SCHEDULES.index(name) for name in ("adaptive", "optimal", "pa1"))
+# Layouts. Narrow rows are read into a block several at a time, and wide ones singly. Floats can be used where they lie.
+SPARSE, NARROW, WIDE, SINGLES, DOUBLES = LAYOUTS = range(5)
 ROWS_AT_ONCE = LANES
 _RATES, _TARGETS, _WEIGHTS, N_PREPARED = range(0, 4 * LANES, LANES)  # Places in a block's `sums`.
 _LEAST_SCALE = 1e-4
@@ -72,7 +75,6 @@ class Epoch(Struct):
     source: Source  # Its rows are in the order to take them.
     targets: Float64s  # Per row of X, as is the next.
     weights: Float64s
-    is_wide: bool  # Dense rows are then read one at a time.
     is_classifier: bool
     other_target: float  # For rows of other classes. The own class's is 1.
     epsilon: float
@@ -100,50 +102,50 @@ def shuffle(rows: Int64s, seed: int) -> None:
         rows[i], rows[other] = rows[other], rows[i]
 
 
-def _runner(loss: Loss, is_plain: bool, is_dense: bool) -> Kernel:
+def _runner(loss: Loss, is_plain: bool, layout: int) -> Kernel:
     """A *plain* epoch takes rows one by one, without an L1 penalty. Knowing that drops most branches."""
     terms = loss.terms
 
     def run_epoch(job: Epoch, part: int) -> None:
         n_rows, block, loaded = job.source.n_rows, job.blocks[part], -1
         # The learners take turns on rows that are read once for all of them.
-        stretch = ROWS_AT_ONCE if is_plain and is_dense and not job.is_wide else n_rows
+        stretch = ROWS_AT_ONCE if is_plain and layout not in (SPARSE, WIDE) else n_rows
         for start in range(0, n_rows, stretch):
             for index in range(part, len(job.waiting), len(job.blocks)):
                 learner, rows = job.learners[job.waiting[index]], (start, min(start + stretch, n_rows))
-                loaded = _learn(job, learner, block, rows, loaded, terms, (is_plain, is_dense))
+                loaded = _learn(job, learner, block, rows, loaded, terms, (is_plain, layout))
         for index in range(part, len(job.waiting), len(job.blocks)):
             _end_epoch(job, job.learners[job.waiting[index]])
 
-    return Kernel(run_epoch, variant=f"{loss.name}_{is_plain}_{is_dense}")
+    return Kernel(run_epoch, variant=f"{loss.name}_{is_plain}_{layout}")
 
 
 RUNNERS = {
     (name, *form): _runner(loss, *form)
     for name, loss in LINEAR_LOSSES.items()
-    for form in itertools.product((False, True), repeat=2)
+    for form in itertools.product((False, True), LAYOUTS)
 }
 
 
 @helper
 def _learn(
-    job: Epoch, learner: Learner, block: Block, rows: tuple[int, int], loaded: int, terms: Any, form: tuple[bool, bool]
+    job: Epoch, learner: Learner, block: Block, rows: tuple[int, int], loaded: int, terms: Any, form: tuple[bool, int]
 ) -> int:
     """Step through a range of rows. `loaded` numbers the rows at hand, before and as returned."""
-    (start, stop), (is_plain, is_dense), first_seen = rows, form, learner.n_seen - rows[0]
+    (start, stop), (is_plain, layout), first_seen = rows, form, learner.n_seen - rows[0]
     batch_size = 1 if is_plain else job.batch_size
     total = learner.objective if start else 0.0
-    fetches = is_dense and not job.is_wide and not (is_plain and loaded == start // ROWS_AT_ONCE)  # Once for all.
+    fetches = layout == NARROW and not (is_plain and loaded == start // ROWS_AT_ONCE)  # Once for all.
     for first in range(start, stop, batch_size):
         count = 1 if is_plain else min(batch_size, stop - first)
         losses = squares = rates = slope = reach = 0.0
         for i in range(first, first + count):
-            loaded = _load(job, block, i) if i // ROWS_AT_ONCE != loaded else loaded
+            loaded = _load(job, block, i, layout) if i // ROWS_AT_ONCE != loaded else loaded
             if fetches:
                 fetch(job.source, i + 2 * ROWS_AT_ONCE, 1, 0, 1)
             if i % ROWS_AT_ONCE == 0:
                 _prepare(job, learner, block, i, first_seen + i)
-            weight, loss, slope, reach = _derive(job, learner, block, i, terms, is_dense)
+            weight, loss, slope, reach = _derive(job, learner, block, i, terms, layout)
             losses, squares, slope = losses + weight * loss, squares + weight * slope * slope, weight * slope
             rates += block.sums[_RATES + i % ROWS_AT_ONCE]
             if not is_plain:
@@ -156,16 +158,16 @@ def _learn(
         share = -1.0 if job.schedule >= _PA1 else -rate / count if count > 1 else -rate
         for i in range(first, first + count):
             if not is_plain:
-                loaded = _load(job, block, i) if i // ROWS_AT_ONCE != loaded else loaded
+                loaded = _load(job, block, i, layout) if i // ROWS_AT_ONCE != loaded else loaded
                 slope, reach = block.scores[2 * (i - first)], block.scores[2 * (i - first) + 1]
             if -share * reach > 2 - (count > 1):  # The row would end up worse off, and such steps feed each other.
                 slope /= -share * reach
             if slope:
-                _add_row(job, learner, block, i, share * slope, is_dense)
+                _add_row(job, learner, block, i, share * slope, layout)
         if not is_plain and job.l1:
             learner.owed += job.l1 * rate
-            for i in range(first + count - 1 if is_dense else first, first + count):
-                _pay_l1(job, learner, i, is_dense)
+            for i in range(first + count - 1 if layout != SPARSE else first, first + count):
+                _pay_l1(job, learner, i, layout)
         learner.n_seen += count
         n_averaged = min(learner.n_seen - job.average_from, count)
         if n_averaged > 0:
@@ -188,10 +190,10 @@ def _end_epoch(job: Epoch, learner: Learner) -> None:
 
 
 @helper
-def _load(job: Epoch, block: Block, i: int) -> int:
+def _load(job: Epoch, block: Block, i: int, layout: int) -> int:
     """Read the rows around the i-th, and start to fetch the next ones' targets; return their number."""
     source, first = job.source, i & -ROWS_AT_ONCE
-    if block.read and not job.is_wide:
+    if layout == NARROW:
         invoke(block.read, source, block, first, min(ROWS_AT_ONCE, source.n_rows - first))
     for coming in range(first + ROWS_AT_ONCE, min(first + 2 * ROWS_AT_ONCE, source.n_rows)):
         prefetch(job.targets, source.rows[coming])
@@ -200,10 +202,50 @@ def _load(job: Epoch, block: Block, i: int) -> int:
 
 
 @helper
-def _values_of(job: Epoch, block: Block, i: int, is_at_hand: bool) -> Float64s:
-    if job.is_wide and not is_at_hand:
+def _doubles_of(job: Epoch, block: Block, i: int, layout: int, is_at_hand: bool) -> tuple[Float64s, int]:
+    """Return a dense row's values, and how many to read."""
+    if layout == DOUBLES:
+        return _own_row(job.source, job.source.float64s, i)
+    if layout == WIDE and not is_at_hand:
         invoke(block.read, job.source, block, i, 1)
-    return block.values[0 if job.is_wide else i % ROWS_AT_ONCE * block.row_pitch :]
+    return block.values[0 if layout == WIDE else i % ROWS_AT_ONCE * block.row_pitch :], round_up(job.source.n_columns)
+
+
+@helper
+def _own_row(source: Source, values: Any, i: int) -> tuple[Any, int]:
+    return values[source.rows[i] * source.row_step :], source.n_columns
+
+
+@helper
+def _dense_products(source: Source, row: Any, coef: Float64s, coming: int, needs_square: bool) -> tuple[float, float]:
+    """Return a row's with the coefficients and with itself. Meanwhile the `coming` row is fetched, unless it is -1."""
+    (values, size), even, odd, squares = row, floats(0.0), floats(0.0), floats(0.0)
+    for column in range(0, size & -LANES, LANES):
+        if coming >= 0:
+            prefetch(source.memory, (coming * source.row_step + column) * source.item_size)
+        even, odd = odd, fused(widen(load(values, column)), load(coef, column), even)
+    if size & LANES - 1:
+        even = fused(load_floats(values, size & -LANES, size & LANES - 1), load(coef, size & -LANES), even)
+    for column in range(0, source.n_columns if needs_square else 0, LANES):
+        some = load_floats(values, column, source.n_columns - column)
+        squares = fused(some, some, squares)
+    return sum_of(even + odd), sum_of(squares)
+
+
+@helper
+def _add_dense(row: Any, learner: Learner, factor: float) -> None:
+    _add_multiple(row, factor, learner.coef)
+    if learner.scale_sum:
+        _add_multiple(row, -factor * learner.scale_sum, learner.lag)
+
+
+@helper
+def _add_multiple(row: Any, factor: float, sums: Float64s) -> None:
+    (values, size), whole = row, row[1] & -LANES
+    for column in range(0, whole, LANES):
+        store(sums, column, fused(widen(load(values, column)), factor, load(sums, column)))
+    if whole < size:
+        store(sums, whole, fused(load_floats(values, whole, size - whole), factor, load(sums, whole)))
 
 
 @helper
@@ -247,22 +289,20 @@ def _batch_rate(job: Epoch, learner: Learner, rates: float, count: int, loss_per
 
 
 @helper
-def _derive(job: Epoch, learner: Learner, block: Block, i: int, terms: Any, is_dense: bool) -> tuple[float, ...]:
+def _derive(job: Epoch, learner: Learner, block: Block, i: int, terms: Any, layout: int) -> tuple[float, ...]:
     """Return a row's weight, loss and slope, and its *reach*: how much of its error a step at rate 1 takes away."""
     source, lane = job.source, i % ROWS_AT_ONCE
     target, weight = block.sums[_TARGETS + lane], block.sums[_WEIGHTS + lane]
     total = square = 0.0
     needs_square = job.schedule >= _PA1 or job.curvature > 0
-    if is_dense:
-        values, even, odd = _values_of(job, block, i, False), floats(0.0), floats(0.0)
-        for column in range(0, source.n_columns, LANES):
-            even, odd = odd, fused(load(values, column), load(learner.coef, column), even)
-        total = sum_of(even + odd)
-        squares = floats(0.0)
-        for column in range(0, source.n_columns if needs_square else 0, LANES):
-            some = load_floats(values, column, source.n_columns - column)
-            squares = fused(some, some, squares)
-        square = sum_of(squares)
+    fetches = layout >= WIDE and source.row_bytes <= LONGEST_FETCHED
+    coming = source.rows[min(i + 1, source.n_rows - 1)] if fetches else -1
+    if layout == SINGLES:
+        singles = _own_row(source, source.float32s, i)
+        total, square = _dense_products(source, singles, learner.coef, coming, needs_square)
+    elif layout != SPARSE:
+        doubles = _doubles_of(job, block, i, layout, False)
+        total, square = _dense_products(source, doubles, learner.coef, coming, needs_square)
     else:
         fetch_sparse_row(source, i)
         total, (start, stop) = sparse_dot(source, i, learner.coef), entries_of(source, i)
@@ -280,17 +320,14 @@ def _derive(job: Epoch, learner: Learner, block: Block, i: int, terms: Any, is_d
 
 
 @helper
-def _add_row(job: Epoch, learner: Learner, block: Block, i: int, step: float, is_dense: bool) -> None:
+def _add_row(job: Epoch, learner: Learner, block: Block, i: int, step: float, layout: int) -> None:
     source, factor = job.source, step * (1 / learner.scale)
     learner.intercept += step * job.intercept_share
-    if is_dense:
-        values = _values_of(job, block, i, job.batch_size == 1)
-        for column in range(0, source.n_columns, LANES):
-            store(learner.coef, column, fused(load(values, column), factor, load(learner.coef, column)))
-        for column in range(0, source.n_columns if learner.scale_sum else 0, LANES):
-            store(
-                learner.lag, column, fused(load(values, column), -factor * learner.scale_sum, load(learner.lag, column))
-            )
+    if layout != SPARSE:
+        if layout == SINGLES:
+            _add_dense(_own_row(source, source.float32s, i), learner, factor)
+        else:
+            _add_dense(_doubles_of(job, block, i, layout, job.batch_size == 1), learner, factor)
         return
     start, stop = entries_of(source, i)
     for entry in range(start, stop):
@@ -307,16 +344,16 @@ def _after_l1(values: Vector, paid: Vector, zeros: Vector, owed: float, inverse:
 
 
 @helper
-def _pay_l1(job: Epoch, learner: Learner, i: int, is_dense: bool) -> None:
+def _pay_l1(job: Epoch, learner: Learner, i: int, layout: int) -> None:
     coef, paid, lag, inverse = learner.coef, learner.paid, learner.lag, 1 / learner.scale
-    for column in range(0, job.source.n_columns if is_dense else 0, LANES):
+    for column in range(0, job.source.n_columns if layout != SPARSE else 0, LANES):
         after = _after_l1(load(coef, column), load(paid, column), floats(0.0), learner.owed, inverse)
         changes = after - load(coef, column)
         store(coef, column, after)
         store(paid, column, fused(changes, learner.scale, load(paid, column)))
         if learner.scale_sum:
             store(lag, column, fused(changes, -learner.scale_sum, load(lag, column)))
-    start, stop = (0, 0) if is_dense else entries_of(job.source, i)
+    start, stop = (0, 0) if layout != SPARSE else entries_of(job.source, i)
     for entry in range(start, stop):
         column = job.source.columns[entry]
         value = _after_l1(coef[column], paid[column], 0.0, learner.owed, inverse)
