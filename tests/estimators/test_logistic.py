@@ -13,7 +13,7 @@ from scipy.special import huber
 from sklearn.datasets import load_breast_cancer, load_digits, load_wine
 from sklearn.exceptions import ConvergenceWarning
 
-from fastml._engines.linear import newton
+from fastml._engines.linear import newton, objectives
 from fastml.linear_model import HuberRegressor, LogisticRegression
 from tests.naive import linear as naive
 
@@ -227,3 +227,24 @@ def test_far_columns_of_a_wide_sparse_table():
         for each in (X, scipy.sparse.csr_array(X))
     )
     assert sparse == pytest.approx(dense, rel=1e-6)
+
+
+@pytest.mark.parametrize("trouble", ["none", "rare classes", "a class without weight", "far columns"])
+def test_many_classes_of_a_wide_table_share_their_first_hessians(trouble, monkeypatch):
+    monkeypatch.setattr(objectives, "moments_of", spy := mock.Mock(wraps=objectives.moments_of))
+    X, y, weights = problem((2500, 240), 12)
+    if trouble == "rare classes":
+        y[12:] %= 6
+    weights[y == 3] *= trouble != "a class without weight"
+    X += 300 * (trouble == "far columns")
+    model = LogisticRegression(fit_intercept=trouble != "far columns").fit(X, y, weights)
+    assert spy.call_count <= 11 * (model.n_iter_[0] - 1)
+
+    def value():
+        losses = -model.predict_log_proba(X)[np.arange(len(y)), y]
+        return weights[weights > 0] @ losses[weights > 0] + (model.coef_**2).sum() / 2
+
+    reached = value()
+    model.set_params(tol=1e-8, warm_start=True).fit(X, y, weights)
+    assert reached == pytest.approx(value(), rel=2e-5)
+    assert abs(naive.logistic_gradient(model, X, y, weights, 1.0)[0]).max() < 1e-2

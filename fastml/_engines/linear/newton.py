@@ -30,6 +30,7 @@ _LEAST_GAIN = 0.1  # Of what a step's slope promises. With less, it may have run
 _ROUNDING = 1e-14  # Of an objective's value.
 _MOST_SPANNING_ROWS = 1000
 _USUAL_ROUNDS = 20
+_PASSES_OF_A_DEAR_METRIC = 4
 _LOOSE = 1e-4  # As a tolerance.
 _WORST_CONDITIONS = 1e7, 1e4  # Of the rows' products, in float64 and in float32.
 _NEAR = 3e-3  # After a step that gained less of the value, the Hessian has hardly changed.
@@ -179,17 +180,29 @@ def _corrected(
     return step
 
 
+def _plan_round(objective: Objective, n_rounds: int, n_passes: float) -> tuple[Metric, float, bool]:
+    """Return a metric, the steps to take with it, and whether L-BFGS should rescale it."""
+    # A Hessian for each score is bought only once doing without has cost as much.
+    if n_passes < objective.metric_cost and (cost := objective.pooled_cost):
+        return objective.pooled_metric(), 2 * cost, True
+    n_steps = max(2 * objective.metric_cost, 0 if objective.is_exact else 8)
+    is_dear = objective.is_factored and objective.metric_cost > _PASSES_OF_A_DEAR_METRIC
+    if objective.design.is_sharded or not is_dear:
+        n_steps = min(n_steps, 2 ** min(n_rounds, 6))  # The first Hessians are soon out of date.
+    return objective.metric(), n_steps, not (objective.is_factored and objective.n_scores > 1)
+
+
 def _quasi_newton(objective: Objective, point: Floats, tol: float, max_rounds: int, rounds: _Rounds) -> Outcome:
     here = _Trial(point, *objective.evaluate(point), 1.0)
     history: collections.deque[tuple[Floats, Floats, float]] = collections.deque(maxlen=_MEMORY)
-    least_gain, n_idle = math.inf, 0
+    least_gain, n_idle, n_passes = math.inf, 0, 0.0
     for n_rounds in range(1, max_rounds + 1):
-        metric, was_misled = objective.metric(), False
-        n_steps = min(max(2 * objective.metric_cost, 0 if objective.is_exact else 8), 2 ** min(n_rounds, 6))
+        metric, n_steps, rescales = _plan_round(objective, n_rounds, n_passes)
+        n_passes, was_misled = n_passes + n_steps, False
         if objective.is_exact:
             history.clear()
         for _ in range(1 if objective.is_exact and n_rounds == 1 else math.ceil(n_steps)):
-            step = _corrected(here.gradient, metric, history, not (objective.is_factored and objective.n_scores > 1))
+            step = _corrected(here.gradient, metric, history, rescales)
             gain = -float(np.vdot(step, here.gradient))
             least_gain, n_idle = min(gain, least_gain), 0 if gain < least_gain / 2 else n_idle + 1
             rounds.approach(here, gain, goal := _goal(objective, here, tol))

@@ -17,7 +17,7 @@ from fastml._core.random import GOLDEN_SHARE
 from fastml._engines.linear.design import Design
 from fastml._engines.linear.factoring import cholesky
 from fastml._engines.linear.gradients import Differentiator, Gradient
-from fastml._engines.linear.moments import moments_of
+from fastml._engines.linear.moments import Moments, moments_of
 from fastml._engines.linear.neighbourhood import Neighbourhood
 from fastml._engines.linear.products import product
 from fastml._engines.linear.table import Table, check_finite
@@ -27,6 +27,7 @@ _WIDEST_FACTORED = 2048
 _ROWS_PER_COLUMN = 8, 200  # The range for a sample.
 _FEWEST_SAMPLED = 4096
 _DRAWING_COST = 6e6  # The Hessian of all rows of a small table costs less.
+_PASSES_WORTH_POOLING = 8
 _JITTER = 1e-12
 
 Metric = Callable[[Floats], Floats]  # Divides a gradient by an estimate of the Hessian.
@@ -91,6 +92,14 @@ class Objective:
         )
 
     @property
+    def pooled_cost(self) -> float | None:
+        """That of `pooled_metric`, or None if it would save too little. Passes over shards are worth more."""
+        n_rows = min(self.sample_size, self.design.table.n_rows)
+        cost = (n_rows * self._row_cost / self.n_scores + self._factor_cost) / self._pass_cost
+        pays = self.is_factored and self.metric_cost - cost > _PASSES_WORTH_POOLING and not self.design.is_sharded
+        return cost if pays else None
+
+    @property
     def curvatures(self) -> Floats:
         """By row and score, where the objective was last evaluated."""
         return self._differentiator.curvatures
@@ -148,24 +157,41 @@ class Objective:
 
     def curvature_by_score(self, centre: Floats | None) -> Iterator[Curvature]:
         """A far design's are taken about a centre."""
-        for curvatures in map(np.ascontiguousarray, self.curvatures.T):
-            if centre is not None:
-                curvatures = curvatures + _JITTER * (curvatures.mean() + _JITTER)
-            sample = self.sample(curvatures) if self.is_factored else Sample(self.design.table, slice(None), 1.0, 0.0)
-            table = sample.table if centre is None else sample.table.shifted(centre)
-            if self.is_factored:
-                centres = self.design.centres or centre is not None
-                sums: Any = moments_of(table, curvatures[sample.rows] * sample.factors, centres=centres)
-            else:
-                sums = tally(table, curvatures)
-            yield Curvature(curvatures.sum(), sample.damping, sums)
+        return (self._curvature_of(np.ascontiguousarray(each), centre) for each in self.curvatures.T)
+
+    def _pooled_curvatures(self, centre: Floats | None) -> Iterator[Curvature]:
+        """Give each score a multiple of their mean's."""
+        total, damping, (weight, means, products, squares) = self._curvature_of(self.curvatures.mean(axis=1), centre)
+        totals = self.curvatures.sum(axis=0) + _JITTER * (total + _JITTER)
+        for share in totals / totals.mean():
+            sums = Moments(weight * share, means, products * share, squares * share)
+            yield Curvature(total * share, damping * share, sums)
+
+    def _curvature_of(self, curvatures: Floats, centre: Floats | None) -> Curvature:
+        if centre is not None:
+            curvatures = curvatures + _JITTER * (curvatures.mean() + _JITTER)
+        sample = self.sample(curvatures) if self.is_factored else Sample(self.design.table, slice(None), 1.0, 0.0)
+        table = sample.table if centre is None else sample.table.shifted(centre)
+        if self.is_factored:
+            centres = self.design.centres or centre is not None
+            sums: Any = moments_of(table, curvatures[sample.rows] * sample.factors, centres=centres)
+        else:
+            sums = tally(table, curvatures)
+        return Curvature(curvatures.sum(), sample.damping, sums)
 
     def metric(self, factor: float = 1.0) -> Metric:
         """Return one for where the objective was last evaluated. It treats each score by itself."""
+        return self._metric_from(self.curvature_by_score, factor)
+
+    def pooled_metric(self) -> Metric:
+        """Return a rougher one, for which all scores share one product of the columns."""
+        return self._metric_from(self._pooled_curvatures, 1.0)
+
+    def _metric_from(self, curvatures_about: Callable[[Floats | None], Iterator[Curvature]], factor: float) -> Metric:
         centre = self.design.table.rough_centre(self.design.weights) if self.design.is_far else None
         solvers = [
             self._solver(each, factor) if centre is None else self._far_solver(each, factor, centre)
-            for each in self.curvature_by_score(centre)
+            for each in curvatures_about(centre)
         ]
 
         def divide(gradient: Floats) -> Floats:
