@@ -1,5 +1,6 @@
 """Principal component analysis."""
 
+import functools
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
@@ -16,12 +17,14 @@ from fastml._base.pieces import answer_rows
 from fastml._base.tables import float_type, read_matrix, read_new_rows
 from fastml._core.blas import one_blas_thread
 from fastml._core.memory import Floats
+from fastml._core.slicing import slices
 from fastml._engines.linear.design import Design, scaled_squares
 from fastml._engines.linear.spectra import principal_axes
 from fastml._sklearn_bridge import Interval, RealNotInt, StrOptions, validates_parameters
 from fastml.decomposition._dimension import likeliest_dimension
 
 _MOST_REMEASURED = 1 << 30
+_AXES_WORTH_A_PASS, _ROWS_WORTH_A_PASS = 128, 8
 _NOISE = 1e-14  # A component that varies less, as a share of the columns that it is made of, is rounding.
 
 
@@ -167,9 +170,17 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
         if self.whiten:
             axes = axes / np.where(_has_variance(axes, deviations), deviations, np.inf)[:, None]
         if not isinstance(rows, np.ndarray):
-            return linear_scores(self, rows, axes, -(axes * self._mean()).sum(axis=1), dtype)
-        is_single = dtype == np.float32 and deviations.min() > 1e-2 * deviations.max()
-        return linear_scores(self, rows, axes, 0.0, dtype, shift=self._mean(), is_single=is_single)
+            return linear_scores(self, rows, axes, -np.einsum("ij,j->i", axes, self._mean()), dtype)
+        project = functools.partial(linear_scores, self, intercepts=0.0, dtype=dtype, shift=self._mean())
+        # The rounding of float32 would show along short axes, which come last.
+        n_long = np.count_nonzero(deviations > 1e-2 * deviations.max()) if dtype == np.float32 else 0
+        if not (_AXES_WORTH_A_PASS <= n_long < len(axes) and len(rows) >= _ROWS_WORTH_A_PASS):
+            return project(rows, axes, is_single=n_long == len(axes))
+        scores = np.empty((len(rows), len(axes)), dtype)
+        for some in slices(len(rows), len(axes)):
+            scores[some, :n_long] = project(rows[some], axes[:n_long], is_single=True)
+            scores[some, n_long:] = project(rows[some], axes[n_long:])
+        return scores
 
     def inverse_transform(self, X: Any) -> NDArray[Any]:
         """Return the rows that have these coordinates, and none in other directions."""

@@ -108,9 +108,18 @@ def test_products_of_wide_tables_both_ways(n_columns, n_scores, dtype):
     assert_allclose(product(table.transposed(), found.T[:1], 0.0), (X - shift).T @ found[:, :1], atol=1e-9)
 
 
-def test_products_with_many_coefficients():
-    X, coef = np.random.default_rng(0).normal(size=(2, 300, 900))
-    assert_allclose(product(Table(X, 2).shifted(X[0]), coef, 1.0), (X - X[0]) @ coef.T + 1, atol=1e-11)
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("shape", [(9, 70, 60), (100, 300, 1201), (301, 900, 300), (601, 3500, 301)])
+def test_products_with_many_coefficients(shape, dtype):
+    (n_rows, n_columns, n_scores), random = shape, np.random.default_rng(0)
+    X, coef = (random.normal(size=(size, n_columns)).astype(dtype) for size in (n_rows, n_scores))
+    shift, intercepts, options = X[0].astype(float), np.arange(n_scores), {"dtype": dtype, "is_single": dtype == "f4"}
+    found, on_three = (product(Table(X, count, shift=shift), coef, intercepts, **options) for count in (1, 3))
+    assert_allclose(found, (X - shift) @ coef.T + intercepts, atol=1e-11 if dtype == "f8" else 2e-3)
+    assert_array_equal(found, on_three)
+    X[-1, -1] = np.inf
+    with pytest.raises(NotFiniteError):
+        product(Table(X, 2), coef, intercepts, **options)
 
 
 @given(tables(), st.integers(0, 3), st.booleans())

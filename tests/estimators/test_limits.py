@@ -81,6 +81,15 @@ def test_indices_that_overflowed_a_narrow_type(kind):
         model.predict(rows)
 
 
+@pytest.mark.parametrize("index", [-1, 4])
+def test_a_linear_model_names_a_bad_index_among_few_sparse_rows(index):
+    rows = scipy.sparse.csr_array(X[:, :4])
+    model = LinearRegression().fit(rows, Y)
+    rows.indices[5] = index
+    with pytest.raises(ValueError, match="indices"):
+        model.predict(rows)
+
+
 @pytest.mark.skipif(psutil.virtual_memory().total < 12e9, reason="The system must promise 8.6 GB, though none is used.")
 @pytest.mark.parametrize(
     "model",

@@ -166,3 +166,10 @@ def test_faint_noise_far_from_the_origin_keeps_its_digits():
     random = np.random.default_rng(0)
     X = random.normal(size=(500, 2)) @ random.normal(size=(2, 6)) + random.normal(0, 1e-5, (500, 6)) + 1e9
     assert PCA(2).fit(X).noise_variance_ == pytest.approx(PCA().fit(X - 1e9).explained_variance_[2:].mean(), 1e-7, 0)
+
+
+def test_float32_keeps_the_digits_of_short_axes_beside_many_long_ones():
+    X = with_deviations(600, np.r_[np.linspace(1, 0.5, 140), np.full(10, 1e-4)]).astype("f4")
+    model = PCA().fit(X)
+    exact = (X - X.mean(axis=0, dtype=float)) @ model.components_.T.astype(float)
+    assert_allclose(model.transform(X) / exact.std(axis=0), exact / exact.std(axis=0), atol=2e-5)

@@ -10,6 +10,7 @@ from fastml._core.memory import Float32s, Float64s, Floats, Int64s
 from fastml._engines.distances.points import is_finite, parts_agree
 
 _FEW_PRODUCTS = 1 << 13  # BLAS then keeps to one thread.
+_FEW_SPARSE_PRODUCTS = 1 << 16
 
 
 def few_scores(X: Any, coef: NDArray[Any], intercepts: Any, dtype: Any, shift: Floats | None = None) -> Any:
@@ -35,8 +36,8 @@ def _dense_products(X: NDArray[Any], coef: NDArray[Any], shift: Floats | None) -
 
 
 def _sparse_products(X: Any, coef: NDArray[Any]) -> Floats | None:
-    n_rows = X.shape[0]
-    if max(X.data.size, n_rows) * len(coef) > 4 * _FEW_PRODUCTS or not parts_agree(X):
+    n_rows = X.shape[0]  # A pass would first lay out all coefficients.
+    if max(X.data.size, n_rows) * len(coef) > _FEW_SPARSE_PRODUCTS + coef.size or not parts_agree(X):
         return None
     if not (coef.shape[1:] == X.shape[1:] and coef.dtype in _KERNELS and coef.flags.forc and coef.flags.aligned):
         return None

@@ -1,5 +1,7 @@
 """A sweep's first and last step for linear models: rows times coefficients, and slopes times rows."""
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from fastml._core.jit import Kernel, helper, kernel
 from fastml._core.memory import Floats
 from fastml._core.rows import fused, narrow, round_up, store_some
 from fastml._core.simd import LANES, floats, load, padded, store, sum_of
+from fastml._core.slicing import slices
 from fastml._core.spans import prefetch
 from fastml._core.threads import map_tasks
 from fastml._core.tile import HEIGHT, new_tile, widths_for
@@ -19,37 +22,63 @@ from fastml._engines.linear.blocks import Block, entries_of, entry_at, fetch, sp
 from fastml._engines.linear.sweeping import LOSS, Sweep, add_shards, new_sweep, run_sweep
 from fastml._engines.linear.table import Table, check_finite
 
-_MANY, _CACHED_CELLS = 128, 1 << 18
+_MANY, _CACHED_CELLS = 128, 1 << 20
+_FEW_COEFFICIENTS, _MANY_COEFFICIENTS, _MOST_TILED_COEFFICIENTS = 1 << 12, 1 << 18, 1 << 20
+_PRODUCTS_WORTH_A_POOL = 1 << 25
 
 
 def product(table: Table, coef: Floats, intercepts: Any, dtype: Any = np.float64, *, is_single: bool = False) -> Any:
     """Return `table @ coef.T + intercepts`. `is_single` lets a float32 table be multiplied in float32."""
     is_single = is_single and table.is_dense and table.X.dtype == np.float32 and len(coef) > LANES
     is_whole, X = table.rows is None and table.columns is None and table.threshold is None, table.X
+    precision = np.float32 if is_single else np.float64
+    allows_blas = table.is_dense and table.threshold is None and table.row_shifts is None
+    if allows_blas and _is_mostly_set_up(table, coef, is_single):
+        return _product_by_blas(table, coef, intercepts, dtype, precision)
     if is_whole and table.is_dense and is_small(X) and not direct.is_suitable(X, len(coef)):
         X = np.ascontiguousarray(X, np.float64)
     if is_whole and direct.is_suitable(X, len(coef)) and (table.row_shifts is None or direct.goes_by_column(X)):
         return direct.direct_product(X, coef, intercepts, table).astype(dtype, copy=False)
-    if table.is_dense and table.threshold is None and len(coef) >= _MANY and coef.size >= _CACHED_CELLS:
-        return _product_by_blas(table, coef, intercepts, dtype, np.float32 if is_single else np.float64)
+    if allows_blas and len(coef) >= _MANY and coef.size > _MOST_TILED_COEFFICIENTS:
+        return _product_by_blas(table, coef, intercepts, dtype, precision)
     sweep = new_sweep(table, len(coef), is_single=is_single)
     set_coefficients(sweep, table, coef, intercepts, is_single=is_single)
     return write_scores(sweep, dtype)
 
 
+def _is_mostly_set_up(table: Table, coef: Floats, is_single: bool) -> bool:
+    """Whether laying out the coefficients for the tile would take longer than its products."""
+    most_rows = _MANY if is_single or coef.size >= _MANY_COEFFICIENTS else 2 * LANES
+    has_few_rows = LANES <= table.n_rows <= most_rows and table.n_cells <= _CACHED_CELLS
+    return has_few_rows and len(coef) > 1 and coef.size >= _FEW_COEFFICIENTS
+
+
 def _product_by_blas(table: Table, coef: Floats, intercepts: Any, dtype: Any, precision: Any) -> NDArray[Any]:
     """It cuts large operands to the cache in all three dimensions, which the tile doesn't."""
-    scores, factors = np.empty((table.n_rows, len(coef)), dtype), coef.astype(precision, copy=False).T
+    scores, factors = np.empty((table.n_rows, len(coef)), dtype), coef.astype(precision, copy=False)
+    intercepts, everything = np.zeros(len(coef)) + intercepts, slice(None)
+    # Threads share the rows, or if those are few, the scores.
+    pieces = [(rows, everything) for rows in _even_slices(table.n_rows, 2 * _MANY)]
+    with np.errstate(all="ignore"):
+        whole = table.copy(precision) if len(pieces) == 1 else None
+    if whole is not None and table.n_rows * coef.size >= _PRODUCTS_WORTH_A_POOL:
+        pieces = [(everything, chosen) for chosen in _even_slices(len(coef), _MANY)]
 
-    def multiply(rows: NDArray[np.int64]) -> None:
+    def multiply(piece: tuple[slice, slice]) -> None:
+        rows, chosen = piece
         with np.errstate(all="ignore"):
-            some = table.with_rows(rows).copy(precision) @ factors
+            some = (table.piece(rows).copy(precision) if whole is None else whole) @ factors[chosen].T
         check_finite(some)
-        np.add(some, intercepts, out=scores[rows[0] : rows[-1] + 1], casting="same_kind")
+        np.add(some, intercepts[chosen], out=scores[piece], casting="same_kind")
 
     with one_blas_thread():
-        map_tasks(multiply, np.array_split(np.arange(table.n_rows), -(-table.n_rows // _MANY // 2)), table.n_threads)
+        map_tasks(multiply, pieces, table.n_threads * (len(pieces) > 1))
     return scores
+
+
+def _even_slices(length: int, longest: int) -> Iterator[slice]:
+    """Their number is a power of two, which suits the usual numbers of cores."""
+    return slices(length, 1, math.ceil(length / 2 ** ((length - 1) // longest).bit_length()))
 
 
 def write_scores(sweep: Sweep, dtype: Any) -> NDArray[Any]:
