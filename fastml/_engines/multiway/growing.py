@@ -100,7 +100,7 @@ def _root(problem: Problem) -> _Bunch:
 
 def _new_jobs(problem: Problem, policy: Policy, n_threads: int, count: int, cancellation: Cancellation) -> list[Job]:
     rules = Rules(max_depth=policy.max_depth, min_samples_leaf=1, is_exact=True)
-    # A node reads all its columns in turn, so a copy of the keys by row would gain it nothing.
+    # A second copy of the keys, by row, would take a quarter of the memory, and saves these trees no time.
     table = encode_dense(problem.X, problem.is_categorical, False, max(n_threads, 1))
     n_slots = round_up(max(problem.n_categories, MAX_BINS))
     return [

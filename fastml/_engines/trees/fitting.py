@@ -53,7 +53,7 @@ def fit_trees(
     batches = [seeds[start : start + batch_size] for start in range(0, len(seeds), batch_size)]
     shares_one_tree = len(seeds) == 1 and n_threads > 1 and not (rules.max_splits or is_small_tree)
 
-    growers: queue.LifoQueue[Grower] = queue.SimpleQueue()
+    growers = queue.LifoQueue[Grower]()
     for index in range(n_threads if shares_one_tree else min(n_threads or 1, len(batches))):
         if index == 0 or not shares_one_tree:
             sample, splits = new_sample(problem, batch_size * rows_per_tree)
