@@ -99,12 +99,14 @@ def screen_with(X: NDArray[np.floating], centres: NDArray[Any], n_threads: int, 
         job.single_origin = origin
     job.epsilon = (X.shape[1] + 8) * 2.0**-22 + is_coded * 1.01 * math.sqrt(X.shape[1]) / _LENGTH
     n_extra, job.pitch = -len(centres) % BEST_HEIGHT, X.shape[1] + 2 * LANES - 1 & -2 * LANES
-    job.centres = np.zeros((len(centres) + n_extra, job.pitch), np.float32)
-    np.multiply(gaps, job.scale, out=job.centres[: len(centres), : X.shape[1]], casting="same_kind")
+    rows = np.zeros((len(centres) + n_extra, job.pitch), np.float32)
+    np.multiply(gaps, job.scale, out=rows[: len(centres), : X.shape[1]], casting="same_kind")
     job.depth = job.pitch // 2 if is_coded else X.shape[1]
     if is_coded:
-        job.units = np.empty(len(job.centres), np.float32)
-        _code_rows(job.centres, job.units)
+        job.units = np.empty(len(rows), np.float32)
+        _code_rows(rows, job.units)
+    # A tile's centres take turns, so that it needs only one pointer.
+    job.centres = rows[:, : job.depth].reshape(-1, BEST_HEIGHT, job.depth).swapaxes(1, 2).copy()
     halves = squares * (job.scale**2 * (1 - job.epsilon) / 2)
     job.halves = np.concatenate([halves, np.full(n_extra, np.inf)], dtype=np.float32)
     row_cost = (X.shape[1] + 6) * (len(centres) + 40)
@@ -177,7 +179,7 @@ def _screener(is_coded: bool) -> Kernel:
                 store(state, place, filled_like(_load_lanes(state, 0), math.inf))
             for centre in range(0, len(job.halves), BEST_HEIGHT):
                 out = state, job.halves, job.units, centre
-                tile(out, (job.centres[centre * pitch :], 1, pitch), (strip, _WIDTH), job.depth)
+                tile(out, (job.centres[centre * job.depth :], BEST_HEIGHT, 1), (strip, _WIDTH), job.depth)
             _label_clear_rows(job, state, first, min(_WIDTH, stop - first))
 
     return Kernel(screen, variant=str(is_coded))
